@@ -1,0 +1,188 @@
+"""The flags that the scripts share, and how a script's dataclass is parsed."""
+
+import argparse
+import dataclasses
+import inspect
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar
+
+import tyro
+
+from common.errors import UserError
+
+Precision = Literal["auto", "no", "fp16", "bf16"]
+
+
+@dataclass
+class RunConfig:
+    """Flags of every training script. An interval of 0 means never."""
+
+    FIXED: ClassVar[tuple[str, ...]] = ()  # settings that give the weights their meaning: a resume cannot change them
+
+    output_dir: str = ""
+    """The run's folder, by default runs/<script name without train_>. A run found there is resumed."""
+    recipe: Literal["modern", "paper"] = "modern"
+    """'paper' is the published method and settings; 'modern' is the best we measure. Your flags win over either."""
+    max_steps: int = 1000
+    """Optimizer updates in the whole run."""
+    stop_at: int = 0
+    """Pause at this step, with the schedule unchanged."""
+    seed: int = 0
+    """Decides the initial weights, the data order and all noise."""
+    init_from: str = ""
+    """Start a new run from this checkpoint's EMA weights."""
+
+    batch_size: int = 64
+    """Samples per update, over all processes and accumulation."""
+    gradient_accumulation_steps: int | None = None
+    """Microbatches per update on each process. Unset, it follows the launcher."""
+    optimizer: Literal["muon", "adamw", "amsgrad"] = "muon"
+    """'muon' is Muon for the blocks' matrices and AdamW for the rest, at one learning rate."""
+    lr: float = 2e-3
+    """Peak learning rate."""
+    min_lr: float = 0.0
+    """Where decay ends."""
+    lr_schedule: Literal["constant", "cosine", "restarts", "step", "wsd"] = "wsd"
+    """'restarts' is a cosine every --lr_period; 'step' multiplies by --lr_factor then; 'wsd' is plateau, then decay."""
+    lr_period: int = 0
+    """Steps between restarts or drops; 0 is a third of the run."""
+    lr_factor: float = 0.1
+    """Size of each drop of the 'step' schedule."""
+    warmup_steps: int = 50
+    """Steps of linear warm-up."""
+    beta2: float = 0.95
+    """Adam's decay of squared gradients."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay, on matrices only."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm; 0 does not clip."""
+    ema_decay: float = 0.9999
+    """Upper limit of the EMA's decay, whose horizon grows with the step until it gets there."""
+
+    mixed_precision: Precision = "auto"
+    """'auto' takes the launcher's fp16 or bf16, and otherwise bf16 where the hardware has it."""
+    compile: tyro.conf.DisallowNone[bool | None] = None
+    """Compile each block. Unset, it is on for GPUs."""
+    gradient_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    num_workers: int | None = None
+    """Data-loading workers per process. Unset, it suits the data and the machine."""
+    threads: int | None = None
+    """CPU threads per process. Unset, the processes share all cores."""
+
+    log_every: int = 50
+    """Steps between lines of log.jsonl."""
+    sample_every: int = 500
+    """Steps between sample grids."""
+    save_every: int = 500
+    """Steps between checkpoints."""
+    keep: int = 3
+    """Keep this many of the newest checkpoints; 0 keeps all."""
+    keep_every: int = 0
+    """Also keep, for good, a checkpoint at every multiple of this step."""
+    fid_every: int = 0
+    """Steps between FID scores. The best checkpoint is kept as checkpoints/best."""
+    fid_num: int | None = None
+    """Samples per score. Unset, 50,000 on an accelerator and 1,000 on a CPU."""
+    fid_ref: str | None = None
+    """Reference data or statistics. Unset, the training data."""
+    features: str = "inception"
+    """Network behind the score: inception, inception-tf, dinov2, a Hub vision model or a classifier run."""
+    inception_file: str = ""
+    """A local copy of inception-2015-12-05.pt."""
+    log_with: tuple[str, ...] = ()
+    """Accelerate's trackers, such as tensorboard and wandb."""
+
+
+@dataclass
+class ImageConfig:
+    """Flags of the scripts that read images."""
+
+    data: str = ""
+    """An image or IDX folder, a `datasets` id, Parquet files or WebDataset shards. Unset, bundled Fashion-MNIST."""
+    resolution: str = ""
+    """N or HxW. Unset, the images' own size if they share one of at most 256, else 64."""
+    channels: Literal[1, 3] | None = None
+    """Unset, 1 if the images are gray, else 3."""
+    epochs: float = 0
+    """Passes over the data, in place of --max_steps."""
+    crop: Literal["center", "random", "resized"] = "center"
+    """'random' slides the crop; 'resized' takes 20-100% of the area."""
+    flip: bool = False
+    """Mirror half of the images."""
+    conditional: bool = True
+    """Use the data's labels, if it has any."""
+    num_classes: int = 0
+    """For streams: the class count, when a look at the first samples would miss some."""
+    image_column: str = ""
+    """For `datasets`: the column of images. Unset, found from the features."""
+    label_column: str = ""
+    """For `datasets`: the column of labels. Unset, found from the features."""
+    streaming: bool = False
+    """For `datasets`: read as a stream, without a local copy."""
+    shuffle_buffer: int = 2000
+    """For streams: samples that each worker holds for shuffling."""
+
+
+@dataclass
+class DataConfig(ImageConfig):
+    """Flags of the scripts that also read beatmaps and k-space."""
+
+    kspace: bool = False
+    """Train on the Fourier transform of gray images, as is done with MRI files."""
+    seq_len: int = 64
+    """For beatmaps: points per window, and the reach of attention on each side."""
+    stride: int = 16
+    """For beatmaps: points between the starts of windows."""
+    tracks: str = ""
+    """For beatmaps in TrackNNNNN folders: FIRST-LAST, both included."""
+
+
+C = TypeVar("C")
+
+_POSITIVE = {
+    "max_steps", "batch_size", "gradient_accumulation_steps", "threads", "fid_num", "shuffle_buffer", "seq_len",
+    "stride", "num", "steps", "patch_size", "latent_dim", "nfe", "critic_steps", "num_pairs", "iterations",
+    "teacher_steps",
+}  # fmt: skip
+_BELOW_ONE = {"beta2", "ema_decay", "label_dropout"}
+_NOT_NEGATIVE = {field.name for cls in (RunConfig, DataConfig) for field in dataclasses.fields(cls)} | {"eval_every"}
+
+
+def parse(cls: type[C], recipes: Mapping[str, Mapping[str, Any]] | None = None) -> C:
+    """Read the command line: the dataclass's defaults, then the recipe's, then the user's flags."""
+    defaults: dict[str, Any] = {}
+    if issubclass(cls, RunConfig):
+        first_pass = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        first_pass.add_argument("--recipe", default=cls.recipe)
+        name = Path(inspect.getfile(cls)).stem.removeprefix("train_")
+        defaults = {"output_dir": cls.output_dir or os.path.join("runs", name)}
+        defaults |= (recipes or {}).get(first_pass.parse_known_args()[0].recipe, {})
+    cfg = tyro.cli(
+        cls,
+        default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,  # type: ignore[arg-type]
+        description=inspect.getdoc(inspect.getmodule(cls)),
+        use_underscores=True,
+    )
+    for name, value in vars(cfg).items():
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            continue
+        if not math.isfinite(value):
+            raise UserError(f"--{name} must be a finite number, not {value}.")
+        if name in _POSITIVE and value < 1:
+            raise UserError(f"--{name} must be at least 1, not {value}.")
+        if name in _BELOW_ONE and not 0 <= value < 1:
+            raise UserError(f"--{name} must be at least 0 and below 1, not {value}.")
+        if name in _NOT_NEGATIVE and value < 0:
+            raise UserError(f"--{name} cannot be negative, and is {value}.")
+    return cfg
+
+
+def from_dict(cls: type[C], values: Mapping[str, Any]) -> C:
+    """A dataclass from stored settings. Fields added since keep their defaults; removed ones are dropped."""
+    names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items() if k in names})

@@ -1,0 +1,110 @@
+"""What every kind of data offers: examples by index or as a stream, and one ordered pass shared among processes."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch.utils.data import get_worker_info
+from tqdm import tqdm
+
+from common.backend import autocast, to_device
+from common.errors import notice
+from common.interfaces import Batch, Space
+
+_NAMED = 20  # skipped files that are named, before the rest are only counted
+
+
+class Unreadable(Exception):
+    """(name, reason) of one bad file or sample, which is skipped."""
+
+
+class Example(NamedTuple):
+    x: np.ndarray  # uint8 for a picture that the codec has yet to encode; float32 once in the model's space
+    label: int = 0
+    context: np.ndarray = np.zeros(0, np.float32)
+
+
+class Data:
+    """A data set. Indexed ones define `size` and `read`; streams also define `records` and `endless`."""
+
+    name: str
+    space: Space
+    size: int | None = None  # None for a stream of unknown length
+    noun = "images"
+    is_stream = False
+    in_memory = False  # reading is too cheap to need workers
+    holds_pictures = True  # `read` gives uint8
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, str] = {}
+
+    def read(self, record: Any, chance: np.ndarray | None = None) -> Example:
+        """The example at an index, or in a stream's record. `chance` is five uniform numbers for augmentation."""
+        raise NotImplementedError
+
+    def records(self) -> Iterable[Any]:
+        """One pass, in order."""
+        return range(self.size or 0)
+
+    def endless(self, seed: int, reader: int, readers: int) -> Iterator[Any]:
+        """A stream's shuffled records, for one of several readers."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str | None:
+        """Changes when the data does. None if that cannot be known, so that nothing is cached."""
+        return None
+
+    def skip(self, name: str, reason: str) -> None:
+        if name in self.skipped:
+            return
+        self.skipped[name] = reason
+        if get_worker_info() is None and len(self.skipped) <= _NAMED:  # workers hand their list to the loader
+            message = f"warning: skipped {name}: {reason}"
+            message += "\nFurther skipped files are only counted." * (len(self.skipped) == _NAMED)
+            if hasattr(self, "space"):  # found while reading, perhaps by this process alone
+                tqdm.write(message, file=sys.stderr)
+            else:
+                notice(message)
+
+    def shares(self, batch_size: int, limit: int | None = None) -> Iterator[tuple[Sequence[int], Batch | None]]:
+        """One pass in order: this process's (positions, batch) in each round. All get the same number of rounds."""
+        state = PartialState()
+        records = enumerate(itertools.islice(self.records(), limit))
+        while chunk := list(itertools.islice(records, batch_size * state.num_processes)):
+            examples = {}
+            for position, record in chunk[state.process_index * batch_size :][:batch_size]:
+                try:
+                    examples[position] = self.read(record)
+                except Unreadable as error:
+                    self.skip(*error.args)
+            yield list(examples), collate(list(examples.values())) if examples else None
+
+    def batches(self, batch_size: int, limit: int | None = None) -> Iterator[Batch]:
+        """This process's part of one ordered pass, on the device and in the model's space."""
+        for _, batch in self.shares(batch_size, limit):
+            if batch is not None:
+                yield self.prepare(batch, PartialState().device)
+
+    def prepare(self, batch: Batch, device: torch.device) -> Batch:
+        x, labels, context = (to_device(part, device) for part in batch)
+        if x.dtype == torch.uint8:
+            with autocast():
+                x = self.space.codec.encode(x / 127.5 - 1)
+        return Batch(x, labels, context)
+
+
+def collate(examples: Sequence[Example]) -> Batch:
+    x, labels, context = zip(*examples, strict=True)
+    return Batch(*(torch.from_numpy(part) for part in (np.array(x), np.array(labels, np.int64), np.array(context))))
+
+
+def shares(count: int, batch_size: int) -> Iterator[range]:
+    """This process's part of range(count) in each round. It may be empty in the last."""
+    state = PartialState()
+    for start in range(0, count, batch_size * state.num_processes):
+        first = start + state.process_index * batch_size
+        yield range(min(first, count), min(first + batch_size, count))

@@ -1,0 +1,149 @@
+"""Hugging Face `datasets`: a Hub id, a saved dataset, or Parquet files."""
+
+import glob
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import files
+from common.config import ImageConfig
+from common.data.base import Data
+from common.data.decode import Source
+from common.data.images import Images
+from common.data.stream import LOOK_AHEAD, Record, Stream
+from common.data.tree import HELD_OUT
+from common.errors import UserError, brief, require
+from common.rng import mix
+
+
+def _pick_split(available: Iterable[str], split: str) -> str | None:
+    names = list(available)
+    training = "train" if "train" in names else names[0]
+    return training if split == "train" else next((n for n in HELD_OUT if n in names and n != training), None)
+
+
+def _split_of(path: Path) -> str:
+    """By the Hub's convention: a word of the file's name, or else of its folder's."""
+    for part in (path.stem, path.parent.name):
+        for word in re.split(r"[^a-z]+", part.lower()):
+            if word in ("train", *HELD_OUT):
+                return word
+    return "train"
+
+
+def open_dataset(name: str, parquet: Sequence[Path], split: str, cfg: ImageConfig, train: bool, flag: str) -> Data | None:
+    datasets = require("datasets", f"{flag} {name}")
+    paths = list(parquet)
+    try:
+        if parquet:
+            if not (chosen := _pick_split(sorted({_split_of(path) for path in parquet}), split)):
+                return None
+            paths = [path for path in parquet if _split_of(path) == chosen]
+            reader = datasets.IterableDataset if cfg.streaming else datasets.Dataset
+            rows = reader.from_parquet([glob.escape(str(path.absolute())) for path in paths])
+        else:
+            if Path(name).is_dir():
+                rows, paths = datasets.load_from_disk(name), sorted(Path(name).rglob("*.arrow"))
+            else:
+                rows = datasets.load_dataset(name, streaming=cfg.streaming)
+            splits = rows if isinstance(rows, dict) else {"train": rows}
+            if not (chosen := _pick_split(splits, split)):
+                return None
+            rows = splits[chosen]
+            if cfg.streaming and isinstance(rows, datasets.Dataset):
+                rows = rows.to_iterable_dataset(num_shards=min(64, len(rows)))
+        features = rows.features or rows._resolve_features().features
+    except Exception as error:  # datasets, Arrow and the Hub's client raise unrelated types
+        what = "cannot be read" if Path(name).exists() or parquet else "is not a path here, nor a dataset that the Hub gave"
+        raise UserError(f"{flag} {name} {what} ({brief(error.__cause__ or error)}).") from None
+
+    def is_image(feature: Any) -> bool:
+        plain = isinstance(feature, dict) and "bytes" in feature
+        return plain or isinstance(feature, datasets.Image) or getattr(feature, "dtype", "") in ("binary", "large_binary")
+
+    images = [column for column, feature in features.items() if is_image(feature)]
+    labels = [column for column, feature in features.items() if isinstance(feature, datasets.ClassLabel)]
+    labels = [column for column in ("label", "fine_label", "labels") if column in features] or labels
+    image = cfg.image_column or next((column for column in ("image", "img", *images) if column in images), "")
+    label = (cfg.label_column or (labels[0] if labels else "")) if cfg.conditional else ""
+    if image not in images:
+        raise UserError(f"{name} has no image column{f' {image!r}' * bool(image)}. Set --image_column; it has {list(features)}.")
+    if label and label not in features:
+        raise UserError(f"--label_column {label} is not in {name}, which has {list(features)}.")
+    if isinstance(features[image], datasets.Image):
+        rows = rows.cast_column(image, datasets.Image(decode=False))  # our decoder does that
+    rows = rows.select_columns([image, label] if label else [image])
+    classes = getattr(features[label], "names", []) if label else []
+    if cfg.streaming:
+        return _Streamed(f"{name} ({chosen})", rows, image, label, classes, paths, cfg, train)
+    return _Table(f"{name} ({chosen})", rows, image, label, classes, paths, cfg, train)
+
+
+def _source(cell: Any) -> Source:
+    if isinstance(cell, dict):
+        return cell.get("bytes") or cell.get("path") or b""
+    return cell or b""
+
+
+class _Table(Images):
+    def __init__(
+        self, name: str, rows: Any, image: str, label: str, classes: list[str], paths: list[Path], cfg: ImageConfig, train: bool
+    ) -> None:
+        super().__init__()
+        self.name, self.rows, self.image, self.paths = name, rows, image, paths
+        labels, self.kept = None, np.arange(len(rows))
+        if label:
+            values = rows.with_format("arrow")[:][label].to_pylist()
+            if not all(value is None or isinstance(value, int | str) for value in values):
+                raise UserError(f"'{label}' in {name} is not one class per image. Set --label_column or --no_conditional.")
+            if names := sorted({value for value in values if isinstance(value, str)}):
+                classes, numbers = names, {name: number for number, name in enumerate(names)}
+                values = [numbers.get(value) for value in values]
+            numbered = np.array([-1 if value is None else value for value in values], np.int64)
+            if (numbered >= 0).any():  # test splits on the Hub often have -1 throughout
+                for index in np.flatnonzero(numbered < 0):
+                    self.skip(f"{name} row {index}", "it has no label")
+                self.kept = np.flatnonzero(numbered >= 0)
+                labels, classes = numbered[self.kept], classes or [str(n) for n in range(numbered.max() + 1)]
+        self.open(len(self.kept), labels, classes, cfg, train)
+
+    def source(self, index: int) -> tuple[Source, str]:
+        row = int(self.kept[index])
+        return _source(self.rows[row][self.image]), f"{self.name} row {row}"
+
+    def listing(self) -> str:
+        stored = files.digest_listing(self.paths or [entry["filename"] for entry in self.rows.cache_files])
+        return files.digest(stored, self.name, self.rows.column_names)
+
+
+class _Streamed(Stream):
+    def __init__(
+        self, name: str, rows: Any, image: str, label: str, classes: list[str], paths: list[Path], cfg: ImageConfig, train: bool
+    ) -> None:
+        super().__init__()
+        self.name, self.rows, self.image, self.label, self.paths = name, rows, image, label, paths
+        self.open(itertools.islice(self.records(), 256 if classes or not label else LOOK_AHEAD), classes, cfg, train)
+
+    def records(self) -> Iterable[Record]:
+        return self._convert(self.rows)
+
+    def shuffled_pass(self, seed: int, number: int, reader: int, readers: int) -> Iterable[Record]:
+        """One of the data set's files, drawn at random."""
+        return self._convert(self.rows.shard(self.rows.num_shards, mix(seed, number, reader) % self.rows.num_shards))
+
+    def fingerprint(self) -> str | None:
+        listing = files.digest_listing(self.paths)
+        return files.digest(listing, self.name, self.image, self.decoder.shape, self.decoder.quick) if self.paths else None
+
+    def _convert(self, rows: Any) -> Iterable[Record]:
+        # `iter` reads every file it is given; plain iteration would split them among loader workers again.
+        for chunk in rows.iter(batch_size=64):
+            for cell, label in zip(chunk[self.image], chunk[self.label] if self.label else itertools.repeat(None), strict=False):
+                if label is not None and not isinstance(label, int):
+                    raise UserError(f"A stream's labels must be numbers, and '{self.label}' has {label!r}. Drop --streaming.")
+                path = cell.get("path") if isinstance(cell, dict) else None
+                yield Record(_source(cell), f"{self.name} {path or 'row'}", label if label is not None and label >= 0 else None)

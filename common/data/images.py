@@ -1,0 +1,111 @@
+"""Indexed sets of pictures, wherever their bytes come from."""
+
+import contextlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from common import files
+from common.backend import cores_per_process
+from common.codecs import Pixels
+from common.config import ImageConfig
+from common.data.base import Data, Example, Unreadable
+from common.data.decode import Decoder, Source, parse_resolution, probe
+from common.errors import UserError, notice, progress
+from common.interfaces import Space
+
+_SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # limits for decoding a set once, into memory
+PROBES = 256
+
+
+def make_decoder(shapes: Sequence[tuple[int, int, int]], cfg: ImageConfig, train: bool) -> Decoder:
+    """Settle the shape from the flags, or else from the (channels, height, width) of some of the pictures."""
+    size, sizes = parse_resolution(cfg.resolution), {shape[1:] for shape in shapes}
+    if size is None:
+        size = next(iter(sizes))
+        if len(sizes) > 1 or (train and max(size) > 256):
+            size = (64, 64) if train else (256, 256)
+            notice(f"The images are large or of mixed sizes: using {size[0]}x{size[1]}. --resolution sets another.")
+    channels = cfg.channels or max(shape[0] for shape in shapes)
+    return Decoder((channels, *size), cfg.crop, cfg.flip, quick=train)
+
+
+def nothing_readable(data: Data) -> UserError:
+    example = "".join(f" For example, {name}: {reason}." for name, reason in list(data.skipped.items())[:1])
+    return UserError(f"{data.name} holds no readable {data.noun}.{example}")
+
+
+class Images(Data):
+    """A subclass gives each picture's source and name, then calls `open`."""
+
+    def source(self, index: int) -> tuple[Source, str]:
+        raise NotImplementedError
+
+    def listing(self) -> str:
+        """A fingerprint of the files."""
+        raise NotImplementedError
+
+    def open(self, count: int, labels: np.ndarray | None, classes: Sequence[str], cfg: ImageConfig, train: bool) -> None:
+        if labels is None or not cfg.conditional:
+            labels, classes = np.zeros(count, np.int64), []
+        self._labels = labels
+        self._pixels: np.ndarray | None = None
+        shapes = self._probe(count)
+        if not shapes:
+            raise nothing_readable(self)
+        self.decoder = make_decoder(shapes, cfg, train)
+        self._pixels = self._as_stored()
+        small = count <= _SMALL_COUNT and count * np.prod(self.decoder.shape) <= _SMALL_BYTES
+        small = small and count * np.mean([height * width for _, height, width in shapes]) <= _SMALL_PIXELS
+        if cfg.crop != "center" and train:
+            self._pixels = None
+        elif self._pixels is None and small:
+            self._decode_all(count)
+        self.size, self.in_memory = len(self._labels), self._pixels is not None
+        counts = np.bincount(self._labels, minlength=len(classes)).tolist() if classes else []
+        self.space = Space(Pixels(self.decoder.shape), list(classes), counts)
+
+    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+        if self._pixels is not None:
+            return Example(self.decoder.mirror(self._pixels[record], chance), self._labels[record])
+        return Example(self.decoder(*self.source(record), chance), self._labels[record])
+
+    def fingerprint(self) -> str:
+        return files.digest(self.listing(), self.decoder.shape, self.decoder.quick)
+
+    def _as_stored(self) -> np.ndarray | None:
+        """All pictures as (N, C, H, W), if they are stored just as the decoder would give them."""
+        return None
+
+    def _probe(self, count: int) -> list[tuple[int, int, int]]:
+        """Shapes of every picture of a small set, and of an even spread of a large one."""
+        shapes = []
+        for index in range(count) if count <= _SMALL_COUNT else np.linspace(0, count - 1, PROBES, dtype=int):
+            try:
+                shapes.append(probe(*self.source(int(index))))
+            except Unreadable as error:
+                self.skip(*error.args)
+        return shapes
+
+    def _decode_all(self, count: int) -> None:
+        pixels, readable = np.empty((count, *self.decoder.shape), np.uint8), np.ones(count, bool)
+
+        def decode(index: int) -> Unreadable | None:
+            try:
+                pixels[index] = self.decoder(*self.source(index))
+            except Unreadable as error:
+                return error
+            return None
+
+        bar = progress("decoding", count) if count > 1000 else None
+        with ThreadPoolExecutor(cores_per_process()) as pool, bar if bar is not None else contextlib.nullcontext():
+            for index, error in enumerate(pool.map(decode, range(count))):
+                if error:
+                    readable[index] = False
+                    self.skip(*error.args)
+                if bar is not None:
+                    bar.update()
+        if not readable.any():
+            raise nothing_readable(self)
+        self._pixels, self._labels = pixels if readable.all() else pixels[readable], self._labels[readable]

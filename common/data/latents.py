@@ -1,0 +1,75 @@
+"""Training on an autoencoder's latents: from a cache where that is possible, and otherwise encoded on the fly."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch import Tensor
+
+from common import backend, files, pretrained
+from common.codecs import Latents
+from common.data.base import Data, Example, Unreadable, collate
+from common.data.images import Images
+from common.data.store import Store, rows_per_shard
+from common.errors import UserError, notice
+
+FORMAT_VERSION = 1
+
+
+def encode_data(data: Data, vae: str, script: Sequence[str] = ()) -> Data:
+    """`data` in the latent space of `vae`: a train_tae.py run or a diffusers autoencoder."""
+    if not data.space.codec.bounded:
+        raise UserError("--vae encodes pictures. It does not combine with beatmaps or k-space.")
+    codec = Latents(pretrained.locate(vae, "--vae"), data.space.shape, script, PartialState().device)
+    data.space = dataclasses.replace(data.space, codec=codec)
+    notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
+    return _Cached(data) if isinstance(data, Images) and data.decoder.crop == "center" else data
+
+
+class _Cached(Data):
+    holds_pictures = False
+
+    def __init__(self, pictures: Images) -> None:
+        super().__init__()
+        self.name, self.size, self.space, self.skipped = pictures.name, pictures.size, pictures.space, pictures.skipped
+        self.flip = pictures.decoder.flip
+        per_shard = rows_per_shard(math.prod(self.space.shape) * (1 + self.flip))
+        manifest = {
+            "format_version": FORMAT_VERSION, "data": backend.on_main(pictures.fingerprint), "flip": self.flip,
+            "classes": files.digest(self.space.classes), "codec": self.space.codec.describe(), "count": self.size,
+            "rows_per_shard": per_shard,
+        }  # fmt: skip
+        self.store = Store(files.cache_folder("latents") / files.digest(manifest), self.size or 0, per_shard)
+        backend.on_main(lambda: files.write_json(self.store.folder / "latents.json", manifest))
+        self.store.fill(lambda rows: self._encode(pictures, rows), "encoding")
+        notice(f"Latent cache: {self.store.folder}")
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"space": None}  # spawned workers need no autoencoder
+
+    def _encode(self, pictures: Images, rows: range) -> dict[str, Tensor]:
+        """'latents' is (rows, views, C, H, W), with the mirrored view second. The label -1 marks a bad file."""
+        examples = []
+        for row in rows:
+            try:
+                examples.append(pictures.read(row))
+            except Unreadable as error:
+                self.skip(*error.args)
+                examples.append(Example(np.zeros(pictures.decoder.shape, np.uint8), -1))
+        pieces = []
+        for first in range(0, len(examples), 32):
+            batch = collate(examples[first : first + 32])
+            views = [batch, batch._replace(x=batch.x.flip(-1))] if self.flip else [batch]
+            pieces.append(torch.stack([self.prepare(view, PartialState().device).x for view in views], dim=1).cpu())
+        if not (latents := torch.cat(pieces)).isfinite().all():
+            raise UserError("--vae gave latents that are not finite. Try --mixed_precision bf16 or no.")
+        return {"latents": latents, "labels": torch.tensor([int(example.label) for example in examples])}
+
+    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+        label = int(self.store.read("labels", record))
+        if label < 0:
+            raise Unreadable(f"image {record} of {self.name}", "it was unreadable when the cache was made")
+        return Example(self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)], label)

@@ -1,0 +1,48 @@
+"""Messages for the user: errors that are theirs to fix, and notices."""
+
+import importlib
+import os
+import sys
+from types import ModuleType
+
+from accelerate import PartialState
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A problem with a flag or a file. Commands print its message without a traceback."""
+
+
+def is_main_process() -> bool:
+    if PartialState._shared_state:
+        return PartialState().is_main_process
+    return os.environ.get("RANK", "0") == "0"
+
+
+def notice(message: str) -> None:
+    """Print once per job, on standard error, without breaking a progress bar."""
+    if is_main_process():
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(description: str, total: int | None, unit: str = "images", initial: int = 0) -> tqdm:
+    """A bar on the main process. It redraws rarely when standard error is a file."""
+    interval = 0.2 if sys.stderr.isatty() else 20
+    return tqdm(
+        desc=description, total=total, initial=initial, unit=f" {unit}", disable=not is_main_process(),
+        mininterval=interval, maxinterval=max(interval, 10), dynamic_ncols=True, smoothing=0.05,
+    )  # fmt: skip
+
+
+def require(module: str, purpose: str, package: str | None = None) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{purpose} needs {module} ({error}). Run: pip install {package or module}") from None
+
+
+def brief(error: BaseException) -> str:
+    """The first line of a library's error, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

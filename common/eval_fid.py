@@ -1,0 +1,103 @@
+"""Score a model, or pictures made earlier: FID, KID, precision, recall and Inception Score.
+
+python -m common.eval_fid runs/dit --features runs/classifier --split val
+accelerate launch -m common.eval_fid samples.npz --ref imagenet/train --features inception-tf --json
+"""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from common import backend, generate, pretrained
+from common.codecs import Pixels
+from common.config import DataConfig, parse
+from common.data import open_data
+from common.data.base import Data
+from common.errors import UserError
+from common.features import load_features
+from common.interfaces import Sampling, Space
+from common.sample import SamplingConfig
+from common.scoring import Scorer, default_count, read_statistics, refuse_trained_against
+
+
+@dataclass
+class Config(SamplingConfig):
+    ref: str | None = None
+    """Anything that --data takes, or an .npz of mu and sigma. Unset, the model's training data."""
+    split: Literal["train", "val"] = "train"
+    """Which part of the reference to use, if it has parts. 'val' is its validation or test split."""
+    features: str = "inception"
+    """inception, inception-tf, dinov2, a Hub vision model or a classifier run."""
+    inception_file: str = ""
+    """A local copy of inception-2015-12-05.pt."""
+    num: int | None = None
+    """Unset, all of a folder or file; for a model, 50,000 on an accelerator and 1,000 on a CPU."""
+    resolution: str = ""
+    """For a folder or file of pictures: N or HxW to bring both sides to. Unset, the pictures' own size."""
+    json: bool = False
+    """Print one JSON object on standard output."""
+
+
+def _holds_pictures(source: str) -> bool:
+    path = Path(source).expanduser()
+    marks = ("config.json", "model_index.json", "ema.safetensors", "checkpoints", "unet")
+    return path.is_file() or (path.is_dir() and not any((path / mark).exists() for mark in marks))
+
+
+def _scorer(cfg: Config, space: Space, num: int, settings: dict[str, Any], own: Data | None = None) -> Scorer:
+    if num < 2:
+        raise UserError(f"A score needs at least 2 images, and {cfg.source} with this --num gives {num}.")
+    reference = read_statistics(cfg.ref or "") or own or generate.source_data(space, cfg.ref, "--ref", cfg.split)
+    features = load_features(cfg.features, cfg.inception_file)
+    refuse_trained_against(settings, features)
+    return Scorer(features, reference, reference.name if isinstance(reference, Data) else str(cfg.ref), num, cfg.batch_size)
+
+
+def evaluate(cfg: Config) -> dict[str, Any]:
+    if _holds_pictures(cfg.source):
+        if cfg.ref is None:
+            raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
+        data = open_data(DataConfig(data=cfg.source, resolution=cfg.resolution), train=False, flag="SOURCE")
+        space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
+        scorer = _scorer(cfg, space, min(cfg.num or sys.maxsize, data.size or sys.maxsize), {})
+        return scorer.of_data(data) | vars(Sampling())
+
+    loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script)
+    generator, space = loaded.generator(), loaded.space
+    sampling = generate.resolve(generator, space, Sampling(cfg.steps, cfg.guidance, cfg.sampler))
+    described = {"source": str(loaded.path), "weights": cfg.weights}
+    if len(space.shape) == 2:
+        from common.beatmaps.sampling import score_maps
+
+        labels = generate.choose_labels(space, cfg.labels, len(cfg.labels))
+        return score_maps(loaded, cfg.ref or cfg.data, cfg.num, cfg.seed, sampling, labels) | described
+
+    num, inputs = cfg.num or default_count(), None
+    if generator.reads_data:  # reconstructions are compared with the set that they come from
+        from_ref = cfg.data is None and cfg.ref is not None and read_statistics(cfg.ref) is None
+        inputs = generate.source_data(space, *((cfg.ref, "--ref") if from_ref else (cfg.data, "--data")), cfg.split)
+    settings = loaded.checkpoint.config["settings"] if loaded.checkpoint else {}
+    scorer = _scorer(cfg, space, num, settings, inputs if cfg.ref is None or cfg.data is None else None)
+    labels = generate.choose_labels(space, cfg.labels, num)
+    return scorer.of_generator(generator, space, inputs, cfg.batch_size, sampling, labels, cfg.seed) | described
+
+
+@backend.command
+def main() -> None:
+    cfg = parse(Config)
+    accelerator = backend.connect(cfg.mixed_precision, cfg.threads)
+    result = evaluate(cfg)
+    if not accelerator.is_main_process:
+        return
+    if cfg.json:
+        print(json.dumps(result))
+        return
+    for name, value in result.items():
+        if value is not None:
+            print(f"{name:<24}{value:.5g}" if isinstance(value, float) else f"{name:<24}{value}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""The networks that --features can name."""
+
+import shutil
+import tempfile
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from accelerate import PartialState
+from torch import Tensor, nn
+
+from common import files, pretrained
+from common.errors import UserError, brief, notice, require
+
+_INCEPTION = "inception-2015-12-05.pt"
+_OFFLINE = (
+    f"Offline, pass a copy of {_INCEPTION} as --inception_file, or give --features a local vision model "
+    "or a run of examples/train_classifier.py."
+)
+
+
+class Features(nn.Module):
+    """Maps pictures in [-1, 1], of any size, gray or colour, to features and class logits if there are any.
+
+    `forward` passes gradients, so that it can serve in a loss. `measure` takes uint8 pictures, for scores.
+    """
+
+    name: str
+    fingerprint: str  # follows the weights and the preprocessing
+    weights: str  # follows the weights alone
+    classes: tuple[str, ...] = ()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        raise NotImplementedError
+
+    def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self(images.to(PartialState().device) / 127.5 - 1)
+
+
+def load_features(name: str, inception_file: str = "", flag: str = "--features") -> Features:
+    network: Features
+    if name in ("inception", "inception-tf"):
+        network = _Inception(inception_file, clean=name == "inception")
+    else:
+        try:
+            folder = pretrained.locate("facebook/dinov2-large" if name == "dinov2" else name, flag)
+        except UserError as error:
+            raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {_OFFLINE}") from None
+        network = _Classifier(folder, flag) if pretrained.is_ours(folder) else _VisionModel(folder, flag)
+    network.name = name
+    return network.to(PartialState().device).eval().requires_grad_(False)
+
+
+class _Inception(Features):
+    def __init__(self, file: str, clean: bool) -> None:
+        super().__init__()
+        wrapper = require("cleanfid.inception_torchscript", "--features inception", "clean-fid").InceptionV3W
+        path = Path(file).expanduser() if file else _download_inception()
+        path = path / _INCEPTION if path.is_dir() else path
+        if not path.is_file():
+            raise UserError(f"--inception_file {file} does not exist.")
+        with tempfile.TemporaryDirectory() as folder:  # clean-fid insists on the file's name
+            (Path(folder) / _INCEPTION).symlink_to(path.resolve())
+            try:
+                self.network = wrapper(folder, download=False, resize_inside=not clean)
+            except (RuntimeError, ValueError, AttributeError) as error:
+                raise UserError(f"{path} is truncated or is not Inception ({brief(error)}). Replace it.") from None
+        self.clean, self.weights = clean, files.digest_contents([path])
+        self.fingerprint = files.digest(self.weights, clean)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.clean:
+            images = F.interpolate(images, (299, 299), mode="bicubic", antialias=True).clamp(-1, 1)
+        return self._run(images * 127.5 + 127.5)
+
+    def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.clean:
+            from cleanfid.resize import build_resizer
+
+            resize, colour = build_resizer("clean"), images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+            images = torch.from_numpy(np.stack([resize(image) for image in colour])).permute(0, 3, 1, 2)
+        return self._run(images.to(PartialState().device).float())
+
+    def _run(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        features = self.network(images.expand(-1, 3, -1, -1).contiguous())
+        head = getattr(self.network.base, "output", None)
+        return features, None if head is None else F.linear(features, head.weight)  # the usual score omits the bias
+
+
+def _download_inception() -> Path:
+    from cleanfid import downloads_helper
+
+    path = files.cache_folder("networks") / _INCEPTION
+    if not path.exists():
+        notice(f"Downloading Inception to {path}.")
+        with files.atomic(path) as partial:
+            try:
+                with urllib.request.urlopen(downloads_helper.inception_url, timeout=10) as reply, open(partial, "wb") as file:
+                    shutil.copyfileobj(reply, file)
+                    if file.tell() != int(reply.headers.get("Content-Length", file.tell())):
+                        raise OSError("the download was cut short")
+            except OSError as error:
+                raise UserError(f"Inception could not be downloaded ({brief(error)}). {_OFFLINE}") from None
+    return path
+
+
+class _Classifier(Features):
+    def __init__(self, folder: Path, flag: str) -> None:
+        super().__init__()
+        loaded = pretrained.load(folder, flag=flag)
+        if not hasattr(loaded.model, "features"):
+            raise UserError(f"{flag} {folder} is no classifier. Give a run of examples/train_classifier.py.")
+        self.network, self.shape, self.classes = loaded.model, loaded.space.shape, tuple(loaded.space.classes)
+        self.fingerprint = self.weights = loaded.fingerprint()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        if images.shape[1] > self.shape[0]:
+            images = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+        if images.shape[2:] != self.shape[1:]:
+            images = F.interpolate(images, self.shape[1:], mode="bicubic", antialias=True).clamp(-1, 1)
+        features = self.network.features(images.expand(-1, self.shape[0], -1, -1))
+        return features, self.network.class_head(features)
+
+
+class _VisionModel(Features):
+    """A transformers model. Whole pictures are resized to its input size, bicubically and without a crop."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, folder: Path, flag: str) -> None:
+        super().__init__()
+        transformers = require("transformers", f"{flag} with a vision model")
+        weights = sorted(folder.glob("*.safetensors"))
+        if not weights or not (folder / "preprocessor_config.json").is_file():
+            raise UserError(f"{flag} {folder} is no vision model: it needs safetensors and a preprocessor_config.json.")
+        processor = files.read_json(folder / "preprocessor_config.json")
+        kinds = files.read_json(folder / "config.json").get("architectures") or [""]
+        self.classifies = kinds[0].endswith("ForImageClassification")
+        loader = transformers.AutoModelForImageClassification if self.classifies else transformers.AutoModel
+        try:
+            model = loader.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32)
+        except Exception as error:  # transformers and safetensors raise unrelated types
+            raise UserError(f"{flag}: {weights[0]} cannot be loaded ({brief(error)}). Fetch it again.") from None
+        self.network: Any = getattr(model, "vision_model", model)
+        size = processor.get("crop_size") or processor.get("size") or 224
+        self.size = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+        self.register_buffer("mean", torch.tensor(processor.get("image_mean", [0.5])).reshape(-1, 1, 1))
+        self.register_buffer("deviation", torch.tensor(processor.get("image_std", [0.5])).reshape(-1, 1, 1))
+        self.weights = files.digest_contents(weights)
+        self.fingerprint = files.digest(self.weights, processor)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        images = F.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True).clamp(-1, 1)
+        pixels = ((images.expand(-1, 3, -1, -1) + 1) / 2 - self.mean) / self.deviation
+        if not self.classifies:
+            output = self.network(pixel_values=pixels)
+            pooled = getattr(output, "pooler_output", None)
+            return (output.last_hidden_state.mean(dim=1) if pooled is None else pooled.flatten(1)), None
+        seen: list[Tensor] = []  # the features are what the last linear layer receives
+        head = [module for module in self.network.modules() if isinstance(module, nn.Linear)][-1]
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            logits = self.network(pixel_values=pixels).logits
+        return seen[0].flatten(1), logits

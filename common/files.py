@@ -1,0 +1,120 @@
+"""Files that appear whole or not at all, and fingerprints of files."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from common.errors import UserError, brief
+
+
+def cache_folder(kind: str) -> Path:
+    """Where things that can be made again are kept."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "generative-scripts"
+    return Path(os.environ.get("GENERATIVE_SCRIPTS_CACHE") or default) / kind
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a hidden path to write a file or folder at, which takes the name `path` once it is whole."""
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name[-100:]}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        for written in [*(partial.rglob("*") if partial.is_dir() else []), partial]:
+            sync(written)
+        os.replace(partial, path)
+        sync(path.parent)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Could not write {path}: {brief(error)}. Earlier files are intact. "
+            "Check the free space and permissions there, and run the command again."
+        ) from None
+    finally:
+        remove(partial)
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder without ever leaving half of it under its name."""
+    if folder.exists():
+        remove(folder.rename(folder.with_name(f".partial-{uuid.uuid4().hex[:8]}-{folder.name}")))
+
+
+def link(source: Path, target: Path) -> None:
+    """A hard link, or a copy where the file system has none."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read: {brief(error)}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object.")
+    return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2, default=str) + "\n")
+
+
+def check_version(found: Any, known: int, where: Path) -> None:
+    if not isinstance(found, int) or not 1 <= found <= known:
+        raise UserError(f"{where} has format version {found}, and this release reads up to {known}. Upgrade to open it.")
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def digest_contents(paths: Iterable[Path]) -> str:
+    """Follows the files' bytes, wherever they are moved."""
+    hasher = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 22):
+                hasher.update(chunk)
+    return hasher.hexdigest()[:20]
+
+
+def digest_listing(paths: Iterable[str | Path]) -> str:
+    """Follows the files' names, sizes and times of change, without reading them."""
+    hasher = hashlib.sha256()
+    for path in paths:
+        with contextlib.suppress(OSError):  # the reader reports a file that is gone
+            info = os.stat(path)
+            hasher.update(os.fsencode(os.path.abspath(path)) + f"/{info.st_size}/{info.st_mtime_ns}\n".encode())
+    return hasher.hexdigest()[:20]

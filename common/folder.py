@@ -1,0 +1,113 @@
+"""The run folder: who may use it, and whether what is in it can be resumed."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from common import checkpoint, files
+from common.checkpoint import Checkpoint
+from common.errors import UserError, brief, notice
+from common.interfaces import Space
+
+
+def lock(folder: Path) -> int:
+    """Hold the folder until the returned descriptor closes. A POSIX lock dies with its process, workers or not."""
+    config = folder / "config.json"
+    if config.exists() and not (folder / "checkpoints").is_dir() and "num_processes" not in files.read_json(config):
+        raise UserError(f"--output_dir {folder} holds a config.json that is not a run's. Choose another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise UserError(f"--output_dir {folder} cannot be written: {brief(error)}. Choose another folder.") from None
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            os.close(descriptor)
+            raise UserError(f"{folder} is in use by another run. Stop it, or choose another --output_dir.") from None
+        notice(f"warning: {folder} is on a file system without locks. Do not start a second run in it.")
+    return descriptor
+
+
+def check_resumable(
+    saved: Checkpoint, settings: Mapping[str, Any], fixed: tuple[str, ...], space: Space, identity: Mapping[str, str]
+) -> list[str]:
+    """Refuse a change that would make the weights meaningless, and return the other changes in words."""
+    before, now = saved.config["settings"], json.loads(json.dumps(settings, default=str))
+    changed = {name: f"--{name} {before[name]!r} -> {now[name]!r}" for name in now if before.get(name, now[name]) != now[name]}
+    refused = [changed[name] for name in fixed if name in changed]
+
+    old, new = saved.config["space"], json.loads(json.dumps(checkpoint.describe_space(space)))
+    if old["codec"] != new["codec"]:
+        differences = [
+            f"{key} {old['codec'].get(key)} -> {new['codec'].get(key)}"
+            for key in sorted(old["codec"].keys() | new["codec"].keys())
+            if old["codec"].get(key) != new["codec"].get(key)
+        ]
+        flags = [flag for flag in ("data", "resolution", "channels", "vae", "kspace", "seq_len") if flag in changed]
+        refused.append(f"the data's shape or encoding ({', '.join(differences + [changed[flag] for flag in flags])})")
+    if old["classes"] != new["classes"]:
+        old_names, new_names = (f"{len(side['classes'])} {side['classes'][:4]}" for side in (old, new))
+        refused.append(f"the classes, by --data or --conditional ({old_names} -> {new_names})")
+    for flag, fingerprint in identity.items():
+        if saved.config.get("identity", {}).get(flag, fingerprint) != fingerprint:
+            refused.append(f"what --{flag} holds")
+    if refused:
+        raise refusal(saved, "; ".join(refused))
+    return [text for name, text in changed.items() if name not in ("stop_at", "output_dir")]
+
+
+def refusal(saved: Checkpoint, change: str) -> UserError:
+    return UserError(
+        f"Cannot resume {saved.path}, because this has changed: {change}. Nothing was touched. "
+        "Undo the change, or start a new run with another --output_dir (and --init_from, to reuse the weights)."
+    )
+
+
+def tidy(folder: Path, step: int) -> None:
+    """Clear what a kill left half-written, and set aside the damaged checkpoints after `step`."""
+    for leftover in [*folder.glob(".partial-*"), *folder.glob("*/.partial-*")]:
+        files.remove(leftover)
+    for later in checkpoint.saved_steps(folder):
+        if later > step:
+            damaged = checkpoint.step_folder(folder, later)
+            damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{os.urandom(2).hex()}"))
+
+
+def stage(folder: Path, carried: Mapping[str, Path]) -> dict[str, Path]:
+    """Copy into the run what its checkpoints must carry, since the originals may go while it trains."""
+    for name, source in carried.items():
+        with files.atomic(folder / name) as partial:
+            shutil.copyfile(source, partial)
+    return {name: folder / name for name in carried}
+
+
+def initialize(modules: Mapping[str, nn.Module], source: Checkpoint, space: Space) -> None:
+    """--init_from: load every tensor that still fits. Those named for labels or classes need the same classes."""
+    same_classes = source.config["space"]["classes"] == space.classes
+    for part, module in modules.items():
+        file = source.weights_file if part in ("model", "ema") else source.path / f"{part}.safetensors"
+        stored, own = checkpoint.read_tensors(file), module.state_dict()
+        fitting = {
+            name: value
+            for name, value in stored.items()
+            if name in own and own[name].shape == value.shape
+            if same_classes or not ("label" in name or "class" in name)
+        }
+        if 2 * len(fitting) < len(own):
+            raise UserError(
+                f"--init_from {source.path} is another model ({checkpoint.mismatch(module, stored)}). "
+                f"It was made by {source.config['script']}: use the same script, --model and --recipe."
+            )
+        module.load_state_dict(fitting, strict=False)
+        if part != "ema":
+            reset = [name for name in own if name not in fitting]
+            notice(f"Initialised {part} from {file}." + (f" Reset: {', '.join(reset)}." if reset else ""))

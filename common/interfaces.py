@@ -1,0 +1,101 @@
+"""What scripts and plumbing agree on: batches, the space a model works in, and three protocols."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from common.rng import Rng
+
+
+class Batch(NamedTuple):
+    x: Tensor  # (B, *space.shape), as the model sees it
+    labels: Tensor  # (B,), all zero when there are no classes
+    context: Tensor  # what else belongs to a sample: a beatmap's rhythm, a pair's noise; else (B, 0)
+
+
+class Codec(Protocol):
+    """Maps what the user sees to the tensors that the model sees, and back."""
+
+    shape: tuple[int, ...]  # of one sample, for the model
+    image_shape: tuple[int, ...]  # (C, H, W) of its picture
+    bounded: bool = False  # samples lie in [-1, 1], and may be clipped to it
+
+    def encode(self, x: Tensor) -> Tensor:
+        """From the user's side, where pictures are floats in [-1, 1]."""
+
+    def decode(self, x: Tensor) -> Tensor: ...
+
+    def describe(self) -> dict[str, Any]:
+        """JSON from which `common.codecs.restore` makes this codec again."""
+
+    def draw(self, x: Tensor, context: Tensor) -> Tensor:
+        """uint8 pictures of samples, on the host."""
+        return (self.decode(x).float().nan_to_num().clamp(-1, 1) * 127.5 + 127.5).round().to(torch.uint8).cpu()
+
+    def files(self) -> dict[str, Path]:
+        """What a checkpoint must carry for this codec, by path inside the checkpoint."""
+        return {}
+
+
+@dataclass
+class Space:
+    """What a model works on. Checkpoints store it, and students inherit their teacher's."""
+
+    codec: Codec
+    classes: list[str] = field(default_factory=list)
+    class_counts: list[int] = field(default_factory=list)
+    source: dict[str, Any] | None = None  # the data flags that open the training data again
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codec.shape
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    def labels_at(self, quantiles: Tensor) -> Tensor:
+        """Labels that follow the training set's class frequencies, from numbers in (0, 1)."""
+        counts = torch.tensor(self.class_counts or [1] * max(1, self.num_classes), dtype=torch.float64)
+        edges = (counts.cumsum(0) / counts.sum())[:-1].float().to(quantiles.device)
+        return (quantiles[:, None] >= edges).sum(dim=1)
+
+    def blank(self, count: int, device: torch.device) -> Batch:
+        """A batch of zeros."""
+        context = getattr(self.codec, "context_shape", (0,))
+        x, labels = torch.zeros(count, *self.shape), torch.zeros(count, dtype=torch.long)
+        return Batch(x.to(device), labels.to(device), torch.zeros(count, *context).to(device))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to sample. In a generator's `defaults`, None marks a setting that it does not have."""
+
+    steps: int | None = None
+    guidance: float | None = None
+    sampler: str | None = None
+
+
+@runtime_checkable
+class Generator(Protocol):
+    """Makes samples from seeds and labels."""
+
+    defaults: Sampling
+    samplers: tuple[str, ...] = ()  # the first is deterministic
+    reads_data: bool = False  # `batch` must hold real samples, as for reconstruction or inpainting
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        """Samples in the model's space, from unit `noise` of their shape. `rng` serves any further noise."""
+
+
+@runtime_checkable
+class Denoiser(Protocol):
+    """Predicts the clean sample at a given noise level, whatever it was trained to predict."""
+
+    signal: Tensor  # alpha^2 at each of the model's discrete timesteps
+
+    def denoise(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, guidance: float = 1.0) -> Tensor:
+        """x0 from x = alpha * x0 + sigma * noise, where alpha and sigma are (B,) and alpha^2 + sigma^2 = 1."""

@@ -1,0 +1,154 @@
+"""Parts of a transformer that leave nothing to decide."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def patch_grid(shape: Sequence[int], patch: int) -> tuple[int, int]:
+    """Rows and columns of patches that cover a (C, H, W) shape."""
+    return math.ceil(shape[-2] / patch), math.ceil(shape[-1] / patch)
+
+
+def suitable_patch(shape: Sequence[int], width: int) -> int:
+    """A patch size that is quick on a laptop: about 16 patches, or 64 if those would hold more values than `width`."""
+    channels, height, breadth = shape
+    patch = math.ceil(math.sqrt(height * breadth / 16))
+    return patch if channels * patch**2 <= width else math.ceil(math.sqrt(height * breadth / 64))
+
+
+def patchify(x: Tensor, patch: int) -> Tensor:
+    """(B, C, H, W) -> (B, patches, patch * patch * C). Sides that the patch does not divide are padded."""
+    rows, columns = patch_grid(x.shape, patch)
+    if (rows * patch, columns * patch) != x.shape[2:]:
+        x = F.pad(x, (0, columns * patch - x.shape[3], 0, rows * patch - x.shape[2]))
+    x = x.reshape(len(x), -1, rows, patch, columns, patch)
+    return x.permute(0, 2, 4, 3, 5, 1).reshape(len(x), rows * columns, -1)
+
+
+def unpatchify(tokens: Tensor, patch: int, shape: Sequence[int]) -> Tensor:
+    """The inverse of `patchify`, to the height and width that end `shape`."""
+    rows, columns = patch_grid(shape, patch)
+    x = tokens.reshape(len(tokens), rows, columns, patch, patch, -1).permute(0, 5, 1, 3, 2, 4)
+    return x.reshape(len(x), -1, rows * patch, columns * patch)[..., : shape[-2], : shape[-1]]
+
+
+def sinusoid(values: Tensor, features: int) -> Tensor:
+    """(...) -> (..., features): cosines, then sines, at frequencies from 1 to 1/10,000 as in diffusers' DiT."""
+    half = features // 2
+    frequencies = torch.exp(-math.log(10_000) * torch.arange(half, device=values.device) / (half - 1))
+    angles = values.float()[..., None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def _grid_angles(grid: Sequence[int], per_axis: int, base: float) -> list[Tensor]:
+    frequencies = base ** -(torch.arange(per_axis, dtype=torch.float64) / per_axis)
+    axes = torch.meshgrid(*(torch.arange(size, dtype=torch.float64) for size in grid), indexing="ij")
+    return [axis.reshape(-1, 1) * frequencies for axis in axes]
+
+
+def sincos_positions(grid: tuple[int, int], width: int) -> Tensor:
+    """The fixed 2-D position table of DiT and MAE: (rows * columns, width)."""
+    row, column = _grid_angles(grid, width // 4, 10_000)
+    return torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1).float()
+
+
+def rotary_positions(grid: Sequence[int], head_width: int) -> Tensor:
+    """Cosines and signed sines for `rotate`, over a grid of one or two axes: (2, tokens, 1, head_width)."""
+    angles = torch.cat(_grid_angles(grid, head_width // (2 * len(grid)), 100), dim=1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1)])[:, :, None].float()
+
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """Apply rotary positions to (B, tokens, heads, head_width)."""
+    first, second = x.chunk(2, dim=-1)
+    return torch.addcmul(x * table[0], torch.cat([second, first], dim=-1), table[1])
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
+    """Fused attention: three of (B, tokens, heads, head_width) -> (B, tokens, width).
+
+    With a window, each token sees that many on each side, and memory grows linearly with the length.
+    """
+    q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
+    length = q.shape[2]
+    if not window or length <= window + 1:
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+    index, pieces = torch.arange(length, device=q.device), []
+    for first in range(0, length, 2 * window):
+        asking, seen = slice(first, first + 2 * window), slice(max(0, first - window), first + 3 * window)
+        near = (index[asking, None] - index[None, seen]).abs() <= window
+        pieces.append(F.scaled_dot_product_attention(q[:, :, asking], k[:, :, seen], v[:, :, seen], near))
+    return torch.cat(pieces, dim=2).transpose(1, 2).flatten(2)
+
+
+class RMSNorm(nn.Module):
+    """Without a learned scale."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, (self.width,), eps=1e-6)
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, ratio: float = 4, approximate: str = "none") -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, int(width * ratio)), nn.Linear(int(width * ratio), width)
+        self.approximate = approximate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(x), approximate=self.approximate))
+
+
+class SwiGLU(nn.Module):
+    """A gated MLP with about the parameters of a plain one of the same ratio."""
+
+    def __init__(self, width: int, ratio: float = 4) -> None:
+        super().__init__()
+        hidden = 32 * round(width * ratio * 2 / 3 / 32)
+        self.gate, self.up = nn.Linear(width, hidden, bias=False), nn.Linear(width, hidden, bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+def xavier(model: nn.Module) -> None:
+    """Initialise every linear layer as ViT does."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+def zero(*modules: nn.Module) -> None:
+    for module in modules:
+        for parameter in module.parameters():
+            nn.init.zeros_(parameter)
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """(B,) -> (B, 1, ...), to broadcast against `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def count_flops(forward: Callable[[], Any]) -> int:
+    """Floating-point operations in the matrix products of one call: twice its multiply-adds."""
+    from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+    def cpu_attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
+        return sdpa_flop_count(q, k, v)
+
+    mapping = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: cpu_attention}
+    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=mapping) as counter:
+        forward()
+    return counter.get_total_flops()

@@ -1,0 +1,150 @@
+"""Where a run's numbers and pictures go: log.jsonl, loss.png, the progress bar and Accelerate's trackers."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.tracking import filter_trackers
+from PIL import Image
+from torch import Tensor
+
+from common import files
+from common.backend import flush, gather
+from common.errors import UserError, brief, progress, require
+
+
+class Meters:
+    """Means over microbatches, processes and steps. Sums stay on the device until they are asked for."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, list[float]] = {}  # name -> [sum, count], over all processes
+        self._on_device: dict[str, Tensor] = {}
+
+    def add(self, name: str, value: Tensor) -> None:
+        value = value.detach().float().mean()
+        finite = value.isfinite()
+        if name not in self._on_device:
+            self._on_device[name] = torch.zeros(2).to(value.device)
+        self._on_device[name] = self._on_device[name] + torch.stack([torch.where(finite, value, 0.0), finite.float()])
+
+    def collect(self) -> None:
+        """Move the sums into `totals`. Every process must call it."""
+        flush()
+        for sums in gather({name: value.cpu().tolist() for name, value in self._on_device.items()}):
+            for name, (total, count) in sums.items():
+                before = self.totals.get(name, [0.0, 0.0])
+                self.totals[name] = [before[0] + total, before[1] + count]
+        self._on_device = {}
+
+    def pop_means(self) -> dict[str, float | None]:
+        """None stands for a value that was never finite."""
+        totals, self.totals = self.totals, {}
+        return {name: total / count if count else None for name, (total, count) in totals.items()}
+
+
+def exact_mean(batches: Iterable[Tensor]) -> Tensor:
+    """The float64 mean over the first dimension of all batches of all processes, however they are split."""
+    total, count = np.zeros(()), 0
+    for values in batches:
+        total, count = total + values.float().cpu().double().sum(dim=0).numpy(), count + len(values)
+    totals, counts = zip(*gather((total, count)), strict=True)
+    return torch.tensor(sum(totals) / sum(counts) if sum(counts) else np.nan)
+
+
+def grid(images: Tensor, columns: int) -> Image.Image:
+    """uint8 (N, C, H, W) as one picture."""
+    from torchvision.utils import make_grid
+
+    return Image.fromarray(make_grid(images, nrow=columns, padding=2, pad_value=128).permute(1, 2, 0).numpy())
+
+
+def check_trackers(names: tuple[str, ...]) -> None:
+    for name in names:
+        if name in ("tensorboard", "wandb"):
+            require(name, f"--log_with {name}")
+        try:
+            available = filter_trackers([name], logging_dir=".")
+        except ValueError as error:
+            raise UserError(f"--log_with {name}: {brief(error)}") from None
+        if not available:
+            raise UserError(f"--log_with {name}: that tracker is not installed. Run: pip install {name}")
+
+
+class Logs:
+    """The main process's writers. Opening them drops whatever was logged after `step`."""
+
+    def __init__(self, folder: Path, step: int, total: int) -> None:
+        self.folder, self.step = folder, step
+        self._trackers: list[Any] = []
+        self.records = []
+        path = folder / "log.jsonl"
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            try:
+                if (record := json.loads(line))["step"] <= step:
+                    self.records.append(record)
+            except (ValueError, KeyError, TypeError):
+                continue  # cut short by a kill
+        with files.atomic(path) as partial:
+            partial.write_text("".join(json.dumps(record) + "\n" for record in self.records))
+        self.bar = progress("training", total, "steps", initial=step)
+
+    def track(self, accelerator: Accelerator, names: tuple[str, ...], run_id: str, settings: dict[str, Any]) -> None:
+        if not names:
+            return
+        accelerator.project_configuration.set_directories(str(self.folder))
+        accelerator.log_with = filter_trackers(list(names), str(self.folder))
+        options = {
+            "tensorboard": {"purge_step": self.step + 1},
+            "wandb": {"id": run_id, "resume": "allow", "dir": str(self.folder), "name": self.folder.resolve().name},
+        }
+        plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
+        accelerator.init_trackers("generative-scripts", plain, options)
+        self._trackers = accelerator.trackers
+
+    def write(self, record: dict[str, Any]) -> None:
+        self.records.append(record)
+        try:
+            with open(self.folder / "log.jsonl", "a") as file:
+                file.write(json.dumps(record) + "\n")
+        except OSError as error:
+            raise UserError(f"Could not write {self.folder / 'log.jsonl'}: {brief(error)}. Free space and resume.") from None
+        for tracker in self._trackers:
+            tracker.log({k: v for k, v in record.items() if k != "step" and v is not None}, step=record["step"])
+        loss = "not finite" if record.get("loss") is None else f"{record['loss']:.4g}"
+        self.bar.set_postfix_str(f"loss {loss}, {record['samples_per_second']:.0f} samples/s", refresh=False)
+
+    def write_picture(self, picture: Image.Image, step: int) -> Path:
+        path = self.folder / "samples" / f"step_{step:07d}.png"
+        with files.atomic(path) as partial:
+            picture.save(partial, "PNG")
+        for tracker in self._trackers:
+            if tracker.name in ("tensorboard", "wandb"):
+                tracker.log_images({"samples": np.array(picture)[None]}, step=step)
+            elif hasattr(tracker, "log_images"):
+                tracker.log_images({"samples": picture}, step=step)
+        return path
+
+    def plot(self) -> None:
+        from matplotlib.figure import Figure
+
+        points = [(record["step"], record["loss"]) for record in self.records if record.get("loss") is not None]
+        figure = Figure(figsize=(6, 3.5))
+        figure.subplots_adjust(left=0.15, bottom=0.15, right=0.97, top=0.95)
+        axes = figure.add_subplot(xlabel="step", ylabel="loss")
+        if points:
+            steps, losses = zip(*points, strict=True)
+            axes.plot(steps, losses, marker="." if len(points) < 30 else None)
+            if 0 < 10 * min(losses) < max(losses):
+                axes.set_yscale("log")
+        with files.atomic(self.folder / "loss.png") as partial:
+            figure.savefig(partial, format="png", dpi=100)
+
+    def close(self) -> None:
+        self.bar.close()
+        for tracker in self._trackers:
+            tracker.finish()
+        self._trackers = []

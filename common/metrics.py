@@ -1,0 +1,107 @@
+"""FID, KID, precision, recall and Inception Score, in memory that does not grow with the number of images."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+KEPT = 10_000  # feature vectors held for KID, precision and recall
+_CHUNK = 1024  # rows of a distance or kernel matrix held at once
+
+
+@dataclass
+class Statistics:
+    mean: Tensor
+    covariance: Tensor
+    count: int | None = None
+    kept: Tensor | None = None  # a uniform sample of at most KEPT vectors
+
+
+class Accumulator:
+    """Takes features in any batches. The result does not depend on how they were batched, up to rounding."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._random = np.random.default_rng(0)
+
+    def add(self, features: Tensor) -> None:
+        x = features.double()
+        if not self.count:
+            width = x.shape[1]
+            self._origin = x[0].clone()  # sums about a typical point lose no precision to a large mean
+            self._sum, self._outer = x.new_zeros(width), x.new_zeros(width, width)
+            self._kept = torch.empty(KEPT, width)
+        x = x - self._origin
+        self._sum += x.sum(dim=0)
+        self._outer.addmm_(x.T, x)
+        index = np.arange(self.count, self.count + len(x))  # reservoir sampling
+        slots = np.where(index < KEPT, index, self._random.random(len(x)) * (index + 1)).astype(np.int64)
+        for row in np.flatnonzero(slots < KEPT):
+            self._kept[slots[row]] = features[row]
+        self.count += len(x)
+
+    def result(self) -> Statistics:
+        mean = self._sum / self.count
+        covariance = (self._outer - self.count * torch.outer(mean, mean)) / (self.count - 1)
+        return Statistics(mean + self._origin, covariance, self.count, self._kept[: self.count].clone())
+
+
+def frechet_distance(a: Statistics, b: Statistics) -> float:
+    """By symmetric eigendecompositions in float64, which singular covariances do not trouble."""
+
+    def clean(values: Tensor) -> Tensor:  # rounding turns zeros into small numbers, whose roots are not small
+        return torch.where(values > values.max() * 1e-14, values, 0.0)
+
+    values, vectors = torch.linalg.eigh(a.covariance)
+    root = vectors * clean(values).sqrt()
+    cross = clean(torch.linalg.eigvalsh(root.T @ b.covariance @ root)).sqrt().sum()
+    return max(0.0, float((a.mean - b.mean).square().sum() + a.covariance.trace() + b.covariance.trace() - 2 * cross))
+
+
+def kernel_distance(x: Tensor, y: Tensor) -> float:
+    """The unbiased squared MMD with the cubic kernel, over all pairs: what KID's random subsets estimate."""
+    x, y = x.double(), y.double()
+
+    def total(a: Tensor, b: Tensor) -> Tensor:
+        return torch.stack([(rows @ b.T).div_(a.shape[1]).add_(1).pow_(3).sum() for rows in a.split(_CHUNK)]).sum()
+
+    def within(a: Tensor) -> Tensor:
+        diagonal = (a.square().sum(dim=1) / a.shape[1] + 1).pow(3).sum()
+        return (total(a, a) - diagonal) / (len(a) * (len(a) - 1))
+
+    return float(within(x) + within(y) - 2 * total(x, y) / (len(x) * len(y)))
+
+
+def precision_recall(samples: Tensor, reference: Tensor, k: int = 3) -> tuple[float, float]:
+    """The share of each set that lies within the other's k-nearest-neighbour balls."""
+    centre = reference.mean(dim=0)
+    samples, reference = samples - centre, reference - centre
+
+    def distances(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+        return (torch.cdist(rows, b) for rows in a.split(_CHUNK))
+
+    def covered(points: Tensor, manifold: Tensor) -> float:
+        radii = torch.cat([d.topk(k + 1, largest=False).values[:, -1] for d in distances(manifold, manifold)])
+        return float(torch.cat([(d <= radii).any(dim=1) for d in distances(points, manifold)]).double().mean())
+
+    return covered(samples, reference), covered(reference, samples)
+
+
+class InceptionScore:
+    """exp of the mean KL divergence between each image's class probabilities and their mean, in one split."""
+
+    def __init__(self) -> None:
+        self._count, self._negative_entropy, self._sum = 0, 0.0, torch.zeros((), dtype=torch.float64)
+
+    def add(self, logits: Tensor) -> None:
+        p = logits.double().softmax(dim=1)
+        self._count, self._sum = self._count + len(p), self._sum + p.sum(dim=0)
+        self._negative_entropy += float(torch.xlogy(p, p).sum())
+
+    def result(self) -> float | None:
+        if not self._count:
+            return None
+        mean = self._sum / self._count
+        return float((self._negative_entropy / self._count - torch.xlogy(mean, mean).sum()).exp())

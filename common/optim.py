@@ -1,0 +1,139 @@
+"""Learning-rate schedules, and Muon with AdamW in a form that never reads from the device."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from common.backend import scalar
+from common.config import RunConfig
+
+_DECAY_SHARE = 0.4  # of a 'wsd' run
+_MOMENTUM = 0.95  # Muon's
+
+
+def learning_rate(step: int, cfg: RunConfig) -> float:
+    """The rate of update number `step`, counted from 1."""
+    if step <= cfg.warmup_steps:
+        return cfg.lr * step / cfg.warmup_steps
+    done, total = step - cfg.warmup_steps - 1, max(1, cfg.max_steps - cfg.warmup_steps)
+    period = cfg.lr_period or math.ceil(total / 3)
+    if cfg.lr_schedule == "step":
+        return max(cfg.min_lr, cfg.lr * cfg.lr_factor ** (done // period))
+    height = {
+        "constant": 1.0,
+        "cosine": (1 + math.cos(math.pi * done / total)) / 2,
+        "restarts": (1 + math.cos(math.pi * (done % period) / period)) / 2,
+        "wsd": min(1.0, (1 - done / total) / _DECAY_SHARE),
+    }[cfg.lr_schedule]
+    return cfg.min_lr + (cfg.lr - cfg.min_lr) * height
+
+
+def make_optimizer(model: nn.Module, cfg: RunConfig) -> torch.optim.Optimizer:
+    """Muon takes the linear layers inside any ModuleList, except those named 'modulation'. AdamW takes the rest."""
+    hidden = {
+        layer.weight
+        for blocks in model.modules()
+        if cfg.optimizer == "muon" and isinstance(blocks, nn.ModuleList)
+        for name, layer in blocks.named_modules()
+        if isinstance(layer, nn.Linear) and "modulation" not in name
+    }
+    groups = defaultdict(list)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            groups[parameter in hidden, parameter.ndim >= 2].append(parameter)
+    return MaskedOptimizer(
+        [
+            {"params": parameters, "muon": muon, "weight_decay": cfg.weight_decay if matrix else 0.0}
+            for (muon, matrix), parameters in groups.items()
+        ],
+        {
+            "lr": cfg.lr, "betas": (0.9, cfg.beta2), "eps": 1e-8, "amsgrad": cfg.optimizer == "amsgrad",
+            "bf16": cfg.mixed_precision == "bf16",
+        },
+    )  # fmt: skip
+
+
+def _orthogonalize(x: Tensor) -> Tensor:
+    """Push the singular values of a stack of matrices towards 1, by five Newton-Schulz steps."""
+    tall = x.shape[1] > x.shape[2]
+    x = x.mT if tall else x
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class MaskedOptimizer(torch.optim.Optimizer):
+    """Muon and AdamW. `step` divides the gradients by `divisor`, and changes nothing where `finite` is false."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None, *, divisor: Tensor | None = None, finite: Tensor | None = None) -> None:  # type: ignore[override]
+        device = self.param_groups[0]["params"][0].device
+        divisor = torch.ones((), device=device) if divisor is None else divisor
+        finite = torch.ones((), dtype=torch.bool, device=device) if finite is None else finite
+        for group in self.param_groups:
+            parameters = [p for p in group["params"] if p.grad is not None]
+            if not parameters:
+                continue
+            if group["muon"]:
+                self._muon(parameters, group, divisor, finite)
+            elif device.type in ("cpu", "cuda"):
+                self._fused_adamw(parameters, group, divisor, finite)
+            else:
+                self._plain_adamw(parameters, group, divisor, finite)
+
+    def _slots(self, parameters: list[Any], name: str) -> list[Tensor]:
+        for p in parameters:
+            if name not in self.state[p]:
+                self.state[p][name] = p.new_zeros(()) if name == "step" else torch.zeros_like(p)
+        return [self.state[p][name] for p in parameters]
+
+    def _muon(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
+        on = finite.float()
+        lr = scalar(group["lr"], on.device) * on
+        by_shape = defaultdict(list)
+        for p in parameters:
+            by_shape[p.shape].append(p)
+        for shape, alike in by_shape.items():
+            slots = self._slots(alike, "momentum")
+            gradient = torch.where(finite, torch.stack([p.grad for p in alike]).div_(divisor), 0.0)
+            momentum = torch.stack(slots)
+            momentum.addcmul_(gradient - momentum, (1 - _MOMENTUM) * on)
+            torch._foreach_copy_(slots, momentum.unbind())
+            nesterov = gradient.lerp_(momentum, _MOMENTUM)
+            update = _orthogonalize(nesterov.bfloat16() if group["bf16"] else nesterov).float()
+            if group["weight_decay"]:
+                torch._foreach_mul_(alike, 1 - lr * group["weight_decay"])
+            # This scale gives the update AdamW's typical size, so that one learning rate serves both.
+            torch._foreach_sub_(alike, (update * (lr * 0.2 * math.sqrt(max(shape)))).contiguous().unbind())
+
+    def _fused_adamw(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
+        adamw(
+            parameters, [p.grad for p in parameters],
+            self._slots(parameters, "exp_avg"), self._slots(parameters, "exp_avg_sq"),
+            self._slots(parameters, "max_exp_avg_sq") if group["amsgrad"] else [], self._slots(parameters, "step"),
+            fused=True, grad_scale=divisor, found_inf=(~finite).float(), amsgrad=group["amsgrad"], maximize=False,
+            beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"], weight_decay=group["weight_decay"],
+            eps=group["eps"],
+        )  # fmt: skip
+
+    def _plain_adamw(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
+        """For XLA and mps, which have no fused kernel that can skip an update."""
+        on, (beta1, beta2) = finite.float(), group["betas"]
+        lr = scalar(group["lr"], on.device) * on
+        for p in parameters:
+            mean, square, step = (self._slots([p], name)[0] for name in ("exp_avg", "exp_avg_sq", "step"))
+            gradient = torch.where(finite, p.grad / divisor, 0.0)
+            count = step.add_(on).clamp_min(1)
+            mean.add_((gradient - mean) * ((1 - beta1) * on))
+            square.add_((gradient * gradient - square) * ((1 - beta2) * on))
+            if group["amsgrad"]:
+                largest = self._slots([p], "max_exp_avg_sq")[0]
+                square = largest.copy_(torch.maximum(largest, square))
+            size = (square / -torch.expm1(count * math.log(beta2 or 1e-30))).sqrt() + group["eps"]
+            p.sub_(lr * (mean / size / -torch.expm1(count * math.log(beta1)) + group["weight_decay"] * p))

@@ -1,0 +1,93 @@
+"""diffusers' UNet pipelines, behind our generator and denoiser interfaces."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from common import files
+from common.codecs import Pixels
+from common.errors import UserError, brief
+from common.interfaces import Batch, Denoiser, Generator, Sampling, Space
+from common.layers import per_sample
+from common.rng import Rng
+from common.schedulers import SAMPLERS, nearest_timestep, run_scheduler
+
+
+def _first(folder: Path, *names: str) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+class UNetTeacher(nn.Module, Generator, Denoiser):
+    """A `UNet2DModel` with its own noise schedule and prediction type."""
+
+    defaults = Sampling(steps=50, sampler="ddim")
+    samplers = SAMPLERS
+    signal: Tensor
+
+    def __init__(self, folder: Path, flag: str, with_weights: bool = True) -> None:
+        super().__init__()
+        model_file = _first(folder, "unet/config.json", "config.json", "transformer/config.json")
+        if not model_file:
+            raise UserError(f"{flag} {folder} is not a run, a checkpoint or a diffusers pipeline: it has no config.json.")
+        config = files.read_json(model_file)
+        kind = config.get("_class_name", "model of no diffusers class")
+        if kind != "UNet2DModel":
+            reason = "only UNet2DModel pipelines are read"
+            if "Condition" in kind:
+                reason = "it is conditioned on text, and we have only noise and class labels to give it"
+            elif "Autoencoder" in kind or "VQ" in kind:
+                reason = "it is an autoencoder, which belongs in --vae"
+            elif kind == "DiTTransformer2DModel":
+                reason = "convert it first, with examples/diffusers_convert.py"
+            raise UserError(f"{flag} {folder} holds a {kind}: {reason}.")
+        if any((folder / name).is_dir() for name in ("vqvae", "vae")):
+            raise UserError(f"{flag} {folder} is a latent UNet pipeline. Only UNets that work on pixels are read.")
+        schedule_file = _first(folder, "scheduler/scheduler_config.json", "scheduler_config.json")
+        if not schedule_file:
+            raise UserError(f"{flag} {folder} has no scheduler_config.json. Give the whole pipeline, not its UNet alone.")
+        schedule = files.read_json(schedule_file)
+        self.prediction = schedule.get("prediction_type", "epsilon")
+        if "beta_schedule" not in schedule or self.prediction not in ("epsilon", "sample", "v_prediction"):
+            raise UserError(f"{flag} {folder} uses {schedule.get('_class_name')}, which is no DDPM noise schedule.")
+        self.schedule: dict[str, Any] = {"clip_sample": True} | schedule | {"timestep_spacing": "trailing"}
+        self.config_files = {"config.json": model_file, "scheduler_config.json": schedule_file}
+        self.weights_file = model_file.with_name("diffusion_pytorch_model.safetensors")
+
+        from diffusers import DDPMScheduler, UNet2DModel
+
+        self.unet: Any
+        try:
+            if with_weights:
+                self.unet = UNet2DModel.from_pretrained(model_file.parent, use_safetensors=True, low_cpu_mem_usage=False)
+            else:
+                self.unet = UNet2DModel.from_config(config)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(f"{flag}: {self.weights_file} is missing or damaged ({brief(error)}).") from None
+        scheduler: Any = DDPMScheduler.from_config(self.schedule)
+        self.register_buffer("signal", scheduler.alphas_cumprod.clamp_min(2.0**-24), persistent=False)
+
+        config = self.unet.config
+        size = config["sample_size"]
+        if not size or config["in_channels"] not in (1, 3) or config["class_embed_type"]:
+            raise UserError(f"{flag} {folder}: the UNet must have a sample_size, 1 or 3 channels, and plain labels if any.")
+        shape = (config["in_channels"], *((size, size) if isinstance(size, int) else size))
+        self.space = Space(Pixels(shape), [str(label) for label in range(config["num_class_embeds"] or 0)])
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The parts that --compile and --gradient_checkpointing apply to."""
+        return [module for module in self.unet.modules() if type(module).__name__ == "ResnetBlock2D"]
+
+    def _predict(self, x: Tensor, timesteps: Tensor, labels: Tensor) -> Tensor:
+        return self.unet(x, timesteps, labels if self.space.classes else None).sample.float()
+
+    def denoise(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, guidance: float = 1.0) -> Tensor:
+        output = self._predict(x, nearest_timestep(self.signal, alpha, sigma), labels)[:, : x.shape[1]]
+        alpha, sigma = per_sample(alpha, x), per_sample(sigma, x)
+        if self.prediction == "epsilon":
+            return (x - sigma * output) / alpha
+        return alpha * x - sigma * output if self.prediction == "v_prediction" else output
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        return run_scheduler(lambda x, t: self._predict(x, t, batch.labels), noise, rng, sampling, self.schedule)

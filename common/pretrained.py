@@ -1,0 +1,165 @@
+"""A path or a Hub id -> a generator, denoiser or autoencoder, ready to use."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from PIL import Image
+
+from common import checkpoint as checkpoints
+from common import files, scripts
+from common.checkpoint import Checkpoint
+from common.errors import UserError, brief
+from common.interfaces import Denoiser, Generator, Sampling, Space
+
+
+@dataclass
+class Pretrained:
+    """A loaded model, frozen and on its device, with the space that it works in."""
+
+    model: Any  # what the script's `load` returned: an nn.Module that follows some of the protocols
+    space: Space
+    path: Path
+    checkpoint: Checkpoint | None = None  # None for a diffusers model
+
+    def images(
+        self,
+        num: int = 16,
+        *,
+        seed: int = 0,
+        labels: Sequence[int | str] = (),
+        steps: int | None = None,
+        guidance: float | None = None,
+        sampler: str | None = None,
+        data: str | None = None,
+    ) -> list[Image.Image]:
+        """The pictures that `python -m common.sample` gives for the same flags."""
+        from common import generate
+
+        generator = self.generator()
+        sampling = generate.resolve(generator, self.space, Sampling(steps, guidance, sampler))
+        rounds = generate.pictures(
+            generator, self.space, num, seed=seed, sampling=sampling, labels=generate.choose_labels(self.space, labels, num),
+            data=generate.source_data(self.space, data) if generator.reads_data else None,
+        )  # fmt: skip
+        return [generate.to_pil(image) for images, _ in rounds for image in images]
+
+    def generator(self) -> Generator:
+        if not isinstance(self.model, Generator):
+            raise UserError(f"{self.path} makes no samples. If it is a classifier, pass it as --features.")
+        return self.model
+
+    def fingerprint(self) -> str:
+        """Follows the weights, wherever they are moved."""
+        return files.digest_contents([self.checkpoint.weights_file] if self.checkpoint else [self.model.weights_file])
+
+    def architecture(self) -> dict[str, Path]:
+        """The files from which `load_architecture` rebuilds this model, by path inside a student's checkpoint."""
+        if self.checkpoint:
+            return Checkpoint(self.checkpoint.path, weights=None).carried("teacher")
+        return {f"teacher/{name}": path for name, path in self.model.config_files.items()}
+
+
+def locate(source: str, flag: str) -> Path:
+    """The folder that a path or Hub id stands for. A run folder stands for its latest checkpoint."""
+    path = Path(source).expanduser()
+    if not source or not path.exists():
+        first = source.split("/")[0]
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or first == "runs" or Path(first).exists():
+            raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
+        path = _download(source, flag)
+    if not path.is_dir():
+        raise UserError(f"{flag} {source} is a file. Give the folder of a run, a checkpoint or a diffusers model.")
+    if (path / "checkpoints").is_dir() or (path / "log.jsonl").is_file():
+        if not (newest := checkpoints.latest(path)):
+            raise UserError(f"{flag} {source} is a run that has not saved a checkpoint yet.")
+        return newest
+    return path
+
+
+def _download(repository: str, flag: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            repository,
+            allow_patterns=["*.json", "*.safetensors", "*.py"],
+            ignore_patterns=["*optimizer.safetensors", "*.fp16.*", "*.non_ema.*"] * (flag != "--init_from"),
+            etag_timeout=10,
+        )
+    except Exception as error:  # the Hub's client raises many unrelated types
+        raise UserError(
+            f"{flag} {repository} is not a folder here, and could not be fetched from the Hub ({brief(error)}). "
+            "Check the name; offline, give a local folder."
+        ) from None
+    return Path(folder)
+
+
+def is_ours(folder: Path) -> bool:
+    if (folder / "ema.safetensors").exists():
+        return True
+    return (folder / "config.json").is_file() and "format_version" in files.read_json(folder / "config.json")
+
+
+def open_checkpoint(source: str, flag: str) -> Checkpoint:
+    folder = locate(source, flag)
+    if not is_ours(folder):
+        raise UserError(f"{flag} {source} is not one of our runs or checkpoints.")
+    return Checkpoint(folder)
+
+
+def load(
+    source: str | Path,
+    *,
+    weights: str = "ema",
+    script: Sequence[str] = (),
+    device: torch.device | str | None = None,
+    flag: str = "SOURCE",
+) -> Pretrained:
+    """Load a run, a checkpoint or a diffusers UNet pipeline. `flag` names the argument in error messages."""
+    if weights not in ("ema", "raw"):
+        raise UserError(f"weights must be 'ema' or 'raw', not {weights!r}.")
+    loaded = _build(locate(str(source), flag), weights, tuple(script), device or PartialState().device, flag)
+    loaded.model.to(device or PartialState().device).eval().requires_grad_(False)
+    return loaded
+
+
+def load_teacher(source: str, script: Sequence[str] = ()) -> Pretrained:
+    """Load a diffusion model of pictures, or say why it cannot teach."""
+    teacher = load(source, script=script, flag="--teacher")
+    model = teacher.model
+    if not isinstance(model, Denoiser):
+        kind = "a one-step or few-step model" if isinstance(model, Generator) else "no generative model"
+        kind = "an autoencoder" if hasattr(model, "encode") else kind
+        raise UserError(f"--teacher {source} is {kind}: it cannot denoise at a given noise level. Use a diffusion model.")
+    if teacher.generator().reads_data:
+        raise UserError(f"--teacher {source} needs real data to sample from, and a student has only noise and labels.")
+    return teacher
+
+
+def load_architecture(student: Checkpoint) -> Any:
+    """A new model of the teacher's kind, without its weights, from the files in a student's checkpoint."""
+    return _build(student.path / "teacher", None, student.scripts, student.device, "The teacher", student.space).model
+
+
+def _build(
+    folder: Path, weights: str | None, script: tuple[str, ...], device: torch.device | str, flag: str, space: Space | None = None
+) -> Pretrained:
+    with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
+        if not is_ours(folder):
+            from common.outside import UNetTeacher
+
+            unet = UNetTeacher(folder, flag, with_weights=weights is not None)
+            return Pretrained(unet, unet.space, folder)
+        checkpoint = Checkpoint(folder, weights, script, device)
+        module, hint = scripts.find(checkpoint)
+        if space:
+            checkpoint.space = space
+        try:
+            return Pretrained(module.load(checkpoint), checkpoint.space, folder, checkpoint)
+        except UserError as error:
+            raise UserError(f"{error} {hint}".strip()) from None

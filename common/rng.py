@@ -1,0 +1,73 @@
+"""Randomness as a function of (seed, key, position), so that no random state is ever stored."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.backend import to_device
+
+
+def mix(*key: int | str) -> int:
+    """A 63-bit number that depends on every part of the key."""
+    return int.from_bytes(hashlib.sha256("/".join(map(str, key)).encode()).digest()[:8], "little") >> 1
+
+
+class Rng:
+    """Draws one row for each position in a global batch.
+
+    A row depends on the seed, the key, its position and the number of draws before it, and not on which other
+    positions are drawn with it. The bits are PCG64's raw stream, which NumPy keeps the same in every version, and
+    become floats on the host. Stored pairs rely on this: changing any of it is a change of format.
+    """
+
+    def __init__(
+        self, seed: int, *key: int | str, positions: Sequence[int] = range(1), device: torch.device | str = "cpu"
+    ) -> None:
+        self.seed, self.key, self.positions, self.device = seed, key, positions, torch.device(device)
+        self._draws = 0
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def at(self, *key: int | str) -> "Rng":
+        """The same seed and positions under another key."""
+        return Rng(self.seed, *key, positions=self.positions, device=self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """(len(self), *shape) values in the open interval (0, 1)."""
+        return to_device(self._uniform(shape), self.device)
+
+    def normal(self, *shape: int) -> Tensor:
+        """(len(self), *shape) standard normal values."""
+        return to_device(self._uniform(shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2)), self.device)
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        """(len(self), *shape) whole numbers from 0 to high - 1."""
+        return to_device(torch.from_numpy(self._bits(shape).astype(np.int64) * high >> 32), self.device)
+
+    def generators(self) -> list[torch.Generator]:
+        """A host generator for each position, for libraries that draw their own noise."""
+        self._draws += 1
+        return [torch.Generator().manual_seed(mix(self.seed, *self.key, self._draws, p)) for p in self.positions]
+
+    def _uniform(self, shape: tuple[int, ...]) -> Tensor:
+        odd = (self._bits(shape) >> 8) | 1  # 24 bits fit a float32 exactly, and an odd number is never 0
+        return torch.from_numpy(odd.view(np.int32)).float().mul_(2.0**-24)
+
+    def _bits(self, shape: tuple[int, ...]) -> np.ndarray:
+        self._draws += 1
+        stream = np.random.PCG64(mix(self.seed, *self.key, self._draws))
+        count, positions = math.prod(shape), self.positions
+        words = (count + 1) // 2
+        if isinstance(positions, range) and positions.step == 1:
+            raw = stream.advance(positions.start * words).random_raw((len(self), words))
+        else:
+            raw, at = np.empty((len(self), words), np.uint64), 0
+            for row, position in enumerate(map(int, positions)):
+                raw[row] = stream.advance((position - at) * words % 2**128).random_raw(words)
+                at = position + 1
+        return raw.view(np.uint32)[:, :count].reshape(len(self), *shape)

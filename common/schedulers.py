@@ -1,0 +1,49 @@
+"""Sampling a discrete-time diffusion model with diffusers' schedulers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.backend import flush
+from common.errors import UserError
+from common.interfaces import Sampling
+from common.rng import Rng
+
+SAMPLERS = ("ddim", "ddpm", "dpm")
+
+
+def nearest_timestep(signal: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
+    """The timestep of a schedule whose noise level is closest to each (alpha, sigma)."""
+    levels = ((1 - signal) / signal).log()
+    return (levels - 2 * (sigma / alpha).log()[:, None]).abs().argmin(dim=1)
+
+
+def run_scheduler(
+    predict: Callable[[Tensor, Tensor], Tensor], x: Tensor, rng: Rng, sampling: Sampling, config: Mapping[str, Any]
+) -> Tensor:
+    """Denoise `x`. `predict(x, timesteps)` is the network, and `config` is a diffusers scheduler's."""
+    import diffusers
+
+    length = config.get("num_train_timesteps", 1000)
+    if not sampling.steps or sampling.steps > length:
+        raise UserError(f"--steps must be between 1 and {length}, the model's number of timesteps.")
+    names = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "dpm": "DPMSolverMultistepScheduler"}
+    config = dict(config)
+    if sampling.sampler == "dpm" and config.get("clip_sample"):  # its way of clipping to [-1, 1]
+        config |= {"thresholding": True, "sample_max_value": 1.0}
+    scheduler = getattr(diffusers, names[str(sampling.sampler)]).from_config(config)
+    scheduler.set_timesteps(sampling.steps)
+    options = {
+        "ddpm": {"generator": rng.generators()},
+        "ddim": {"use_clipped_model_output": bool(config.get("clip_sample"))},
+        "dpm": {},
+    }[str(sampling.sampler)]
+    for t in scheduler.timesteps[: sampling.steps]:
+        output = predict(x, torch.full((len(x),), int(t)).to(x.device)).float()
+        if sampling.sampler != "ddpm":  # the only one that uses a learned variance
+            output = output[:, : x.shape[1]]
+        x = scheduler.step(output, t, x, **options).prev_sample
+        flush()
+    return x

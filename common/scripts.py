@@ -1,0 +1,93 @@
+"""Finding the script that can rebuild a checkpoint's model, without running anything that the user did not choose."""
+
+import ast
+import hashlib
+import importlib.util
+import shlex
+import sys
+import threading
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+
+from common.checkpoint import Checkpoint
+from common.errors import UserError, brief, notice
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_importing = threading.Lock()
+
+
+def fingerprint(text: bytes) -> str:
+    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()[:20]
+
+
+def recorded_name(script: Path) -> str:
+    """The script's path within the package or the working directory, or else its bare name."""
+    script = script.resolve()
+    if script.parent in (_PACKAGE, _PACKAGE / "examples"):
+        return script.relative_to(_PACKAGE).as_posix()
+    if script.is_relative_to(Path.cwd()) and not _is_stored(script):
+        return script.relative_to(Path.cwd()).as_posix()
+    return script.name
+
+
+def find(checkpoint: Checkpoint) -> tuple[ModuleType, str]:
+    """The imported script, and a hint to add to any error if it is not the text that made the checkpoint."""
+    name = PurePosixPath(str(checkpoint.config["script"]))
+    if name.is_absolute() or ".." in name.parts or name.suffix != ".py" or "\\" in str(name):
+        raise UserError(
+            f"{checkpoint.path} names the script '{name}', which is not a Python file within the working directory "
+            "or the package. It is refused, and nothing was run."
+        )
+    hint = f"To use the copy saved with it, read that file and pass: --script {shlex.quote(str(checkpoint.path / name.name))}"
+    chosen = [Path(path) for path in checkpoint.scripts]
+    if missing := [path for path in chosen if not path.is_file()]:
+        raise UserError(f"--script {missing[0]} does not exist.")
+    named = [path for path in chosen if path.name == name.name]
+    if named:
+        return _import(named[0]), ""
+
+    places = [Path.cwd()] + ([_PACKAGE] if str(name.parent) in (".", "examples") else [])
+    for place in places:
+        path = (place / name).resolve()
+        if path.is_file() and path.is_relative_to(place) and not _is_stored(path):
+            module = _import(path)
+            if fingerprint(path.read_bytes()) == checkpoint.config.get("script_digest"):
+                return module, ""
+            notice(f"{name} has been edited since it made {checkpoint.path}. {hint}")
+            return module, hint
+    if len(chosen) == 1:  # the script under a new name
+        return _import(chosen[0]), hint
+    raise UserError(f"{checkpoint.path} was made by {name}, which is not in the working directory or the package. {hint}")
+
+
+def _is_stored(path: Path) -> bool:
+    """Whether a file lies inside a checkpoint or a run folder, which may have come from anyone."""
+    for parent in path.parents:
+        if (config := parent / "config.json").is_file():
+            text = config.read_bytes()
+            if b"format_version" in text or b"num_processes" in text or any(parent.glob("*.safetensors")):
+                return True
+    return False
+
+
+def _import(path: Path) -> ModuleType:
+    try:
+        text = path.read_bytes()
+        tree = ast.parse(text)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as Python: {brief(error)}. Nothing was run.") from None
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    if "load" not in functions or [arg.arg for arg in functions["load"].args.args] != ["checkpoint"]:
+        raise UserError(f"{path} is no training script: it does not define `load(checkpoint)`. Nothing was run.")
+    name = f"_script_{fingerprint(text)}"
+    with _importing:
+        if name not in sys.modules:
+            module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, origin=str(path)))
+            module.__file__ = str(path)
+            sys.modules[name] = module  # dataclasses look their module up while it loads
+            try:
+                exec(compile(tree, str(path), "exec"), vars(module))  # the very text that was checked
+            except BaseException:
+                del sys.modules[name]
+                raise
+    return sys.modules[name]
