@@ -41,6 +41,7 @@ class Checkpoint:
             raise Damaged(f"{path / 'config.json'} is not a checkpoint's: it has no '{missing[0]}'.")
         files.check_version(self.config["format_version"], FORMAT_VERSION, path)
         self.step: int = self.config.get("step", 0)
+        self.trained_against: list[str] = self.config.get("state", {}).get("trained_against", [])
 
     def settings(self, cls: type[C]) -> C:
         """The run's settings, as the script's own dataclass."""

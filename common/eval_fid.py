@@ -46,12 +46,12 @@ def _holds_pictures(source: str) -> bool:
     return path.is_file() or (path.is_dir() and not any((path / mark).exists() for mark in marks))
 
 
-def _scorer(cfg: Config, space: Space, num: int, settings: dict[str, Any], own: Data | None = None) -> Scorer:
+def _scorer(cfg: Config, space: Space, num: int, trained_against: list[str], own: Data | None = None) -> Scorer:
     if num < 2:
         raise UserError(f"A score needs at least 2 images, and {cfg.source} with this --num gives {num}.")
     reference = read_statistics(cfg.ref or "") or own or generate.source_data(space, cfg.ref, "--ref", cfg.split)
     features = load_features(cfg.features, cfg.inception_file)
-    refuse_trained_against(settings, features)
+    refuse_trained_against(trained_against, features)
     return Scorer(features, reference, reference.name if isinstance(reference, Data) else str(cfg.ref), num, cfg.batch_size)
 
 
@@ -61,7 +61,7 @@ def evaluate(cfg: Config) -> dict[str, Any]:
             raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
         data = open_data(DataConfig(data=cfg.source, resolution=cfg.resolution), train=False, flag="SOURCE")
         space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
-        scorer = _scorer(cfg, space, min(cfg.num or sys.maxsize, data.size or sys.maxsize), {})
+        scorer = _scorer(cfg, space, min(cfg.num or sys.maxsize, data.size or sys.maxsize), [])
         return scorer.of_data(data) | vars(Sampling())
 
     loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script)
@@ -78,8 +78,8 @@ def evaluate(cfg: Config) -> dict[str, Any]:
     if generator.reads_data:  # reconstructions are compared with the set that they come from
         from_ref = cfg.data is None and cfg.ref is not None and read_statistics(cfg.ref) is None
         inputs = generate.source_data(space, *((cfg.ref, "--ref") if from_ref else (cfg.data, "--data")), cfg.split)
-    settings = loaded.checkpoint.config["settings"] if loaded.checkpoint else {}
-    scorer = _scorer(cfg, space, num, settings, inputs if cfg.ref is None or cfg.data is None else None)
+    trained_against = loaded.checkpoint.trained_against if loaded.checkpoint else []
+    scorer = _scorer(cfg, space, num, trained_against, inputs if cfg.ref is None or cfg.data is None else None)
     labels = generate.choose_labels(space, cfg.labels, num)
     return scorer.of_generator(generator, space, inputs, cfg.batch_size, sampling, labels, cfg.seed) | described
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor 
             indices.append(int(label))
             continue
         named = [i for i, name in enumerate(space.classes) if name == label]
-        named = named or [i for i, name in enumerate(space.classes) if label in (_file(name), _file(name)[:-4])]
+        named = named or [i for i, name in enumerate(space.classes) if PurePath(name).name in (label, f"{label}.osu")]
         if len(named) != 1:
             raise UserError(
                 f"--labels {label} names {len(named)} classes. Give an index from 0 to {space.num_classes - 1}, "
@@ -55,10 +56,6 @@ def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor 
             )
         indices += named
     return torch.tensor(list(itertools.islice(itertools.cycle(indices), num)))
-
-
-def _file(name: str) -> str:
-    return name.rsplit("/", 1)[-1] if name.lower().endswith(".osu") else name + "    "
 
 
 def source_data(space: Space, data: str | None, flag: str = "--data", split: str | None = None) -> Data:
@@ -99,13 +96,14 @@ def samples(
     labels: Tensor | None = None,
     data: Data | None = None,
     batch_size: int = 64,
+    spread: bool = False,
 ) -> Iterator[tuple[Tensor, Batch] | None]:
     """This process's (samples, batch they were made for) in each round, or None when a round has nothing for it."""
     device = device_of(generator)
     requests: Iterator[tuple[Sequence[int], Batch | None]]
     if generator.reads_data:
         assert data is not None
-        requests = data.shares(batch_size, num)
+        requests = data.shares(batch_size, num, spread)
     else:
         requests = ((rows, space.blank(len(rows), device) if rows else None) for rows in shares(num, batch_size))
     for rows, batch in requests:
@@ -141,23 +139,37 @@ def pictures(generator: Generator, space: Space, num: int, **options: Any) -> It
             yield images, labels
 
 
+class _Originals(Generator):
+    defaults, reads_data = Sampling(), True
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        return batch.x
+
+
 def preview(
-    generators: Sequence[Generator], space: Space, data: Data | None, steps: int | None, batch_size: int
+    generators: Sequence[Generator | tuple[Generator, Sampling]], space: Space, data: Data | None, batch_size: int
 ) -> tuple[Tensor, int]:
-    """Pictures for a grid, and its number of columns: a class in each column, and a generator in each panel."""
+    """Pictures for a grid, and its number of columns. Each generator has a panel, after the originals if it has any."""
     small = max(space.codec.image_shape[1:]) <= 64
     columns = space.num_classes if small and 4 <= space.num_classes <= 16 else 8 if small else 4
     num = columns * (6 if small else 3)
     batch_size = min(batch_size, math.ceil(num / PartialState().num_processes))
+    jobs = [each if isinstance(each, tuple) else (each, _quick(each)) for each in generators]
+    if jobs[0][0].reads_data:
+        jobs.insert(0, (_Originals(), Sampling()))
     panels = []
-    for generator in generators:
-        sampling = generator.defaults
-        if sampling.steps and generator.samplers:
-            sampling = dataclasses.replace(sampling, steps=steps or min(sampling.steps, 50))
-        rounds = pictures(generator, space, num, seed=0, sampling=sampling, data=data, batch_size=batch_size)
+    for generator, sampling in jobs:
+        rounds = pictures(generator, space, num, seed=0, sampling=sampling, data=data, batch_size=batch_size, spread=True)
         panels.append(torch.cat([images for images, _ in rounds]))
-    if len(panels) == 1:
-        return panels[0], columns
+    return side_by_side(panels, columns)
+
+
+def _quick(generator: Generator) -> Sampling:
+    sampling = generator.defaults
+    return dataclasses.replace(sampling, steps=min(sampling.steps, 50)) if sampling.steps and generator.samplers else sampling
+
+
+def side_by_side(panels: Sequence[Tensor], columns: int) -> tuple[Tensor, int]:
     columns = min(columns, len(panels[0]))
     rows = [panel[: len(panel) // columns * columns].unflatten(0, (-1, columns)) for panel in panels]
     gap = torch.full_like(rows[0][:, :1], 128)

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from accelerate.tracking import filter_trackers
 from PIL import Image
 from torch import Tensor
+from tqdm import tqdm
 
 from common import files
 from common.backend import flush, gather
@@ -78,7 +79,8 @@ class Logs:
     """The main process's writers. Opening them drops whatever was logged after `step`."""
 
     def __init__(self, folder: Path, step: int, total: int) -> None:
-        self.folder, self.step = folder, step
+        self.folder, self.step, self.total = folder, step, total
+        self._bar = tqdm(disable=True)
         self._trackers: list[Any] = []
         self.records = []
         path = folder / "log.jsonl"
@@ -90,7 +92,12 @@ class Logs:
                 continue  # cut short by a kill
         with files.atomic(path) as partial:
             partial.write_text("".join(json.dumps(record) + "\n" for record in self.records))
-        self.bar = progress("training", total, "steps", initial=step)
+
+    def open_bar(self) -> None:
+        self._bar = progress("training", self.total, "steps", initial=self.step)
+
+    def advance(self) -> None:
+        self._bar.update()
 
     def track(self, accelerator: Accelerator, names: tuple[str, ...], run_id: str, settings: dict[str, Any]) -> None:
         if not names:
@@ -115,7 +122,7 @@ class Logs:
         for tracker in self._trackers:
             tracker.log({k: v for k, v in record.items() if k != "step" and v is not None}, step=record["step"])
         loss = "not finite" if record.get("loss") is None else f"{record['loss']:.4g}"
-        self.bar.set_postfix_str(f"loss {loss}, {record['samples_per_second']:.0f} samples/s", refresh=False)
+        self._bar.set_postfix_str(f"loss {loss}, {record['samples_per_second']:.0f} samples/s", refresh=False)
 
     def write_picture(self, picture: Image.Image, step: int) -> Path:
         path = self.folder / "samples" / f"step_{step:07d}.png"
@@ -144,7 +151,7 @@ class Logs:
             figure.savefig(partial, format="png", dpi=100)
 
     def close(self) -> None:
-        self.bar.close()
+        self._bar.close()
         for tracker in self._trackers:
             tracker.finish()
         self._trackers = []

@@ -27,11 +27,11 @@ from common.data.base import Data
 from common.data.loader import Loader
 from common.ema import EMA
 from common.errors import UserError, notice
-from common.generate import preview
-from common.interfaces import Batch, Generator, Space
+from common.generate import preview, side_by_side
+from common.interfaces import Batch, Generator, Sampling, Space
 from common.optim import MaskedOptimizer
 from common.rng import Rng, mix
-from common.scoring import Scorer
+from common.scoring import Scorer, refuse_trained_against
 
 _LASTING = 20  # non-finite updates in a row that end a run; fp16 can need a dozen to find its scale
 
@@ -41,7 +41,8 @@ class Run:
 
     `data` is the training data, or just its space for a method that needs none. `flops` is the work per training
     sample. `carry` maps paths inside each checkpoint to files to put there. `identity` maps flags to fingerprints
-    of what they name, which a resume must find unchanged.
+    of what they name, which a resume must find unchanged. `trained_against` is the fingerprint of a feature
+    network in the loss, which is then refused for scores.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Run:
         flops: float = 0,
         carry: Mapping[str, Path] | None = None,
         identity: Mapping[str, str] | None = None,
+        trained_against: str = "",
         **parts: nn.Module | EMA | Optimizer,
     ) -> None:
         self.cfg, self.accelerator, self.folder, self.step = cfg, accelerator, Path(cfg.output_dir), 0
@@ -70,16 +72,17 @@ class Run:
             if not isinstance(part, Optimizer)
         }
         self._names: dict[Tensor, str] = {p: name for m in self._modules.values() for name, p in m.named_parameters()}
+        self.inference_batch = max(16, cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps)
         self._flops, self._identity = flops, dict(identity or {})
         script = Path(inspect.getfile(type(cfg)))
         self._script, self._script_text = scripts.recorded_name(script), script.read_bytes()
 
         self._meters = logs.Meters()
         self._record: dict[str, Any] = {}  # host values for this step's log line
-        self._state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None, "scores": {}}
+        self._state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None, "scores": {}, "trained_against": []}
         self._updates: Counter[str] = Counter()
         self._failures: dict[str, Tensor] = {}  # per optimizer: [in a row, since the last report]
-        self._failing = False
+        self._failing, self._plotted, self._signal_time = False, -math.inf, 0.0
         self._loader: Loader | None = None
         self._logs: logs.Logs | None = None
         self._picture: Path | None = None
@@ -88,6 +91,9 @@ class Run:
         logs.check_trackers(cfg.log_with)
         self._scorer = Scorer.for_training(cfg, self.space) if cfg.fid_every else None
         self._resume()
+        self._state["trained_against"] = sorted({*self._state["trained_against"], trained_against} - {""})
+        if self._scorer:
+            refuse_trained_against(self._state["trained_against"], self._scorer.features)
         for module in self._modules.values():
             backend.broadcast_weights(module)
         self._carried = backend.on_main(lambda: self._open({**self.space.codec.files(), **(carry or {})}))
@@ -98,6 +104,8 @@ class Run:
         """Yields the number of each update, from 1. After the loop's body it logs and saves, when those are due."""
         self._end = min(self.cfg.max_steps, self.cfg.stop_at or self.cfg.max_steps)
         self._clock, self._clock_step = time.perf_counter(), self.step
+        if self._logs:
+            self._logs.open_bar()
         self._catch_signals()
         backend.flush()
         while self.step < self._end and not self._stop_signal:
@@ -121,6 +129,7 @@ class Run:
     def microbatches(self, data: Data) -> Iterator[tuple[Batch, Rng]]:
         """This process's microbatches in this step, on the device and in the model's space."""
         if self._loader is None:
+            self._data = data
             self._loader = Loader(data, self.cfg, range(self.step, self._end + 1))
             backend.at_exit(self._loader.close)
         share = self._loader.next()
@@ -195,16 +204,22 @@ class Run:
         """Save uint8 (N, C, H, W) pictures as this step's grid. Every process must call it."""
         self._picture = backend.on_main(lambda: self._writer.write_picture(logs.grid(images, columns), self.step))
 
-    def preview(self, *generators: Generator, data: Data | None = None, steps: int | None = None) -> None:
+    def log_panels(self, *panels: Tensor) -> None:
+        """Save batches in the model's space, side by side, as this step's grid. Every process must call it."""
+        with backend.inference():
+            pictures = [self.space.codec.draw(x, x.new_zeros(len(x), 0)) for x in panels]
+        self.log_images(*side_by_side(pictures, 8))
+
+    def preview(self, *generators: Generator | tuple[Generator, Sampling], data: Data | None = None) -> None:
         """A grid from fixed seeds. Several generators stand side by side, with the same noise."""
         began = time.perf_counter()
-        self.log_images(*preview(generators, self.space, data or self._data, steps, self._sampling_batch))
+        self.log_images(*preview(generators, self.space, data or self._data, self.inference_batch))
         self._record["sampling_seconds"] = time.perf_counter() - began
 
     def score(self, generator: Generator, data: Data | None = None) -> None:
         """FID and its companions, as `common.eval_fid` gives them."""
         assert self._scorer, "score() needs --fid_every"
-        result = self._scorer.of_generator(generator, self.space, data or self._data, self._sampling_batch)
+        result = self._scorer.of_generator(generator, self.space, data or self._data, self.inference_batch)
         self.report("fid", **{name: result[name] for name in ("fid", "kid", "precision", "recall")})
         self._state["scores"]["fid_method"] = self._scorer.description
 
@@ -214,10 +229,6 @@ class Run:
     def _writer(self) -> logs.Logs:
         assert self._logs
         return self._logs
-
-    @property
-    def _sampling_batch(self) -> int:
-        return max(16, self.cfg.batch_size // self.accelerator.num_processes // self.accelerator.gradient_accumulation_steps)
 
     def _resume(self) -> None:
         def lock() -> None:
@@ -233,7 +244,9 @@ class Run:
             )
         if not (newest := backend.on_main(lambda: checkpoint.latest(self.folder))):
             if self.cfg.init_from:
-                folder.initialize(self._modules, pretrained.open_checkpoint(self.cfg.init_from, "--init_from"), self.space)
+                source = pretrained.open_checkpoint(self.cfg.init_from, "--init_from")
+                folder.initialize(self._modules, source, self.space)
+                self._state["trained_against"] = source.trained_against
             return
 
         saved = checkpoint.Checkpoint(self.folder / "checkpoints" / newest.name)
@@ -286,7 +299,6 @@ class Run:
                 raise KeyboardInterrupt  # a second Ctrl-C; the launcher's echo of the first comes sooner
             self._signal, self._signal_time = number, time.monotonic()
 
-        self._signal_time = 0.0
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 previous = signal.signal(number, note)
@@ -306,7 +318,7 @@ class Run:
         saving, last = self.saving, self.step == self._end or self._stopping()
         logging = last or bool(self._record) or bool(self.cfg.log_every and self.step % self.cfg.log_every == 0)
         if self._logs:
-            self._logs.bar.update()
+            self._logs.advance()
         if not (logging or saving):
             return
         self._meters.collect()
@@ -383,11 +395,9 @@ class Run:
             checkpoint.mark_best(self.folder, self._state["best"]["step"])
         if not self._failing:  # the weights just saved may be the cause, so keep the way back
             checkpoint.prune(self.folder, cfg.keep, cfg.keep_every)
-        if time.monotonic() > self._state_plotted + 30 and self.step < self._end and not self._stop_signal:
+        if time.monotonic() > self._plotted + 30 and self.step < self._end and not self._stop_signal:
             self._writer.plot()
-            self._state_plotted = time.monotonic()
-
-    _state_plotted = 0.0
+            self._plotted = time.monotonic()
 
     def _close(self) -> None:
         if self._loader:

@@ -46,8 +46,8 @@ def read_statistics(path: str) -> Statistics | None:
     return Statistics(mean, covariance)
 
 
-def refuse_trained_against(settings: dict[str, Any], features: Features) -> None:
-    if settings.get("loss_network_digest") == features.weights:
+def refuse_trained_against(trained_against: list[str], features: Features) -> None:
+    if features.weights in trained_against:
         raise UserError(
             f"--features {features.name} is the network that this model's loss uses, so the score would flatter it. "
             "Choose another."
@@ -70,7 +70,6 @@ class Scorer:
             raise UserError("--fid_num must be at least 2.")
         reference = read_statistics(cfg.fid_ref or "") or generate.source_data(space, cfg.fid_ref, "--fid_ref")
         features = load_features(cfg.features, cfg.inception_file)
-        refuse_trained_against(vars(cfg), features)
         return cls(features, reference, reference.name if isinstance(reference, Data) else str(cfg.fid_ref), num)
 
     def of_data(self, data: Data) -> dict[str, Any]:

@@ -70,10 +70,17 @@ class Data:
             else:
                 notice(message)
 
-    def shares(self, batch_size: int, limit: int | None = None) -> Iterator[tuple[Sequence[int], Batch | None]]:
-        """One pass in order: this process's (positions, batch) in each round. All get the same number of rounds."""
+    def shares(
+        self, batch_size: int, limit: int | None = None, spread: bool = False
+    ) -> Iterator[tuple[Sequence[int], Batch | None]]:
+        """One pass in order: this process's (positions, batch) in each round. All get the same number of rounds.
+
+        `limit` takes the first samples, or with `spread` an even selection, as a set sorted by class needs.
+        """
         state = PartialState()
         records = enumerate(itertools.islice(self.records(), limit))
+        if spread and limit and self.size and self.size > limit and not self.is_stream:
+            records = enumerate(i * self.size // limit for i in range(limit))
         while chunk := list(itertools.islice(records, batch_size * state.num_processes)):
             examples = {}
             for position, record in chunk[state.process_index * batch_size :][:batch_size]:
@@ -83,11 +90,15 @@ class Data:
                     self.skip(*error.args)
             yield list(examples), collate(list(examples.values())) if examples else None
 
-    def batches(self, batch_size: int, limit: int | None = None) -> Iterator[Batch]:
+    def batches(self, batch_size: int, limit: int | None = None, spread: bool = False) -> Iterator[Batch]:
         """This process's part of one ordered pass, on the device and in the model's space."""
-        for _, batch in self.shares(batch_size, limit):
+        for _, batch in self.shares(batch_size, limit, spread):
             if batch is not None:
                 yield self.prepare(batch, PartialState().device)
+
+    def head(self, count: int) -> Batch:
+        """The first samples of an indexed set, the same on every process, on the device and in the model's space."""
+        return self.prepare(collate([self.read(i) for i in range(min(count, self.size or 0))]), PartialState().device)
 
     def prepare(self, batch: Batch, device: torch.device) -> Batch:
         x, labels, context = (to_device(part, device) for part in batch)

@@ -1,0 +1,218 @@
+"""Pairs of noise and a teacher's sample: making them, and reading ours or GET's published layout."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch import Tensor
+
+from common import backend, codecs, files, generate
+from common.checkpoint import describe_space
+from common.data.base import Data, Example
+from common.data.store import Store, rows_per_shard
+from common.errors import UserError, brief, notice
+from common.folder import stage
+from common.interfaces import Sampling, Space
+from common.pretrained import Pretrained
+from common.rng import Rng
+
+FORMAT_VERSION = 1
+_DEFAULT_COUNT = 20_000
+
+
+def _noise(seed: int, rows: range, shape: Sequence[int]) -> Tensor:
+    return Rng(seed, "pair", positions=rows).normal(*shape)
+
+
+def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Sampling, seed: int) -> None:
+    """Bring `folder` up to `count` pairs. A pair's noise is not stored: it follows from the seed and its number."""
+    generator, space, device = teacher.generator(), teacher.space, PartialState().device
+    steps = asked.steps or min(generator.defaults.steps or 1, 50)
+    sampling = generate.resolve(generator, space, Sampling(steps, asked.guidance, generator.samplers[0]))
+
+    def settle() -> dict[str, Any]:
+        wanted = {"teacher": teacher.fingerprint(), "sampling": dataclasses.asdict(sampling)}
+        if (folder / "pairs.json").exists():
+            manifest = _read_manifest(folder)
+            for key, flags in (("teacher", "--teacher"), ("sampling", "--guidance or --teacher_steps")):
+                if manifest[key] != wanted[key]:
+                    raise UserError(
+                        f"{folder} holds pairs made with another {flags} ({manifest[key]}, now {wanted[key]}), and "
+                        f"pairs are never mixed. Give --pairs a new folder, or pass --pairs {folder} without --teacher."
+                    )
+        elif folder.is_file() or (folder.is_dir() and any(p.name[0] != "." and p.name != "autoencoder" for p in folder.iterdir())):
+            raise UserError(f"{folder} holds other files. Give --pairs a new folder, or leave out --teacher to read it.")
+        else:
+            stage(folder, space.codec.files())
+            manifest = {
+                "format_version": FORMAT_VERSION, **wanted, "seed": seed, "count": 0, "space": describe_space(space),
+                "rows_per_shard": rows_per_shard(math.prod(space.shape)),
+                "noise_check": _noise(seed, range(1), [8])[0].tolist(),
+            }  # fmt: skip
+        manifest["count"] = max(manifest["count"], count or manifest["count"] or _DEFAULT_COUNT)
+        files.write_json(folder / "pairs.json", manifest)
+        return manifest
+
+    manifest = backend.on_main(settle)
+    seed = manifest["seed"]
+    batch_size = max(1, min(128, 2**18 // math.prod(space.shape)))
+
+    def make(rows: range) -> dict[str, Tensor]:
+        labels = space.labels_at(Rng(seed, "pair label", positions=rows).uniform())
+        samples = []
+        for first in range(0, len(rows), batch_size):
+            part = slice(first, first + batch_size)
+            batch = space.blank(len(rows[part]), device)._replace(labels=labels[part].to(device))
+            with backend.inference():
+                noise, rng = _noise(seed, rows[part], space.shape).to(device), Rng(seed, positions=rows[part], device=device)
+                samples.append(generator.generate(noise, batch, rng, sampling).cpu().half())
+        if not all(sample.isfinite().all() for sample in samples):
+            raise UserError("The teacher's samples are not finite. Try --mixed_precision no, or less --guidance.")
+        made = torch.cat(samples)
+        return {"samples": made.clamp(-1, 1) if space.codec.bounded else made, "labels": labels}
+
+    # A shard that is already longer than this run needs is left alone.
+    Store(folder, count or manifest["count"], manifest["rows_per_shard"]).fill(make, "making pairs")
+
+
+def open_pairs(folder: Path, count: int | None, script: Sequence[str] = (), space: Space | None = None) -> tuple[Data, Data]:
+    """The pairs to train on, and the first few, which are held out. An example's context is its noise."""
+    if (folder / "pairs.json").is_file():
+        reader: _Ours | _Published = _Ours(folder, count, script, space)
+    elif (folder / "latent").is_dir() and (folder / "image").is_dir():
+        reader = _Published(folder)
+    else:
+        raise UserError(f"--pairs {folder} has neither pairs.json nor latent/ and image/. To make pairs there, add --teacher.")
+    if count and count > reader.count:
+        raise UserError(f"--num_pairs {count} is more than the {reader.count} in {folder}. To make more, add --teacher.")
+    if (count := count or reader.count) < 2:
+        raise UserError(f"Training needs at least 2 pairs, and {folder} with this --num_pairs gives {count}.")
+    held = max(1, min(256, count // 10))
+    if space:
+        notice(f"{folder}: {count:,} pairs of {space.shape}, {held} held out, {space.num_classes or 'no'} classes.")
+    return _Part(reader, range(held, count)), _Part(reader, range(held))
+
+
+class _Part(Data):
+    noun, holds_pictures = "pairs", False
+
+    def __init__(self, reader: "_Ours | _Published", rows: range) -> None:
+        super().__init__()
+        self.reader, self.rows, self.size, self.space, self.name = reader, rows, len(rows), reader.space, str(reader.folder)
+
+    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+        return self.reader.read(self.rows[record])
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"space": None}  # spawned workers need no autoencoder
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = files.read_json(folder / "pairs.json")
+    files.check_version(manifest.get("format_version"), FORMAT_VERSION, folder)
+    if not torch.allclose(_noise(manifest["seed"], range(1), [8])[0], torch.tensor(manifest["noise_check"]), atol=1e-4):
+        raise UserError(f"The noise of the pairs in {folder} cannot be made again here: pairs.json's check fails.")
+    return manifest
+
+
+class _Ours:
+    def __init__(self, folder: Path, count: int | None, script: Sequence[str], space: Space | None) -> None:
+        manifest = _read_manifest(folder)
+        stored = manifest["space"]
+        self.space = space or Space(
+            codecs.restore(stored["codec"], folder, script, PartialState().device),
+            stored["classes"], stored["class_counts"], stored["source"],
+        )  # fmt: skip
+        self.folder, self.seed, self.count, self.shape = folder, manifest["seed"], manifest["count"], self.space.shape
+        self.store = Store(folder, min(count or self.count, self.count), manifest["rows_per_shard"])
+        if (shard := next(self.store.missing(), None)) is not None:
+            raise UserError(
+                f"{self.store.path(shard)} is missing, damaged or unfinished. Add --teacher to make it, "
+                f"or use the pairs before it with --num_pairs {shard * self.store.per_shard}."
+            )
+
+    def read(self, row: int) -> Example:
+        noise = _noise(self.seed, range(row, row + 1), self.shape)[0].numpy()
+        return Example(self.store.read("samples", row).astype(np.float32), int(self.store.read("labels", row)), noise)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"space": None}
+
+
+class _Published:
+    """latent/N.pkl and image/N.pkl, matched by number. A file holds one sample, or a batch as large as the first."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        latents, images = (self._numbers(side) for side in ("latent", "image"))
+        for lacking, having, unmatched in (("image", "latent", np.setdiff1d(latents, images)), ("latent", "image", np.setdiff1d(images, latents))):
+            if len(unmatched):
+                raise UserError(f"{self._path(having, unmatched[0])} has no partner in {folder / lacking}. Add it, or remove this.")
+        if not len(latents):
+            raise UserError(f"--pairs {folder} has no numbered .pkl files in latent/ and image/.")
+        self.numbers = latents
+        noise, one_hot, _ = _load_pair(*self._paths(0))
+        self.per_file, self.shape, self.classes = len(noise), noise.shape[1:], one_hot.shape[1]
+        if self.shape[0] not in (1, 3):
+            raise UserError(f"{self._paths(0)[1]} has {self.shape[0]} channels. Images have 1 or 3, before height and width.")
+        self.count = self.per_file * (len(latents) - 1) + len(_load_pair(*self._paths(-1))[0])
+        self.space = Space(codecs.Pixels(self.shape), [str(label) for label in range(self.classes)])
+        for row in np.linspace(0, self.count - 1, min(64, len(latents)), dtype=int):  # the rest are checked as they are read
+            self.read(int(row))
+
+    def _numbers(self, side: str) -> np.ndarray:
+        self.digits, found = getattr(self, "digits", {}), []
+        for entry in os.scandir(self.folder / side):
+            if entry.name.endswith(".pkl") and (stem := entry.name[:-4]).isdecimal():
+                self.digits[side] = min(self.digits.get(side, len(stem)), len(stem))
+                found.append(int(stem))
+        return np.sort(np.array(found, np.int64))
+
+    def _path(self, side: str, number: int) -> Path:
+        return self.folder / side / f"{number:0{self.digits[side]}d}.pkl"
+
+    def _paths(self, index: int) -> tuple[Path, Path]:
+        return self._path("latent", self.numbers[index]), self._path("image", self.numbers[index])
+
+    def read(self, row: int) -> Example:
+        index, place = divmod(row, self.per_file)
+        paths = self._paths(min(index, len(self.numbers) - 1))
+        noise, one_hot, images = _load_pair(*paths)
+        uneven = len(noise) != self.per_file and (index < len(self.numbers) - 1 or len(noise) > self.per_file)
+        if uneven or noise.shape[1:] != self.shape or one_hot.shape[1] != self.classes:
+            raise UserError(f"{paths[0]} differs from the first file in its count, shape or classes. Remove that pair of files.")
+        label = int(one_hot[place].argmax()) if self.classes else 0
+        return Example(images[place].float().numpy(), label, noise[place].float().numpy())
+
+
+def _load_tensors(path: Path) -> list[Tensor]:
+    try:
+        with open(path, "rb") as file:
+            zipped = file.read(2) == b"PK"
+        value = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    except Exception as error:  # the restricted unpickler raises many unrelated types
+        reason = "holds more than tensors" if "eights only" in str(error) else f"cannot be read ({brief(error)})"
+        raise UserError(f"{path} {reason}. Nothing in it was run. Remove that pair of files.") from None
+    parts = [part for part in (value if isinstance(value, list | tuple) else [value]) if part is not None]
+    if not 1 <= len(parts) <= 2 or not all(isinstance(part, Tensor) for part in parts):
+        raise UserError(f"{path} must hold a tensor, or a list of noise and one-hot labels. Remove that pair of files.")
+    return [part.detach() for part in parts]
+
+
+@functools.lru_cache(maxsize=16)
+def _load_pair(latent: Path, image: Path) -> tuple[Tensor, Tensor, Tensor]:
+    """Noise, one-hot labels and images, each with a first dimension for the samples."""
+    (noise, *labels), images = _load_tensors(latent), _load_tensors(image)[0]
+    if noise.shape != images.shape or noise.ndim not in (3, 4) or not images.is_floating_point():
+        raise UserError(f"{latent} holds {tuple(noise.shape)} and {image} {images.dtype} {tuple(images.shape)}. They must be floats of one shape.")
+    noise, images = (part.reshape(-1, *part.shape[-3:]) for part in (noise, images))
+    if labels and (labels[0].numel() % len(noise) or labels[0].numel() == len(noise)):
+        raise UserError(f"{latent} must have one row of one-hot labels for each of its {len(noise)} samples.")
+    return noise, labels[0].reshape(len(noise), -1) if labels else torch.zeros(len(noise), 0), images
