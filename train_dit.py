@@ -9,6 +9,7 @@ RMSNorm, SwiGLU, rotary positions and Muon.
 """
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -39,7 +40,7 @@ class Config(DataConfig, RunConfig):
     FIXED = ("model", "recipe", "qk_norm", "prediction", "beta_schedule")
 
     model: str = "DiT-Mini"
-    """DiT-Nano, -Mini, -S, -B, -L or -XL, then /2, /4 or any patch size. Without one, it suits the data."""
+    """DiT-Nano, -Mini, -S, -B, -L, -XL or -DEPTHxWIDTHxHEADS; then /2 or any patch size, or none to suit the data."""
     vae: str = ""
     """Train on the latents of this autoencoder: a train_tae.py run or a diffusers model."""
     script: tuple[str, ...] = ()
@@ -50,7 +51,7 @@ class Config(DataConfig, RunConfig):
     """Distance between prediction and target."""
     prediction: Literal["auto", "velocity", "sample"] = "auto"
     """modern: what the network outputs. 'auto' is the clean sample when a patch is large for the model's width."""
-    time_shift: float = 0.0
+    time_shift: float = 0.6
     """modern: mean of the logit of training times. Higher trains on more noise."""
     qk_norm: bool = False
     """modern: normalise queries and keys, which steadies large models at high learning rates."""
@@ -59,7 +60,7 @@ class Config(DataConfig, RunConfig):
 
     max_steps: int = 2000
     batch_size: int = 64
-    lr: float = 3e-3
+    lr: float = 8e-3
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -76,6 +77,17 @@ PRESETS = {  # depth, width, heads
     "DiT-L": (24, 1024, 16),
     "DiT-XL": (28, 1152, 16),
 }
+
+
+def dimensions(model: str) -> tuple[int, int, int, int]:
+    """Depth, width, heads and patch size (0 if it is not given) of a name like DiT-S, DiT-S/2 or DiT-6x256x4/2."""
+    match = re.fullmatch(r"(DiT-[A-Za-z]+|DiT-([1-9]\d*)x([1-9]\d*)x([1-9]\d*))(?:/([1-9]\d*))?", model)
+    if not match or not (match[2] or match[1] in PRESETS):
+        raise UserError(f"--model {model} is unknown. Choose from {', '.join(PRESETS)}, as in DiT-S or DiT-S/2.")
+    depth, width, heads = PRESETS.get(match[1]) or map(int, match.group(2, 3, 4))
+    if width % (4 * heads):
+        raise UserError(f"--model {model}: the width must be a multiple of 4 times the number of heads.")
+    return depth, width, heads, int(match[5] or 0)
 
 # ------------------------------------------------------------------------------------------------------------- model
 
@@ -156,10 +168,7 @@ class DiT(nn.Module):
 
     def __init__(self, cfg: Config, space: Space) -> None:
         super().__init__()
-        name, slash, patch = cfg.model.partition("/")
-        if name not in PRESETS or (slash and not (patch.isdecimal() and int(patch) > 0)):
-            raise UserError(f"--model {cfg.model} is unknown. Choose from {', '.join(PRESETS)}, as in DiT-S or DiT-S/2.")
-        depth, width, heads = PRESETS[name]
+        depth, width, heads, patch = dimensions(cfg.model)
         modern, is_sequence = cfg.recipe == "modern", len(space.shape) == 2
         self.head_width = width // heads
 
@@ -167,7 +176,9 @@ class DiT(nn.Module):
         if is_sequence:
             self.embedding = PointEmbedding(space.shape, width, modern)
         else:
-            self.embedding = PatchEmbedding(space.shape, int(patch or layers.suitable_patch(space.shape, width)), width)
+            self.embedding = PatchEmbedding(space.shape, patch or layers.suitable_patch(space.shape, width), width)
+        if cfg.prediction == "auto":  # a narrow model cannot carry a large patch's noise through to its output
+            cfg.prediction = "sample" if 4 * self.embedding.values >= width else "velocity"
         self.time_embedding = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.label_embedding = nn.Embedding(space.num_classes + 1, width)  # the last is the null class
         self.blocks = nn.ModuleList(Block(width, heads, space.shape[1] * is_sequence, cfg) for _ in range(depth))
@@ -177,8 +188,9 @@ class DiT(nn.Module):
         self.register_buffer("rotary", rotary, persistent=False)
 
         layers.xavier(self)
-        for small in (self.label_embedding.weight, *(p for p in self.time_embedding.parameters() if p.ndim == 2)):
-            nn.init.normal_(small, std=0.02)
+        if not modern:  # embeddings this small make a short run slow to heed the class
+            for matrix in (self.label_embedding.weight, *(p for p in self.time_embedding.parameters() if p.ndim == 2)):
+                nn.init.normal_(matrix, std=0.02)
         layers.zero(self.output, *(module for name, module in self.named_modules() if name.endswith("modulation")))
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor, context: Tensor) -> Tensor:
@@ -316,7 +328,7 @@ class DDPM(Diffusion):
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
         config = {
             "beta_schedule": {"linear": "linear", "cosine": "squaredcos_cap_v2"}[self.cfg.beta_schedule],
-            "variance_type": "learned_range", "clip_sample": self.bounded,
+            "variance_type": "learned_range", "clip_sample": self.bounded and sampling.sampler != "ddim",
             # The cosine schedule's last step has no signal left, and would blow up the estimate of x.
             "timestep_spacing": "trailing" if self.cfg.beta_schedule == "linear" else "leading",
         }  # fmt: skip
@@ -351,8 +363,6 @@ def main() -> None:
     space, device = data.space, accelerator.device
 
     model = DiT(cfg, space).to(device)
-    if cfg.prediction == "auto":  # a narrow model cannot carry a large patch's noise through to its output
-        cfg.prediction = "sample" if 4 * model.embedding.values >= model.output.in_features else "velocity"
     ema, optimizer = EMA(model, cfg.ema_decay), make_optimizer(model, cfg)
     generator = make_process(ema.model, cfg, space).to(device)
     flops = 3 * layers.count_flops(lambda: generator.loss(space.blank(1, device), Rng(0, device=device)))

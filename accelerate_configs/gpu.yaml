@@ -1,0 +1,6 @@
+# One GPU, CUDA or Apple's. 'no' leaves the precision to --mixed_precision auto.
+compute_environment: LOCAL_MACHINE
+distributed_type: 'NO'
+num_processes: 1
+num_machines: 1
+mixed_precision: 'no'

@@ -1,0 +1,1 @@
+"""osu! beatmaps as sequences of points. `docs/beatmaps.md` describes the encoding."""

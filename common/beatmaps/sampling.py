@@ -1,0 +1,109 @@
+"""Placing the objects of whole maps, for `common.sample` and `common.eval_fid`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import backend, files, generate
+from common.beatmaps import points
+from common.beatmaps.codec import DRAWN, features
+from common.beatmaps.windows import Windows
+from common.beatmaps.writer import rewrite
+from common.data.base import shares
+from common.errors import UserError, brief, notice, progress
+from common.interfaces import Batch, Sampling
+from common.logs import grid
+from common.pretrained import Pretrained
+from common.rng import Rng
+
+
+def _place(loaded: Pretrained, source: np.ndarray, index: int, seed: int, sampling: Sampling, labels: Tensor | None) -> Tensor:
+    """Sample number `index` for a map's points, as (1, 2, points). Without labels it takes no style, if it can."""
+    generator, space = loaded.generator(), loaded.space
+    label = space.num_classes if generator.defaults.guidance else index % max(1, space.num_classes)
+    label = label if labels is None else int(labels[index % len(labels)])
+    device, context = generate.device_of(generator), torch.from_numpy(features(source)[1])[None]
+    batch = Batch(*(part.to(device) for part in (torch.zeros(1, 2, len(source)), torch.tensor([label]), context)))
+    rng = Rng(seed, "sample", positions=[index], device=device)
+    with backend.inference():
+        x = generator.generate(rng.normal(2, len(source)), batch, rng, sampling).float().cpu()
+    if not x.isfinite().all():
+        raise UserError("The model's samples are not finite. Try --mixed_precision no, or less guidance.")
+    return x
+
+
+def sample_maps(loaded: Pretrained, file: str, out: Path, num: int, seed: int, sampling: Sampling, labels: Tensor | None) -> None:
+    codec = loaded.space.codec
+    if len(codec.shape) != 2:
+        raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
+    if not file or out.suffix.lower() == ".npz":
+        raise UserError("A beatmap model writes a folder of maps, given --beatmap MAP.osu, or else a .png.")
+    try:
+        beatmap = points.parse(Path(file).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"--beatmap {file} cannot be used: {brief(error)}.") from None
+    context, placed = torch.from_numpy(features(beatmap.points)[1])[None], np.isin(beatmap.points[:, 4], points.PLACED)
+    pictures: list[Tensor] = []
+
+    def keep(index: int, x: Tensor) -> None:
+        if out.suffix.lower() == ".png":  # a row for each sample, of four passages
+            firsts = np.linspace(0, max(0, len(placed) - DRAWN), 4, dtype=int)
+            pictures.extend(codec.draw(x[..., i : i + DRAWN], context[:, i : i + DRAWN]) for i in firsts)
+            return
+        positions = codec.decode(x)[0].T.double().clamp(-2000, 2000).numpy()
+        positions[placed] = positions[placed].clip(0, points.PLAYFIELD)
+        suffix = f"DiT {seed}-{index}"
+        version = f"{beatmap.setting('Metadata', 'Version')} {suffix}".strip()
+        stem = re.sub(r"\s*\[[^\[\]]*\]$", "", Path(file).stem)
+        name = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", f"{stem[:100]} [{version[-60:]}].osu")
+        with files.atomic(out / name) as partial:
+            partial.write_bytes(rewrite(beatmap, positions, version))
+
+    with progress("sampling", num, "maps") as bar:
+        for rows in shares(num, 1):
+            own = [(index, _place(loaded, beatmap.points, index, seed, sampling, labels)) for index in rows]
+            made = [each for part in backend.gather(own) for each in part]
+            backend.on_main(lambda made=made: [keep(*each) for each in made])  # type: ignore[misc]
+            bar.update(len(made))
+    if pictures:
+        with files.atomic(out) as partial:
+            grid(torch.cat(pictures), 4).save(partial, "PNG")
+    notice(f"Wrote {num:,} map(s) to {out}.")
+
+
+def measure(source: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Sums over a map: the error in spacing, the same for its own positions shuffled, points, stray objects, objects."""
+    shuffled = np.random.default_rng(0).permutation(source[:, :2])
+    errors = [np.abs(points.spacing(each) - source[:, 3]).sum() for each in (positions, shuffled)]
+    placed = positions[np.isin(source[:, 4], points.PLACED)].round()
+    return np.array([*errors, len(source), ((placed < 0) | (placed > points.PLAYFIELD)).any(axis=1).sum(), len(placed)])
+
+
+def score_maps(
+    loaded: Pretrained, ref: str | None, num: int | None, seed: int, sampling: Sampling, labels: Tensor | None
+) -> dict[str, Any]:
+    notice("FID does not apply to beatmaps. Measuring spacing, and objects off the playfield, on held-out maps.")
+    try:
+        data = generate.source_data(loaded.space, ref, "--ref", None if ref else "val")
+    except UserError as error:
+        raise error if ref else UserError(f"Name held-out maps with --ref. ({error})") from None
+    assert isinstance(data, Windows)
+    if seen := {Path(name).name for name in data.maps} & {Path(name).name for name in loaded.space.classes}:
+        notice(f"warning: {len(seen)} of these maps have the names of training maps, so they may not be held out.")
+    count, totals = min(num or len(data.maps), len(data.maps)), np.zeros(5)
+    with progress("sampling", count, "maps") as bar:
+        for rows in shares(count, 1):
+            for index in rows:
+                x = _place(loaded, data.points(index), index, seed, sampling, labels)
+                totals += measure(data.points(index), loaded.space.codec.decode(x)[0].T.numpy())
+            bar.update(sum(backend.gather(len(rows))))
+    error, shuffled, total, strays, objects = np.sum(backend.gather(totals), axis=0).tolist()
+    return {
+        **dict.fromkeys(("fid", "kid", "precision", "recall", "features")), "spacing_error": error / total,
+        "shuffled_spacing_error": shuffled / total, "off_playfield": strays / objects if objects else None,
+        "num_samples": count, "num_reference": len(data.maps), "reference": data.name, **vars(sampling), "seed": seed,
+    }  # fmt: skip

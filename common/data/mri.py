@@ -1,0 +1,90 @@
+"""fastMRI's .h5 files, as slices of k-space of one size and scale."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common import files
+from common.codecs import KSpace
+from common.config import DataConfig
+from common.data.base import Data, Example, Unreadable
+from common.data.decode import parse_resolution
+from common.data.images import nothing_readable
+from common.errors import brief, notice, require
+from common.interfaces import Space
+
+
+def _transform(x: np.ndarray, function: Any) -> np.ndarray:
+    return np.fft.fftshift(function(np.fft.ifftshift(x, axes=(-2, -1)), norm="ortho"), axes=(-2, -1))
+
+
+def _fit(x: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Crop or zero-pad the last two axes, keeping the entry at n // 2 in the centre."""
+    result = np.zeros((*x.shape[:-2], *size), x.dtype)
+    kept = [min(old, new) for old, new in zip(x.shape[-2:], size, strict=True)]
+    source, target = (
+        tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(shape, kept, strict=True)) for shape in (x.shape[-2:], size)
+    )
+    result[..., target[0], target[1]] = x[..., source[0], source[1]]
+    return result
+
+
+class Slices(Data):
+    """Only headers are read at the start. No file stays open, so workers share nothing."""
+
+    noun, holds_pictures = "MRI slices", False
+
+    def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
+        super().__init__()
+        h5py = require("h5py", "Reading MRI files")
+        self.name = str(root)
+        self.volumes: list[tuple[Path, tuple[int, int]]] = []  # and each one's field of view
+        counts = []
+        for path in (root / name for name in names):
+            try:
+                with h5py.File(path, "r") as file:
+                    if "kspace" not in file:
+                        raise ValueError("it has no 'kspace'")
+                    if "mask" in file:
+                        raise ValueError("it has a mask, so it is undersampled")
+                    kspace = file["kspace"]
+                    if kspace.dtype.kind != "c" or kspace.ndim not in (3, 4) or not kspace.size:
+                        raise ValueError(f"'kspace' is {kspace.dtype} {kspace.shape}, not complex slices x [coils x] H x W")
+                    seen = file["reconstruction_rss"].shape if "reconstruction_rss" in file else kspace.shape
+                    self.volumes.append((path, (min(seen[-2], kspace.shape[-2]), min(seen[-1], kspace.shape[-1]))))
+                    counts.append(len(kspace))
+            except (OSError, ValueError, AttributeError, IndexError, KeyError) as error:
+                self.skip(str(path), brief(error))
+        if not self.volumes:
+            raise nothing_readable(self)
+        size, sides = parse_resolution(cfg.resolution), {min(view) for _, view in self.volumes}
+        if size is None:
+            size = (min(sides),) * 2 if len(sides) == 1 and max(sides) <= 256 else (64, 64)
+            notice(f"Using {size[0]}x{size[1]}. --resolution sets another.")
+        self._size, self._firsts, self.size = size, np.cumsum([0, *counts]), sum(counts)
+        self.space = Space(KSpace(size))
+
+    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+        import h5py
+
+        volume = int(np.searchsorted(self._firsts, record, side="right")) - 1
+        (path, (height, width)), index = self.volumes[volume], record - int(self._firsts[volume])
+        try:
+            with h5py.File(path, "r") as file:
+                coils = file["kspace"][index].astype(np.complex128)
+        except (OSError, KeyError) as error:
+            raise Unreadable(f"{path} slice {index}", brief(error)) from None
+        # Crop the picture to the wanted aspect, which drops the oversampled readout; then resize it in k-space.
+        scale = min(height / self._size[0], width / self._size[1])
+        view = (max(1, round(self._size[0] * scale)), max(1, round(self._size[1] * scale)))
+        coils = _fit(_transform(coils.reshape(-1, *coils.shape[-2:]), np.fft.ifft2), view)
+        coils = _transform(_fit(_transform(coils, np.fft.fft2), self._size), np.fft.ifft2)
+        image = coils[0] if len(coils) == 1 else np.sqrt(np.square(np.abs(coils)).sum(axis=0))
+        if not 0 < (peak := np.abs(image).max()) < np.inf:
+            raise Unreadable(f"{path} slice {index}", "it is all zeros, or not finite")
+        return Example(self.space.codec.encode(torch.from_numpy(2 * image / peak - 1)[None, None])[0].float().numpy())
+
+    def fingerprint(self) -> str:
+        return files.digest(files.digest_listing(path for path, _ in self.volumes), self._size)
