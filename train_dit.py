@@ -60,7 +60,7 @@ class Config(DataConfig, RunConfig):
 
     max_steps: int = 2000
     batch_size: int = 64
-    lr: float = 8e-3
+    lr: float = 5e-3
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -89,6 +89,7 @@ def dimensions(model: str) -> tuple[int, int, int, int]:
         raise UserError(f"--model {model}: the width must be a multiple of 4 times the number of heads.")
     return depth, width, heads, int(match[5] or 0)
 
+
 # ------------------------------------------------------------------------------------------------------------- model
 
 
@@ -97,7 +98,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 def make_norm(width: int, modern: bool) -> nn.Module:
-    return (layers.RMSNorm(width) if modern else nn.LayerNorm(width, eps=1e-6, elementwise_affine=False))
+    return layers.RMSNorm(width) if modern else nn.LayerNorm(width, eps=1e-6, elementwise_affine=False)
 
 
 class Block(nn.Module):
@@ -109,7 +110,10 @@ class Block(nn.Module):
         self.heads, self.window = heads, window
         self.norm = make_norm(width, modern)
         self.qk_norm = make_norm(width // heads, modern) if cfg.qk_norm else nn.Identity()
-        self.qkv, self.projection = nn.Linear(width, 3 * width, bias=not modern), nn.Linear(width, width, bias=not modern)
+        self.qkv, self.projection = (
+            nn.Linear(width, 3 * width, bias=not modern),
+            nn.Linear(width, width, bias=not modern),
+        )
         self.mlp = layers.SwiGLU(width) if modern else layers.MLP(width, approximate="tanh")
         self.modulation = nn.Linear(width, 6 * width)
 
@@ -134,7 +138,9 @@ class PatchEmbedding(nn.Module):
         self.shape, self.patch, self.values = shape, patch, shape[0] * patch**2
         self.grid: tuple[int, ...] = layers.patch_grid(shape, patch)
         self.linear = nn.Linear(self.values, width)
-        self.register_buffer("positions", layers.sincos_positions(layers.patch_grid(shape, patch), width), persistent=False)
+        self.register_buffer(
+            "positions", layers.sincos_positions(layers.patch_grid(shape, patch), width), persistent=False
+        )
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
         return self.linear(layers.patchify(x, self.patch)) + self.positions
@@ -318,7 +324,9 @@ class DDPM(Diffusion):
         miss = slope * noise_error  # the true mean of x_{t-1} minus the model's
         kl = (log_variance - low - 1 + (low - log_variance).exp() + miss.square() * (-log_variance).exp()) / 2
         if self.bounded:  # at t = 0: the chance of the pixel's own one of 256 bins
-            above, below = ((1 + torch.erf((miss + edge) * (-log_variance / 2).exp() / 2**0.5)) / 2 for edge in (1 / 255, -1 / 255))
+            above, below = (
+                (1 + torch.erf((miss + edge) * (-log_variance / 2).exp() / 2**0.5)) / 2 for edge in (1 / 255, -1 / 255)
+            )
             chance = torch.where(x > 0.999, 1.0, above) - torch.where(x < -0.999, 0.0, below)
             last = -chance.clamp_min(1e-12).log()
         else:  # a density, over a bin of that width

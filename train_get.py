@@ -124,14 +124,18 @@ class GET(nn.Module, Generator):
         name, slash, patch = cfg.model.removesuffix("+").partition("/")
         name += "+" * cfg.model.endswith("+")
         if name not in PRESETS or (slash and not (patch.isdecimal() and int(patch) > 0)):
-            raise UserError(f"--model {cfg.model} is unknown. Choose from {', '.join(PRESETS)}, as in GET-T or GET-T/2.")
+            raise UserError(
+                f"--model {cfg.model} is unknown. Choose from {', '.join(PRESETS)}, as in GET-T or GET-T/2."
+            )
         depth, width, heads, count, ratio = PRESETS[name]
         self.cfg, self.shape, self.patch = cfg, space.shape, int(patch or layers.suitable_patch(space.shape, width))
         self.defaults = Sampling(steps=cfg.iterations if count else None)
 
         values = space.shape[0] * self.patch**2
         self.embedding = nn.Linear(values, width)
-        self.register_buffer("positions", layers.sincos_positions(layers.patch_grid(self.shape, self.patch), width), persistent=False)
+        self.register_buffer(
+            "positions", layers.sincos_positions(layers.patch_grid(self.shape, self.patch), width), persistent=False
+        )
         self.label_embedding = nn.Embedding(space.num_classes, 3 * width) if space.classes else None
         self.injection_blocks = nn.ModuleList(Block(width, heads, 4) for _ in range(depth))
         self.injections = nn.ModuleList(nn.Linear(width, 3 * width, bias=False) for _ in range(count))
@@ -174,7 +178,11 @@ class GET(nn.Module, Generator):
             states = states[1:] if self.training else states[-1:]
         else:
             deq = require("torchdeq", f"--solver {self.cfg.solver}").get_deq(
-                f_solver=self.cfg.solver, f_max_iter=iterations, b_solver=self.cfg.solver, b_max_iter=iterations, ift=True
+                f_solver=self.cfg.solver,
+                f_max_iter=iterations,
+                b_solver=self.cfg.solver,
+                b_max_iter=iterations,
+                ift=True,
             )
             states = deq(function, states[0].float())[0]  # in its training mode, so that sampling takes the same steps
         return [layers.unpatchify(self.decoder(z).float(), self.patch, self.shape) for z in states]
@@ -200,7 +208,10 @@ def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Pe
     if perceptual and cfg.loss in ("lpips", "dists"):
         losses = [perceptual(output, target) for output in outputs]
     else:
-        losses = [(output - target).square().mean() if cfg.loss == "l2" else (output - target).abs().mean() for output in outputs]
+        losses = [
+            (output - target).square().mean() if cfg.loss == "l2" else (output - target).abs().mean()
+            for output in outputs
+        ]
     loss = torch.stack([weight * each for weight, each in zip(weights, losses, strict=True)]).sum() / sum(weights)
     return loss + perceptual(outputs[-1], target) if perceptual and cfg.loss not in ("lpips", "dists") else loss
 
@@ -208,7 +219,9 @@ def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Pe
 @inference()
 def imitate(model: GET, batch: Batch, positions: Sequence[int]) -> Tensor:
     """The student's samples from the noise of some pairs."""
-    return model.generate(batch.context, batch, Rng(0, "held out", positions=positions, device=batch.x.device), model.defaults)
+    return model.generate(
+        batch.context, batch, Rng(0, "held out", positions=positions, device=batch.x.device), model.defaults
+    )
 
 
 def held_out_error(model: GET, pairs: Data, batch_size: int, device: torch.device) -> float:

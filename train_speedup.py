@@ -82,7 +82,9 @@ def timesteps(cfg: Config, signal: Tensor) -> Tensor:
     else:
         steps = torch.linspace(0, (0.8 * length) ** 0.5, cfg.nfe + 1, dtype=torch.float64).square().round().long()
     if len(steps.unique()) <= cfg.nfe:
-        raise UserError(f"--nfe {cfg.nfe} would repeat a timestep of the teacher's {length}. Use fewer, or --grid uniform.")
+        raise UserError(
+            f"--nfe {cfg.nfe} would repeat a timestep of the teacher's {length}. Use fewer, or --grid uniform."
+        )
     return steps.flip(0)
 
 
@@ -106,7 +108,12 @@ class Sampler(nn.Module, Generator):
 
     def __init__(self, denoiser: Any, cfg: Config, space: Space) -> None:
         super().__init__()
-        self.phi, self.nfe, self.eta, self.defaults = NoisePredictor(denoiser), cfg.nfe, cfg.eta, Sampling(steps=cfg.nfe)
+        self.phi, self.nfe, self.eta, self.defaults = (
+            NoisePredictor(denoiser),
+            cfg.nfe,
+            cfg.eta,
+            Sampling(steps=cfg.nfe),
+        )
         signal = denoiser.signal.cpu().double()
         signal = signal[timesteps(cfg, signal)]
         self.register_buffer("alpha", signal.sqrt().float(), persistent=False)
@@ -137,7 +144,9 @@ class Sampler(nn.Module, Generator):
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
         if sampling.steps != self.nfe:
-            raise UserError(f"--steps {sampling.steps}: this sampler was trained for {self.nfe}, and takes no other number.")
+            raise UserError(
+                f"--steps {sampling.steps}: this sampler was trained for {self.nfe}, and takes no other number."
+            )
         return self.roll_out(noise, batch.labels, rng)[1][:, -1]  # without the last layer's noise
 
 
@@ -218,13 +227,19 @@ def sampler_loss(sampler: nn.Module, critic: nn.Module, teacher: nn.Module, at: 
 def main() -> None:
     cfg = parse(Config, RECIPES)
     if not 0 < cfg.eta <= 1:
-        raise UserError(f"--eta {cfg.eta} must be above 0, since the losses divide by each layer's noise, and at most 1.")
+        raise UserError(
+            f"--eta {cfg.eta} must be above 0, since the losses divide by each layer's noise, and at most 1."
+        )
     if cfg.max_steps < cfg.critic_steps:
-        raise UserError(f"--max_steps {cfg.max_steps} is below --critic_steps {cfg.critic_steps}: the sampler would never learn.")
+        raise UserError(
+            f"--max_steps {cfg.max_steps} is below --critic_steps {cfg.critic_steps}: the sampler would never learn."
+        )
     accelerator = start(cfg)
     loaded = load_teacher(cfg.teacher, cfg.script)
     space, device = loaded.space, accelerator.device
-    guided = resolve(loaded.model, space, Sampling(steps=cfg.nfe, guidance=cfg.guidance, sampler=loaded.model.samplers[0]))
+    guided = resolve(
+        loaded.model, space, Sampling(steps=cfg.nfe, guidance=cfg.guidance, sampler=loaded.model.samplers[0])
+    )
 
     # All three stay in eval mode: dropout would add noise that the losses do not know of.
     teacher = NoisePredictor(loaded.model, cfg.guidance)

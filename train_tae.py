@@ -66,7 +66,12 @@ PRESETS = {  # depth of each half, width, heads, patch size, values per patch; 0
     "tae_mini": (2, 128, 4, 0, 0),
     **{
         f"tae_patch{patch}_vocab{values}_px256": (depth, width, heads, patch, values)
-        for patch, depth, width, heads in ((16, 15, 1024, 16), (32, 18, 2048, 32), (64, 21, 2560, 32), (128, 22, 2560, 32))
+        for patch, depth, width, heads in (
+            (16, 15, 1024, 16),
+            (32, 18, 2048, 32),
+            (64, 21, 2560, 32),
+            (128, 22, 2560, 32),
+        )
         for values in (patch**2 // 16, patch**2 // 4, patch**2)
     },
 }

@@ -136,7 +136,10 @@ def latest(run: Path) -> Path | None:
 
 
 def write(
-    folder: Path, config: dict[str, Any], tensors: Mapping[str, Mapping[str, Tensor]], extras: Mapping[str, Path | bytes]
+    folder: Path,
+    config: dict[str, Any],
+    tensors: Mapping[str, Mapping[str, Tensor]],
+    extras: Mapping[str, Path | bytes],
 ) -> None:
     """Write `<name>.safetensors` for each entry of `tensors`, the extra files, and config.json, all or nothing."""
     with files.atomic(folder) as partial:
@@ -166,7 +169,9 @@ def mark_best(run: Path, step: int) -> None:
     source, best = step_folder(run, step), run / "checkpoints" / "best"
     if not source.is_dir():
         return
-    if (best / "config.json").is_file() and (best / "config.json").read_bytes() == (source / "config.json").read_bytes():
+    if (best / "config.json").is_file() and (best / "config.json").read_bytes() == (
+        source / "config.json"
+    ).read_bytes():
         return
     with files.atomic(best) as partial:
         for file in source.rglob("*"):

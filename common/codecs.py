@@ -73,7 +73,9 @@ class Latents(Codec):
         if self._ours:
             loaded = pretrained.load(folder, script=scripts, device=device, flag="--vae")
             if not hasattr(loaded.model, "encode") or not loaded.checkpoint:
-                raise UserError(f"--vae {folder} is no autoencoder. Give a train_tae.py run or a diffusers autoencoder.")
+                raise UserError(
+                    f"--vae {folder} is no autoencoder. Give a train_tae.py run or a diffusers autoencoder."
+                )
             if loaded.space.shape != self.image_shape:
                 raise UserError(
                     f"--vae {folder} takes images of {size_text(loaded.space.shape)}, and the data is "
@@ -91,7 +93,9 @@ class Latents(Codec):
         weights = folder / "diffusion_pytorch_model.safetensors"
         kind = files.read_json(folder / "config.json").get("_class_name")
         if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
-            raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
+            raise UserError(
+                f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read."
+            )
         try:
             model = getattr(diffusers, kind).from_pretrained(folder, use_safetensors=True, low_cpu_mem_usage=False)
         except (OSError, ValueError, RuntimeError) as error:

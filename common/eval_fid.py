@@ -52,7 +52,9 @@ def _scorer(cfg: Config, space: Space, num: int, trained_against: list[str], own
     reference = read_statistics(cfg.ref or "") or own or generate.source_data(space, cfg.ref, "--ref", cfg.split)
     features = load_features(cfg.features, cfg.inception_file)
     refuse_trained_against(trained_against, features)
-    return Scorer(features, reference, reference.name if isinstance(reference, Data) else str(cfg.ref), num, cfg.batch_size)
+    return Scorer(
+        features, reference, reference.name if isinstance(reference, Data) else str(cfg.ref), num, cfg.batch_size
+    )
 
 
 def evaluate(cfg: Config) -> dict[str, Any]:

@@ -98,7 +98,10 @@ def _download_inception() -> Path:
         notice(f"Downloading Inception to {path}.")
         with files.atomic(path) as partial:
             try:
-                with urllib.request.urlopen(downloads_helper.inception_url, timeout=10) as reply, open(partial, "wb") as file:
+                with (
+                    urllib.request.urlopen(downloads_helper.inception_url, timeout=10) as reply,
+                    open(partial, "wb") as file,
+                ):
                     shutil.copyfileobj(reply, file)
                     if file.tell() != int(reply.headers.get("Content-Length", file.tell())):
                         raise OSError("the download was cut short")

@@ -93,7 +93,9 @@ def write_json(path: Path, value: Any) -> None:
 
 def check_version(found: Any, known: int, where: Path) -> None:
     if not isinstance(found, int) or not 1 <= found <= known:
-        raise UserError(f"{where} has format version {found}, and this release reads up to {known}. Upgrade to open it.")
+        raise UserError(
+            f"{where} has format version {found}, and this release reads up to {known}. Upgrade to open it."
+        )
 
 
 def digest(*values: Any) -> str:

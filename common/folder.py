@@ -42,7 +42,9 @@ def check_resumable(
 ) -> list[str]:
     """Refuse a change that would make the weights meaningless, and return the other changes in words."""
     before, now = saved.config["settings"], json.loads(json.dumps(settings, default=str))
-    changed = {name: f"--{name} {before[name]!r} -> {now[name]!r}" for name in now if before.get(name, now[name]) != now[name]}
+    changed = {
+        name: f"--{name} {before[name]!r} -> {now[name]!r}" for name in now if before.get(name, now[name]) != now[name]
+    }
     refused = [changed[name] for name in fixed if name in changed]
 
     old, new = saved.config["space"], json.loads(json.dumps(checkpoint.describe_space(space)))

@@ -159,14 +159,20 @@ def preview(
         jobs.insert(0, (_Originals(), Sampling()))
     panels = []
     for generator, sampling in jobs:
-        rounds = pictures(generator, space, num, seed=0, sampling=sampling, data=data, batch_size=batch_size, spread=True)
+        rounds = pictures(
+            generator, space, num, seed=0, sampling=sampling, data=data, batch_size=batch_size, spread=True
+        )
         panels.append(torch.cat([images for images, _ in rounds]))
     return side_by_side(panels, columns)
 
 
 def _quick(generator: Generator) -> Sampling:
     sampling = generator.defaults
-    return dataclasses.replace(sampling, steps=min(sampling.steps, 50)) if sampling.steps and generator.samplers else sampling
+    return (
+        dataclasses.replace(sampling, steps=min(sampling.steps, 50))
+        if sampling.steps and generator.samplers
+        else sampling
+    )
 
 
 def side_by_side(panels: Sequence[Tensor], columns: int) -> tuple[Tensor, int]:

@@ -118,7 +118,9 @@ class Logs:
             with open(self.folder / "log.jsonl", "a") as file:
                 file.write(json.dumps(record) + "\n")
         except OSError as error:
-            raise UserError(f"Could not write {self.folder / 'log.jsonl'}: {brief(error)}. Free space and resume.") from None
+            raise UserError(
+                f"Could not write {self.folder / 'log.jsonl'}: {brief(error)}. Free space and resume."
+            ) from None
         for tracker in self._trackers:
             tracker.log({k: v for k, v in record.items() if k != "step" and v is not None}, step=record["step"])
         loss = "not finite" if record.get("loss") is None else f"{record['loss']:.4g}"

@@ -29,7 +29,9 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         super().__init__()
         model_file = _first(folder, "unet/config.json", "config.json", "transformer/config.json")
         if not model_file:
-            raise UserError(f"{flag} {folder} is not a run, a checkpoint or a diffusers pipeline: it has no config.json.")
+            raise UserError(
+                f"{flag} {folder} is not a run, a checkpoint or a diffusers pipeline: it has no config.json."
+            )
         config = files.read_json(model_file)
         kind = config.get("_class_name", "model of no diffusers class")
         if kind != "UNet2DModel":
@@ -45,7 +47,9 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
             raise UserError(f"{flag} {folder} is a latent UNet pipeline. Only UNets that work on pixels are read.")
         schedule_file = _first(folder, "scheduler/scheduler_config.json", "scheduler_config.json")
         if not schedule_file:
-            raise UserError(f"{flag} {folder} has no scheduler_config.json. Give the whole pipeline, not its UNet alone.")
+            raise UserError(
+                f"{flag} {folder} has no scheduler_config.json. Give the whole pipeline, not its UNet alone."
+            )
         schedule = files.read_json(schedule_file)
         self.prediction = schedule.get("prediction_type", "epsilon")
         if "beta_schedule" not in schedule or self.prediction not in ("epsilon", "sample", "v_prediction"):
@@ -59,7 +63,9 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         self.unet: Any
         try:
             if with_weights:
-                self.unet = UNet2DModel.from_pretrained(model_file.parent, use_safetensors=True, low_cpu_mem_usage=False)
+                self.unet = UNet2DModel.from_pretrained(
+                    model_file.parent, use_safetensors=True, low_cpu_mem_usage=False
+                )
             else:
                 self.unet = UNet2DModel.from_config(config)
         except (OSError, ValueError, RuntimeError) as error:
@@ -70,7 +76,9 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         config = self.unet.config
         size = config["sample_size"]
         if not size or config["in_channels"] not in (1, 3) or config["class_embed_type"]:
-            raise UserError(f"{flag} {folder}: the UNet must have a sample_size, 1 or 3 channels, and plain labels if any.")
+            raise UserError(
+                f"{flag} {folder}: the UNet must have a sample_size, 1 or 3 channels, and plain labels if any."
+            )
         shape = (config["in_channels"], *((size, size) if isinstance(size, int) else size))
         self.space = Space(Pixels(shape), [str(label) for label in range(config["num_class_embeds"] or 0)])
 

@@ -40,4 +40,6 @@ class Perceptual:
             with torch.no_grad():
                 goal = self.network(wanted)[0].float()
             error = self.network(images)[0].float() - goal
-        return (error.abs().mean(dim=1) / (goal.abs().mean(dim=1) + 1e-6)).mean()  # relative, so any network's scale will do
+        return (
+            error.abs().mean(dim=1) / (goal.abs().mean(dim=1) + 1e-6)
+        ).mean()  # relative, so any network's scale will do

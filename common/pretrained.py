@@ -135,7 +135,9 @@ def load_teacher(source: str, script: Sequence[str] = ()) -> Pretrained:
     if not isinstance(model, Denoiser):
         kind = "a one-step or few-step model" if isinstance(model, Generator) else "no generative model"
         kind = "an autoencoder" if hasattr(model, "encode") else kind
-        raise UserError(f"--teacher {source} is {kind}: it cannot denoise at a given noise level. Use a diffusion model.")
+        raise UserError(
+            f"--teacher {source} is {kind}: it cannot denoise at a given noise level. Use a diffusion model."
+        )
     if teacher.generator().reads_data:
         raise UserError(f"--teacher {source} needs real data to sample from, and a student has only noise and labels.")
     return teacher
@@ -147,7 +149,12 @@ def load_architecture(student: Checkpoint) -> Any:
 
 
 def _build(
-    folder: Path, weights: str | None, script: tuple[str, ...], device: torch.device | str, flag: str, space: Space | None = None
+    folder: Path,
+    weights: str | None,
+    script: tuple[str, ...],
+    device: torch.device | str,
+    flag: str,
+    space: Space | None = None,
 ) -> Pretrained:
     with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
         if not is_ours(folder):

@@ -72,14 +72,22 @@ class Run:
             if not isinstance(part, Optimizer)
         }
         self._names: dict[Tensor, str] = {p: name for m in self._modules.values() for name, p in m.named_parameters()}
-        self.inference_batch = max(16, cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps)
+        self.inference_batch = max(
+            16, cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
+        )
         self._flops, self._identity = flops, dict(identity or {})
         script = Path(inspect.getfile(type(cfg)))
         self._script, self._script_text = scripts.recorded_name(script), script.read_bytes()
 
         self._meters = logs.Meters()
         self._record: dict[str, Any] = {}  # host values for this step's log line
-        self._state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None, "scores": {}, "trained_against": []}
+        self._state: dict[str, Any] = {
+            "id": uuid.uuid4().hex[:12],
+            "seconds": 0.0,
+            "best": None,
+            "scores": {},
+            "trained_against": [],
+        }
         self._updates: Counter[str] = Counter()
         self._failures: dict[str, Tensor] = {}  # per optimizer: [in a row, since the last report]
         self._failing, self._plotted, self._signal_time = False, -math.inf, 0.0
@@ -172,7 +180,9 @@ class Run:
 
     def due(self, interval: int) -> bool:
         """True at every multiple of `interval` and at the end of the run, unless the run is being interrupted."""
-        return bool(interval) and (self.step % interval == 0 or self.step == self.cfg.max_steps) and not self._stopping()
+        return (
+            bool(interval) and (self.step % interval == 0 or self.step == self.cfg.max_steps) and not self._stopping()
+        )
 
     @property
     def saving(self) -> bool:
@@ -250,7 +260,9 @@ class Run:
             return
 
         saved = checkpoint.Checkpoint(self.folder / "checkpoints" / newest.name)
-        changes = folder.check_resumable(saved, dataclasses.asdict(self.cfg), self.cfg.FIXED, self.space, self._identity)
+        changes = folder.check_resumable(
+            saved, dataclasses.asdict(self.cfg), self.cfg.FIXED, self.space, self._identity
+        )
         for name, module in self._modules.items():
             if f"{name}.safetensors" not in saved.config["files"]:
                 raise folder.refusal(saved, f"the script (its checkpoint has no {name})")
@@ -260,7 +272,10 @@ class Run:
             module.load_state_dict(weights)
         for name, optimizer in self._optimizers.items():
             plain = files.read_json(saved.path / f"{name}.json")
-            if (plain["class"], saved.config["settings"]["optimizer"]) == (type(optimizer).__name__, self.cfg.optimizer):
+            if (plain["class"], saved.config["settings"]["optimizer"]) == (
+                type(optimizer).__name__,
+                self.cfg.optimizer,
+            ):
                 slots = checkpoint.read_tensors(saved.path / f"{name}.safetensors") | plain["values"]
                 checkpoint.unpack_optimizer(optimizer, self._names, slots)
             else:
@@ -405,7 +420,9 @@ class Run:
         if self._logs:
             self._logs.close()
             self._logs.plot()
-            print(f"Step {self.step:,} of {self.cfg.max_steps:,} is in {checkpoint.step_folder(self.folder, self.step)}.")
+            print(
+                f"Step {self.step:,} of {self.cfg.max_steps:,} is in {checkpoint.step_folder(self.folder, self.step)}."
+            )
             if self._picture:
                 print(f"Pictures: {self._picture}")
             if self.step < self.cfg.max_steps:

@@ -72,7 +72,9 @@ def check_output(out: Path) -> None:
     elif out.is_file() or out.suffix.lower() in (".jpg", ".jpeg", ".npy", ".osu", ".pt", ".webp"):
         raise UserError(f"--out {out} must end in .png or .npz, or name a folder.")
     elif out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir()):
-        raise UserError(f"--out {out} already holds files, which new samples would mix with. Empty it, or choose another.")
+        raise UserError(
+            f"--out {out} already holds files, which new samples would mix with. Empty it, or choose another."
+        )
 
 
 def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) -> None:
@@ -89,7 +91,11 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) 
                 raw.write(images.permute(0, 2, 3, 1).numpy().tobytes())
                 labels += some_labels.tolist()
             raw.seek(0)
-            header = {"descr": "|u1", "fortran_order": False, "shape": (len(labels), *images.shape[2:], images.shape[1])}
+            header = {
+                "descr": "|u1",
+                "fortran_order": False,
+                "shape": (len(labels), *images.shape[2:], images.shape[1]),
+            }
             with zipfile.ZipFile(partial, "w") as archive:
                 with archive.open("arr_0.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array_header_1_0(member, header)

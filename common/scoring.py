@@ -57,7 +57,9 @@ def refuse_trained_against(trained_against: list[str], features: Features) -> No
 class Scorer:
     """A feature network and a reference, against which pictures are scored."""
 
-    def __init__(self, features: Features, reference: Data | Statistics, name: str, num: int, batch_size: int = 64) -> None:
+    def __init__(
+        self, features: Features, reference: Data | Statistics, name: str, num: int, batch_size: int = 64
+    ) -> None:
         self.features, self.name, self.num, self.batch_size = features, name, num, batch_size
         self.reference = reference if isinstance(reference, Statistics) else self._cached_statistics(reference)
         self.description = f"FID of {num} samples against {name} in the features of {features.name}"
@@ -117,7 +119,9 @@ class Scorer:
             else:
                 yield batch.x if batch.x.dtype == torch.uint8 else data.space.codec.draw(batch.x, batch.context), None
 
-    def _accumulate(self, rounds: Iterator[Round], total: int | None, what: str) -> tuple[Statistics | None, dict[str, Any]]:
+    def _accumulate(
+        self, rounds: Iterator[Round], total: int | None, what: str
+    ) -> tuple[Statistics | None, dict[str, Any]]:
         """Statistics and class scores, on the main process."""
         accumulator, score, agreed, judged, count = metrics.Accumulator(), metrics.InceptionScore(), 0, 0, 0
         with progress(what, total) as bar:
@@ -172,7 +176,9 @@ class Scorer:
             if not ours.covariance.sum().isfinite():
                 raise UserError(f"--features {self.features.name} gave values that are not finite.")
             if (fewest := min(ours.count, theirs.count or ours.count)) < max(1000, len(ours.mean)):
-                notice(f"warning: {fewest} images are few samples for FID, which is biased upward. Compare at equal counts.")
+                notice(
+                    f"warning: {fewest} images are few samples for FID, which is biased upward. Compare at equal counts."
+                )
             kid = precision = recall = None
             if theirs.kept is not None:
                 kid = metrics.kernel_distance(ours.kept, theirs.kept)

@@ -57,7 +57,9 @@ def find(checkpoint: Checkpoint) -> tuple[ModuleType, str]:
             return module, hint
     if len(chosen) == 1:  # the script under a new name
         return _import(chosen[0]), hint
-    raise UserError(f"{checkpoint.path} was made by {name}, which is not in the working directory or the package. {hint}")
+    raise UserError(
+        f"{checkpoint.path} was made by {name}, which is not in the working directory or the package. {hint}"
+    )
 
 
 def _is_stored(path: Path) -> bool:

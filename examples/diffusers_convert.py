@@ -32,7 +32,12 @@ NULL_CLASS = 1000  # where DiTPipeline looks for it
 NOTES = "generative_scripts.json"  # what diffusers has no place for: the classes, and where the data was
 SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 LAYERS = {"embedding.linear": "pos_embed.proj", "modulation": "proj_out_1", "output": "proj_out_2"}
-BLOCK_LAYERS = {"modulation": "norm1.linear", "projection": "attn1.to_out.0", "mlp.up": "ff.net.0.proj", "mlp.down": "ff.net.2"}
+BLOCK_LAYERS = {
+    "modulation": "norm1.linear",
+    "projection": "attn1.to_out.0",
+    "mlp.up": "ff.net.0.proj",
+    "mlp.down": "ff.net.2",
+}
 SHARED_LAYERS = {  # diffusers repeats these in every block
     "time_embedding.0": "norm1.emb.timestep_embedder.linear_1",
     "time_embedding.2": "norm1.emb.timestep_embedder.linear_2",
@@ -56,7 +61,10 @@ def their_names(name: str, depth: int) -> list[str]:
     if layer in SHARED_LAYERS:
         return [f"transformer_blocks.{i}.{SHARED_LAYERS[layer]}.{kind}" for i in range(depth)]
     _, i, layer = layer.split(".", 2)
-    return [f"transformer_blocks.{i}.{part}.{kind}" for part in ([f"attn1.to_{x}" for x in "qkv"] if layer == "qkv" else [BLOCK_LAYERS[layer]])]
+    return [
+        f"transformer_blocks.{i}.{part}.{kind}"
+        for part in ([f"attn1.to_{x}" for x in "qkv"] if layer == "qkv" else [BLOCK_LAYERS[layer]])
+    ]
 
 
 def to_transformer(model: train_dit.DiT, space: Space) -> Any:
@@ -65,7 +73,9 @@ def to_transformer(model: train_dit.DiT, space: Space) -> Any:
     channels, size, _ = space.shape
     depth, width, patch = len(model.blocks), model.output.in_features, round((model.embedding.values / channels) ** 0.5)
     if space.shape[1] != space.shape[2] or size % patch:
-        raise UserError(f"diffusers' DiT takes squares that the patch divides, and this one has {space.shape} at patch {patch}.")
+        raise UserError(
+            f"diffusers' DiT takes squares that the patch divides, and this one has {space.shape} at patch {patch}."
+        )
     null, weights = max(NULL_CLASS, space.num_classes), {}
     for name, value in model.state_dict().items():
         if name == "embedding.linear.weight":
@@ -99,8 +109,16 @@ def export(source: str, out: Path) -> None:
 
     loaded = pretrained.load(source, device="cpu")
     cfg, space = getattr(loaded.model, "cfg", None), loaded.space
-    if type(getattr(loaded.model, "network", None)).__name__ != "DiT" or not cfg or cfg.recipe != "paper" or cfg.qk_norm or len(space.shape) != 3:
-        raise UserError(f"{source} has no counterpart in diffusers. Only a train_dit.py run on pictures with --recipe paper has.")
+    if (
+        type(getattr(loaded.model, "network", None)).__name__ != "DiT"
+        or not cfg
+        or cfg.recipe != "paper"
+        or cfg.qk_norm
+        or len(space.shape) != 3
+    ):
+        raise UserError(
+            f"{source} has no counterpart in diffusers. Only a train_dit.py run on pictures with --recipe paper has."
+        )
     transformer = to_transformer(loaded.model.network, space)
     scheduler: Any = diffusers.DDIMScheduler(
         beta_schedule=SCHEDULES[cfg.beta_schedule], clip_sample=False,
@@ -111,7 +129,9 @@ def export(source: str, out: Path) -> None:
         if autoencoder.is_dir() and files.read_json(autoencoder / "config.json").get("_class_name") == "AutoencoderKL":
             vae = diffusers.AutoencoderKL.from_pretrained(autoencoder, use_safetensors=True)
             if vae.config.get("shift_factor") or vae.config.get("latents_mean") or space.num_classes > NULL_CLASS:
-                notice("warning: DiTPipeline ignores a VAE's shift and fixes the null class at 1000. Sample with your own loop.")
+                notice(
+                    "warning: DiTPipeline ignores a VAE's shift and fixes the null class at 1000. Sample with your own loop."
+                )
             diffusers.DiTPipeline(transformer, vae, scheduler, dict(enumerate(space.classes))).save_pretrained(partial)
         else:
             transformer.save_pretrained(partial / "transformer")
@@ -132,14 +152,25 @@ def bring_in(source: str, out: Path, scratch: Path) -> None:
         if (folder / "vae").is_dir():
             diffusers.AutoencoderKL.from_pretrained(folder / "vae").save_pretrained(scratch)
     except Exception as error:  # diffusers and the Hub's client raise unrelated types
-        raise UserError(f"{source} is neither one of our checkpoints nor a DiT in diffusers' layout: {brief(error)}") from None
+        raise UserError(
+            f"{source} is neither one of our checkpoints nor a DiT in diffusers' layout: {brief(error)}"
+        ) from None
     config, schedule = transformer.config, files.read_json(folder / "scheduler" / "scheduler_config.json")
     expected = {"num_train_timesteps": 1000, "prediction_type": "epsilon", "beta_start": 1e-4, "beta_end": 0.02}
     kinds = {theirs: ours for ours, theirs in SCHEDULES.items()}
-    if any(schedule.get(key, value) != value for key, value in expected.items()) or schedule.get("beta_schedule") not in kinds:
+    if (
+        any(schedule.get(key, value) != value for key, value in expected.items())
+        or schedule.get("beta_schedule") not in kinds
+    ):
         raise UserError(f"{source} does not use the paper's noise prediction with its linear or cosine schedule.")
-    if config.out_channels != 2 * config.in_channels or config.activation_fn != "gelu-approximate" or not config.attention_bias:
-        raise UserError(f"{source} is not the paper's DiT, which has a learned variance, tanh-GELU and attention biases.")
+    if (
+        config.out_channels != 2 * config.in_channels
+        or config.activation_fn != "gelu-approximate"
+        or not config.attention_bias
+    ):
+        raise UserError(
+            f"{source} is not the paper's DiT, which has a learned variance, tanh-GELU and attention biases."
+        )
 
     codec: Codec = Pixels((config.in_channels, config.sample_size, config.sample_size))
     if (folder / "vae").is_dir():
@@ -168,7 +199,9 @@ def bring_in(source: str, out: Path, scratch: Path) -> None:
     }  # fmt: skip
     checkpoint.write(out, described, {"model": weights, "ema": weights}, {"train_dit.py": text, **codec.files()})
     flags = f" --vae {out}/autoencoder" if codec.files() else ""
-    print(f"To fine-tune: train_dit.py --recipe paper --model {cfg.model} --resolution {codec.image_shape[1]}{flags} --init_from {out} --data ...")
+    print(
+        f"To fine-tune: train_dit.py --recipe paper --model {cfg.model} --resolution {codec.image_shape[1]}{flags} --init_from {out} --data ..."
+    )
 
 
 @command

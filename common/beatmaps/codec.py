@@ -38,13 +38,17 @@ class Playfield(Codec):
     def draw(self, x: Tensor, context: Tensor) -> Tensor:
         positions = self.decode(x.float().cpu()[..., :DRAWN]).mT.clamp(-2000, 2000).numpy()
         kinds = context.cpu()[:, :DRAWN, 2:].argmax(dim=-1).numpy()
-        return torch.from_numpy(np.stack([_draw(*each) for each in zip(positions, kinds, strict=True)])).permute(0, 3, 1, 2)
+        return torch.from_numpy(np.stack([_draw(*each) for each in zip(positions, kinds, strict=True)])).permute(
+            0, 3, 1, 2
+        )
 
 
 def features(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sample and the context of (n, 5) points, with time counted from the first. Wild anchors are reined in."""
     x = np.clip(points[:, :2] / (PLAYFIELD / 2) - 1, -2, 2).T
-    context = np.column_stack([points[:, 2] - points[0, 2], points[:, 3].clip(max=1000), np.eye(len(Kind))[points[:, 4].astype(int)]])
+    context = np.column_stack(
+        [points[:, 2] - points[0, 2], points[:, 3].clip(max=1000), np.eye(len(Kind))[points[:, 4].astype(int)]]
+    )
     return x.astype(np.float32), context.astype(np.float32)
 
 
@@ -65,6 +69,8 @@ def _draw(positions: np.ndarray, kinds: np.ndarray) -> np.ndarray:
             line = paths.polyline("P" if Kind.PERFECT in own else "C" if Kind.CATMULL in own else "B", controls)
             length = paths.length_to(line, positions[ends[0]], 0.0)
             for along in np.linspace(0, length, min(int(length / 4), 300) + 2):
-                pen.circle(tuple(paths.position_at(line, along)), _RADIUS * 0.7, fill=tuple(value // 2 for value in colour))
+                pen.circle(
+                    tuple(paths.position_at(line, along)), _RADIUS * 0.7, fill=tuple(value // 2 for value in colour)
+                )
         pen.circle(tuple(positions[first]), _RADIUS, fill=colour, outline="white", width=3)
     return np.asarray(picture.reduce(2))

@@ -55,7 +55,9 @@ def parse(content: bytes) -> Beatmap:
     """Raises ValueError, with the reason, for anything but a whole osu!standard map."""
     slider = require("slider", "Reading beatmaps").beatmap
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = re.split(r"\r+\n|\r|\n", content.decode("utf-16" if wide else "utf-8-sig", "replace" if wide else "surrogateescape"))
+    lines = re.split(
+        r"\r+\n|\r|\n", content.decode("utf-16" if wide else "utf-8-sig", "replace" if wide else "surrogateescape")
+    )
     if not re.match(r"osu file format v\d+", "\n".join(lines[:50]).lstrip("\ufeff \t\n")):
         raise ValueError("it does not start with 'osu file format v...'")
     beatmap, section = Beatmap(lines, {}, [], [], np.zeros(0)), ""
@@ -159,7 +161,9 @@ def _points(item: Any, line: str) -> list[tuple[float, float, float, int]]:
 
     controls, kind = item.curve.points, curve_kind(line)
     slots = control_slots(controls)
-    plain = {"L": Kind.RED, "C": Kind.CATMULL, "P": Kind.PERFECT if len(controls) == 3 else Kind.BEZIER}.get(kind, Kind.BEZIER)
+    plain = {"L": Kind.RED, "C": Kind.CATMULL, "P": Kind.PERFECT if len(controls) == 3 else Kind.BEZIER}.get(
+        kind, Kind.BEZIER
+    )
     points = [(x, y, start, Kind.HEAD + new_combo)]
     for slot in range(1, slots[-1] + 1):
         anchor = Kind.LAST_ANCHOR if slot == slots[-1] else Kind.RED if slots.count(slot) > 1 else plain

@@ -21,7 +21,9 @@ from common.pretrained import Pretrained
 from common.rng import Rng
 
 
-def _place(loaded: Pretrained, source: np.ndarray, index: int, seed: int, sampling: Sampling, labels: Tensor | None) -> Tensor:
+def _place(
+    loaded: Pretrained, source: np.ndarray, index: int, seed: int, sampling: Sampling, labels: Tensor | None
+) -> Tensor:
     """Sample number `index` for a map's points, as (1, 2, points). Without labels it takes no style, if it can."""
     generator, space = loaded.generator(), loaded.space
     label = space.num_classes if generator.defaults.guidance else index % max(1, space.num_classes)
@@ -36,7 +38,9 @@ def _place(loaded: Pretrained, source: np.ndarray, index: int, seed: int, sampli
     return x
 
 
-def sample_maps(loaded: Pretrained, file: str, out: Path, num: int, seed: int, sampling: Sampling, labels: Tensor | None) -> None:
+def sample_maps(
+    loaded: Pretrained, file: str, out: Path, num: int, seed: int, sampling: Sampling, labels: Tensor | None
+) -> None:
     codec = loaded.space.codec
     if len(codec.shape) != 2:
         raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")

@@ -98,7 +98,9 @@ class Windows(Data):
         maps, skipped = {}, {}
         with ProcessPoolExecutor(backend.cores_per_process()) as pool, progress("parsing", len(names), "files") as bar:
             paths = [root / name for name in names]
-            for results in pool.map(_read_file, paths, names, chunksize=4) if len(names) > 16 else map(_read_file, paths, names):
+            for results in (
+                pool.map(_read_file, paths, names, chunksize=4) if len(names) > 16 else map(_read_file, paths, names)
+            ):
                 maps |= {name: result for name, result in results if not isinstance(result, str)}
                 skipped |= {name: result for name, result in results if isinstance(result, str)}
                 bar.update()
@@ -106,7 +108,11 @@ class Windows(Data):
             "points": np.concatenate([np.zeros((0, 5), np.float32), *maps.values()]),
             "bounds": np.cumsum([0, *map(len, maps.values())]),
         }
-        metadata = {"format_version": str(FORMAT_VERSION), "maps": json.dumps(list(maps)), "skipped": json.dumps(skipped)}
+        metadata = {
+            "format_version": str(FORMAT_VERSION),
+            "maps": json.dumps(list(maps)),
+            "skipped": json.dumps(skipped),
+        }
         with files.atomic(self._cache) as partial:
             save_file(tensors, partial, metadata)
 

@@ -52,12 +52,18 @@ def rewrite(beatmap: Beatmap, positions: np.ndarray, version: str) -> bytes:
             lines[number] = "BeatmapID:0"
     if not named:
         metadata = beatmap.sections.get("Metadata")
-        added[(metadata or beatmap.sections[""])[-1]] += [*([] if metadata else ["", "[Metadata]"]), f"Version:{version}"]
+        added[(metadata or beatmap.sections[""])[-1]] += [
+            *([] if metadata else ["", "[Metadata]"]),
+            f"Version:{version}",
+        ]
     merged = (each for number, line in enumerate(lines) for each in (line, *added[number]) if each is not None)
     return "\r\n".join(merged).encode("utf-8", "surrogateescape")
 
 
 def _inherited(active: list[str], time: float, velocity: float) -> str:
     """A timing line that sets the velocity, and keeps the sounds and kiai of the `active` one."""
-    meter, sample_set, sample_index, volume, _, effects = [*active[2:8], *["4", "0", "0", "100", "1", "0"][len(active) - 2 :]]
+    meter, sample_set, sample_index, volume, _, effects = [
+        *active[2:8],
+        *["4", "0", "0", "100", "1", "0"][len(active) - 2 :],
+    ]
     return f"{time:.0f},{-100 / velocity:.12g},{meter},{sample_set},{sample_index},{volume},0,{int(effects) & 1}"

@@ -31,7 +31,9 @@ def open_held_out(cfg: ImageConfig, flag: str = "--data") -> Data | None:
 def open_validation(cfg: ImageConfig, val_data: str, like: Data) -> tuple[Data, int | None]:
     """`val_data`, or else the held-out split of `cfg.data`, in the shape of `like`; and how much of it to use."""
     channels, height, width = like.space.codec.image_shape
-    cfg = dataclasses.replace(cfg, data=val_data or cfg.data, resolution=f"{height}x{width}", channels=1 if channels == 1 else 3)
+    cfg = dataclasses.replace(
+        cfg, data=val_data or cfg.data, resolution=f"{height}x{width}", channels=1 if channels == 1 else 3
+    )
     flag = "--val_data" if val_data else "--data"
     if data := open_held_out(cfg, flag):
         return data, None

@@ -25,13 +25,21 @@ IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$", re.IGNORECASE)
 
 class Arrays(Images):
     def __init__(
-        self, name: str, paths: Sequence[Path], pixels: np.ndarray, labels: np.ndarray | None, cfg: ImageConfig, train: bool
+        self,
+        name: str,
+        paths: Sequence[Path],
+        pixels: np.ndarray,
+        labels: np.ndarray | None,
+        cfg: ImageConfig,
+        train: bool,
     ) -> None:
         super().__init__()
         self.name, self.paths = name, paths
         if pixels.dtype != np.uint8 or pixels.ndim not in (3, 4) or pixels.shape[3:] not in ((), (1,), (3,)):
             raise UserError(f"{paths[0]} holds {pixels.dtype} {pixels.shape}. Images are uint8, N x H x W x 1 or 3.")
-        if labels is not None and (labels.shape != pixels.shape[:1] or labels.dtype.kind not in "iu" or (labels < 0).any()):
+        if labels is not None and (
+            labels.shape != pixels.shape[:1] or labels.dtype.kind not in "iu" or (labels < 0).any()
+        ):
             raise UserError(f"{paths[-1]} must hold one class number for each of the {len(pixels)} images.")
         self.array = pixels if pixels.ndim == 4 else pixels[..., None]
         classes = [] if labels is None else [str(label) for label in range(int(labels.max(initial=0)) + 1)]

@@ -101,7 +101,9 @@ class Decoder:
                 shrink = min((box[2] - box[0]) / width, (box[3] - box[1]) / height)
                 if self.quick and shrink >= 2:
                     before = image.width
-                    if drafted := image.draft(None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink))):
+                    if drafted := image.draft(
+                        None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink))
+                    ):
                         box = tuple(edge * drafted[1][2] / before for edge in box)
                 plain = _eight_bits(image, "L" if channels == 1 else "RGB")
                 plain = plain if turn is None else plain.transpose(turn)
@@ -127,5 +129,13 @@ class Decoder:
         rows, columns = max(out_height, height * out_width // width), max(out_width, width * out_height // height)
         left, top = round((columns - out_width) / 2), round((rows - out_height) / 2)
         if self.crop == "random" and chance is not None:
-            left, top = int(float(chance[1]) * (columns - out_width + 1)), int(float(chance[2]) * (rows - out_height + 1))
-        return left * width / columns, top * height / rows, (left + out_width) * width / columns, (top + out_height) * height / rows
+            left, top = (
+                int(float(chance[1]) * (columns - out_width + 1)),
+                int(float(chance[2]) * (rows - out_height + 1)),
+            )
+        return (
+            left * width / columns,
+            top * height / rows,
+            (left + out_width) * width / columns,
+            (top + out_height) * height / rows,
+        )

@@ -35,7 +35,9 @@ def _split_of(path: Path) -> str:
     return "train"
 
 
-def open_dataset(name: str, parquet: Sequence[Path], split: str, cfg: ImageConfig, train: bool, flag: str) -> Data | None:
+def open_dataset(
+    name: str, parquet: Sequence[Path], split: str, cfg: ImageConfig, train: bool, flag: str
+) -> Data | None:
     datasets = require("datasets", f"{flag} {name}")
     paths = list(parquet)
     try:
@@ -58,12 +60,18 @@ def open_dataset(name: str, parquet: Sequence[Path], split: str, cfg: ImageConfi
                 rows = rows.to_iterable_dataset(num_shards=min(64, len(rows)))
         features = rows.features or rows._resolve_features().features
     except Exception as error:  # datasets, Arrow and the Hub's client raise unrelated types
-        what = "cannot be read" if Path(name).exists() or parquet else "is not a path here, nor a dataset that the Hub gave"
+        what = (
+            "cannot be read"
+            if Path(name).exists() or parquet
+            else "is not a path here, nor a dataset that the Hub gave"
+        )
         raise UserError(f"{flag} {name} {what} ({brief(error.__cause__ or error)}).") from None
 
     def is_image(feature: Any) -> bool:
         plain = isinstance(feature, dict) and "bytes" in feature
-        return plain or isinstance(feature, datasets.Image) or getattr(feature, "dtype", "") in ("binary", "large_binary")
+        return (
+            plain or isinstance(feature, datasets.Image) or getattr(feature, "dtype", "") in ("binary", "large_binary")
+        )
 
     images = [column for column, feature in features.items() if is_image(feature)]
     labels = [column for column, feature in features.items() if isinstance(feature, datasets.ClassLabel)]
@@ -71,7 +79,9 @@ def open_dataset(name: str, parquet: Sequence[Path], split: str, cfg: ImageConfi
     image = cfg.image_column or next((column for column in ("image", "img", *images) if column in images), "")
     label = (cfg.label_column or (labels[0] if labels else "")) if cfg.conditional else ""
     if image not in images:
-        raise UserError(f"{name} has no image column{f' {image!r}' * bool(image)}. Set --image_column; it has {list(features)}.")
+        raise UserError(
+            f"{name} has no image column{f' {image!r}' * bool(image)}. Set --image_column; it has {list(features)}."
+        )
     if label and label not in features:
         raise UserError(f"--label_column {label} is not in {name}, which has {list(features)}.")
     if isinstance(features[image], datasets.Image):
@@ -91,7 +101,15 @@ def _source(cell: Any) -> Source:
 
 class _Table(Images):
     def __init__(
-        self, name: str, rows: Any, image: str, label: str, classes: list[str], paths: list[Path], cfg: ImageConfig, train: bool
+        self,
+        name: str,
+        rows: Any,
+        image: str,
+        label: str,
+        classes: list[str],
+        paths: list[Path],
+        cfg: ImageConfig,
+        train: bool,
     ) -> None:
         super().__init__()
         self.name, self.rows, self.image, self.paths = name, rows, image, paths
@@ -99,7 +117,9 @@ class _Table(Images):
         if label:
             values = rows.with_format("arrow")[:][label].to_pylist()
             if not all(value is None or isinstance(value, int | str) for value in values):
-                raise UserError(f"'{label}' in {name} is not one class per image. Set --label_column or --no_conditional.")
+                raise UserError(
+                    f"'{label}' in {name} is not one class per image. Set --label_column or --no_conditional."
+                )
             if names := sorted({value for value in values if isinstance(value, str)}):
                 classes, numbers = names, {name: number for number, name in enumerate(names)}
                 values = [numbers.get(value) for value in values]
@@ -122,7 +142,15 @@ class _Table(Images):
 
 class _Streamed(Stream):
     def __init__(
-        self, name: str, rows: Any, image: str, label: str, classes: list[str], paths: list[Path], cfg: ImageConfig, train: bool
+        self,
+        name: str,
+        rows: Any,
+        image: str,
+        label: str,
+        classes: list[str],
+        paths: list[Path],
+        cfg: ImageConfig,
+        train: bool,
     ) -> None:
         super().__init__()
         self.name, self.rows, self.image, self.label, self.paths = name, rows, image, label, paths
@@ -137,13 +165,21 @@ class _Streamed(Stream):
 
     def fingerprint(self) -> str | None:
         listing = files.digest_listing(self.paths)
-        return files.digest(listing, self.name, self.image, self.decoder.shape, self.decoder.quick) if self.paths else None
+        return (
+            files.digest(listing, self.name, self.image, self.decoder.shape, self.decoder.quick) if self.paths else None
+        )
 
     def _convert(self, rows: Any) -> Iterable[Record]:
         # `iter` reads every file it is given; plain iteration would split them among loader workers again.
         for chunk in rows.iter(batch_size=64):
-            for cell, label in zip(chunk[self.image], chunk[self.label] if self.label else itertools.repeat(None), strict=False):
+            for cell, label in zip(
+                chunk[self.image], chunk[self.label] if self.label else itertools.repeat(None), strict=False
+            ):
                 if label is not None and not isinstance(label, int):
-                    raise UserError(f"A stream's labels must be numbers, and '{self.label}' has {label!r}. Drop --streaming.")
+                    raise UserError(
+                        f"A stream's labels must be numbers, and '{self.label}' has {label!r}. Drop --streaming."
+                    )
                 path = cell.get("path") if isinstance(cell, dict) else None
-                yield Record(_source(cell), f"{self.name} {path or 'row'}", label if label is not None and label >= 0 else None)
+                yield Record(
+                    _source(cell), f"{self.name} {path or 'row'}", label if label is not None and label >= 0 else None
+                )

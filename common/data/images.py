@@ -46,7 +46,9 @@ class Images(Data):
         """A fingerprint of the files."""
         raise NotImplementedError
 
-    def open(self, count: int, labels: np.ndarray | None, classes: Sequence[str], cfg: ImageConfig, train: bool) -> None:
+    def open(
+        self, count: int, labels: np.ndarray | None, classes: Sequence[str], cfg: ImageConfig, train: bool
+    ) -> None:
         if labels is None or not cfg.conditional:
             labels, classes = np.zeros(count, np.int64), []
         self._labels = labels

@@ -72,4 +72,6 @@ class _Cached(Data):
         label = int(self.store.read("labels", record))
         if label < 0:
             raise Unreadable(f"image {record} of {self.name}", "it was unreadable when the cache was made")
-        return Example(self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)], label)
+        return Example(
+            self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)], label
+        )

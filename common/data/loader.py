@@ -75,7 +75,9 @@ class _Stream(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         steps, info = self.steps, get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        records = steps.data.endless(mix(steps.seed, self.first), steps.rank * workers + worker, steps.processes * workers)
+        records = steps.data.endless(
+            mix(steps.seed, self.first), steps.rank * workers + worker, steps.processes * workers
+        )
         for step in itertools.count(self.first + worker, workers):
             yield steps.read(step, [records] * len(steps.positions))
 

@@ -25,7 +25,8 @@ def _fit(x: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     result = np.zeros((*x.shape[:-2], *size), x.dtype)
     kept = [min(old, new) for old, new in zip(x.shape[-2:], size, strict=True)]
     source, target = (
-        tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(shape, kept, strict=True)) for shape in (x.shape[-2:], size)
+        tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(shape, kept, strict=True))
+        for shape in (x.shape[-2:], size)
     )
     result[..., target[0], target[1]] = x[..., source[0], source[1]]
     return result
@@ -51,7 +52,9 @@ class Slices(Data):
                         raise ValueError("it has a mask, so it is undersampled")
                     kspace = file["kspace"]
                     if kspace.dtype.kind != "c" or kspace.ndim not in (3, 4) or not kspace.size:
-                        raise ValueError(f"'kspace' is {kspace.dtype} {kspace.shape}, not complex slices x [coils x] H x W")
+                        raise ValueError(
+                            f"'kspace' is {kspace.dtype} {kspace.shape}, not complex slices x [coils x] H x W"
+                        )
                     seen = file["reconstruction_rss"].shape if "reconstruction_rss" in file else kspace.shape
                     self.volumes.append((path, (min(seen[-2], kspace.shape[-2]), min(seen[-1], kspace.shape[-1]))))
                     counts.append(len(kspace))

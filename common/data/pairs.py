@@ -47,8 +47,12 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
                         f"{folder} holds pairs made with another {flags} ({manifest[key]}, now {wanted[key]}), and "
                         f"pairs are never mixed. Give --pairs a new folder, or pass --pairs {folder} without --teacher."
                     )
-        elif folder.is_file() or (folder.is_dir() and any(p.name[0] != "." and p.name != "autoencoder" for p in folder.iterdir())):
-            raise UserError(f"{folder} holds other files. Give --pairs a new folder, or leave out --teacher to read it.")
+        elif folder.is_file() or (
+            folder.is_dir() and any(p.name[0] != "." and p.name != "autoencoder" for p in folder.iterdir())
+        ):
+            raise UserError(
+                f"{folder} holds other files. Give --pairs a new folder, or leave out --teacher to read it."
+            )
         else:
             stage(folder, space.codec.files())
             manifest = {
@@ -71,7 +75,10 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
             part = slice(first, first + batch_size)
             batch = space.blank(len(rows[part]), device)._replace(labels=labels[part].to(device))
             with backend.inference():
-                noise, rng = _noise(seed, rows[part], space.shape).to(device), Rng(seed, positions=rows[part], device=device)
+                noise, rng = (
+                    _noise(seed, rows[part], space.shape).to(device),
+                    Rng(seed, positions=rows[part], device=device),
+                )
                 samples.append(generator.generate(noise, batch, rng, sampling).cpu().half())
         if not all(sample.isfinite().all() for sample in samples):
             raise UserError("The teacher's samples are not finite. Try --mixed_precision no, or less --guidance.")
@@ -82,16 +89,22 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
     Store(folder, count or manifest["count"], manifest["rows_per_shard"]).fill(make, "making pairs")
 
 
-def open_pairs(folder: Path, count: int | None, script: Sequence[str] = (), space: Space | None = None) -> tuple[Data, Data]:
+def open_pairs(
+    folder: Path, count: int | None, script: Sequence[str] = (), space: Space | None = None
+) -> tuple[Data, Data]:
     """The pairs to train on, and the first few, which are held out. An example's context is its noise."""
     if (folder / "pairs.json").is_file():
         reader: _Ours | _Published = _Ours(folder, count, script, space)
     elif (folder / "latent").is_dir() and (folder / "image").is_dir():
         reader = _Published(folder)
     else:
-        raise UserError(f"--pairs {folder} has neither pairs.json nor latent/ and image/. To make pairs there, add --teacher.")
+        raise UserError(
+            f"--pairs {folder} has neither pairs.json nor latent/ and image/. To make pairs there, add --teacher."
+        )
     if count and count > reader.count:
-        raise UserError(f"--num_pairs {count} is more than the {reader.count} in {folder}. To make more, add --teacher.")
+        raise UserError(
+            f"--num_pairs {count} is more than the {reader.count} in {folder}. To make more, add --teacher."
+        )
     if (count := count or reader.count) < 2:
         raise UserError(f"Training needs at least 2 pairs, and {folder} with this --num_pairs gives {count}.")
     held = max(1, min(256, count // 10))
@@ -105,7 +118,13 @@ class _Part(Data):
 
     def __init__(self, reader: "_Ours | _Published", rows: range) -> None:
         super().__init__()
-        self.reader, self.rows, self.size, self.space, self.name = reader, rows, len(rows), reader.space, str(reader.folder)
+        self.reader, self.rows, self.size, self.space, self.name = (
+            reader,
+            rows,
+            len(rows),
+            reader.space,
+            str(reader.folder),
+        )
 
     def read(self, record: int, chance: np.ndarray | None = None) -> Example:
         return self.reader.read(self.rows[record])
@@ -152,19 +171,28 @@ class _Published:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         latents, images = (self._numbers(side) for side in ("latent", "image"))
-        for lacking, having, unmatched in (("image", "latent", np.setdiff1d(latents, images)), ("latent", "image", np.setdiff1d(images, latents))):
+        for lacking, having, unmatched in (
+            ("image", "latent", np.setdiff1d(latents, images)),
+            ("latent", "image", np.setdiff1d(images, latents)),
+        ):
             if len(unmatched):
-                raise UserError(f"{self._path(having, unmatched[0])} has no partner in {folder / lacking}. Add it, or remove this.")
+                raise UserError(
+                    f"{self._path(having, unmatched[0])} has no partner in {folder / lacking}. Add it, or remove this."
+                )
         if not len(latents):
             raise UserError(f"--pairs {folder} has no numbered .pkl files in latent/ and image/.")
         self.numbers = latents
         noise, one_hot, _ = _load_pair(*self._paths(0))
         self.per_file, self.shape, self.classes = len(noise), noise.shape[1:], one_hot.shape[1]
         if self.shape[0] not in (1, 3):
-            raise UserError(f"{self._paths(0)[1]} has {self.shape[0]} channels. Images have 1 or 3, before height and width.")
+            raise UserError(
+                f"{self._paths(0)[1]} has {self.shape[0]} channels. Images have 1 or 3, before height and width."
+            )
         self.count = self.per_file * (len(latents) - 1) + len(_load_pair(*self._paths(-1))[0])
         self.space = Space(codecs.Pixels(self.shape), [str(label) for label in range(self.classes)])
-        for row in np.linspace(0, self.count - 1, min(64, len(latents)), dtype=int):  # the rest are checked as they are read
+        for row in np.linspace(
+            0, self.count - 1, min(64, len(latents)), dtype=int
+        ):  # the rest are checked as they are read
             self.read(int(row))
 
     def _numbers(self, side: str) -> np.ndarray:
@@ -187,7 +215,9 @@ class _Published:
         noise, one_hot, images = _load_pair(*paths)
         uneven = len(noise) != self.per_file and (index < len(self.numbers) - 1 or len(noise) > self.per_file)
         if uneven or noise.shape[1:] != self.shape or one_hot.shape[1] != self.classes:
-            raise UserError(f"{paths[0]} differs from the first file in its count, shape or classes. Remove that pair of files.")
+            raise UserError(
+                f"{paths[0]} differs from the first file in its count, shape or classes. Remove that pair of files."
+            )
         label = int(one_hot[place].argmax()) if self.classes else 0
         return Example(images[place].float().numpy(), label, noise[place].float().numpy())
 
@@ -211,7 +241,9 @@ def _load_pair(latent: Path, image: Path) -> tuple[Tensor, Tensor, Tensor]:
     """Noise, one-hot labels and images, each with a first dimension for the samples."""
     (noise, *labels), images = _load_tensors(latent), _load_tensors(image)[0]
     if noise.shape != images.shape or noise.ndim not in (3, 4) or not images.is_floating_point():
-        raise UserError(f"{latent} holds {tuple(noise.shape)} and {image} {images.dtype} {tuple(images.shape)}. They must be floats of one shape.")
+        raise UserError(
+            f"{latent} holds {tuple(noise.shape)} and {image} {images.dtype} {tuple(images.shape)}. They must be floats of one shape."
+        )
     noise, images = (part.reshape(-1, *part.shape[-3:]) for part in (noise, images))
     if labels and (labels[0].numel() % len(noise) or labels[0].numel() == len(noise)):
         raise UserError(f"{latent} must have one row of one-hot labels for each of its {len(noise)} samples.")

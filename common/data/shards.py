@@ -128,4 +128,6 @@ class Shards(Stream):
         for stem, fields in by_stem.items():
             if extension := next((extension for extension in fields if extension in EXTENSIONS), ""):
                 label = _label(fields)
-                yield Record(fields[extension], f"{shard}:{stem}{extension}", _label(shared) if label is None else label)
+                yield Record(
+                    fields[extension], f"{shard}:{stem}{extension}", _label(shared) if label is None else label
+                )

@@ -55,7 +55,9 @@ class Stream(Data):
             classes = []
         elif not classes:
             if max(labels) > 10**6:
-                raise UserError(f"{self.name} has the label {max(labels)}. Number classes from 0, or pass --no_conditional.")
+                raise UserError(
+                    f"{self.name} has the label {max(labels)}. Number classes from 0, or pass --no_conditional."
+                )
             classes = [str(label) for label in range(cfg.num_classes or max(labels) + 1)]
         self.decoder, self._buffer, self._train = make_decoder(shapes, cfg, train), cfg.shuffle_buffer, train
         whole = counts.total() < LOOK_AHEAD and self.size == counts.total()  # else the frequencies are not known

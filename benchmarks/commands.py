@@ -1,0 +1,80 @@
+"""Start-up times, and JPEG decoding."""
+
+import io
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.harness import Row, in_turns, python
+from common.data.decode import Decoder
+
+_FIRST_STEP = """
+import os, runpy, sys
+import common.run
+common.run.Run._finish_step = lambda self: os._exit(0)
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def startup(on_cpu: bool, turns: int) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        python(
+            "train_dit.py", "--max_steps", 1, "--sample_every", 0, "--no_compile", "--output_dir", f"{folder}/teacher"
+        )
+        teacher = ("--teacher", f"{folder}/teacher")
+        for name, flags in {"dit": (), "tae": (), "speedup": teacher, "get": (*teacher, "--num_pairs", 10)}.items():
+            script = f"train_{name}.py"
+            imports, usage, first = in_turns(
+                min(turns, 3), partial(python, "-c", "import torch, accelerate"), partial(python, script, "--help"),
+                partial(python, "-c", _FIRST_STEP, script, *flags, "--no_compile", "--output_dir", f"{folder}/{name}"),
+            )  # fmt: skip
+            for what, seconds in ((" --help", usage), (" to the end of step 1", first)):
+                yield Row(
+                    script + what,
+                    "import torch, accelerate",
+                    seconds,
+                    imports,
+                    f"{np.median(np.divide(seconds, imports)):.2f} times as long",
+                )
+
+
+def photo(seed: int) -> bytes:
+    """A 500x375 JPEG with detail at every scale, of about the size of ImageNet's."""
+    random = np.random.default_rng(seed)
+    octaves = [
+        Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)).resize((500, 375), Image.Resampling.BICUBIC)
+        for n in (4, 16, 64, 256)
+    ]
+    buffer = io.BytesIO()
+    Image.fromarray(np.mean([np.asarray(octave) for octave in octaves], axis=0).astype(np.uint8)).save(
+        buffer, "JPEG", quality=95
+    )
+    return buffer.getvalue()
+
+
+def _decode_all(decoder: Decoder, paths: list[str]) -> list[np.ndarray]:
+    return [np.ascontiguousarray(decoder(path, path)) for path in paths]
+
+
+def decode(on_cpu: bool, turns: int) -> Iterator[Row]:
+    from torchvision import datasets, transforms
+
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "a").mkdir()
+        paths = [f"{folder}/a/{i}.jpg" for i in range(100)]
+        for i, path in enumerate(paths):
+            Path(path).write_bytes(photo(i))
+        for size in (256, 64):
+            crop = [
+                transforms.Resize(size, transforms.InterpolationMode.BICUBIC),
+                transforms.CenterCrop(size),
+                transforms.PILToTensor(),
+            ]
+            peer, decoder = datasets.ImageFolder(folder, transforms.Compose(crop)), Decoder((3, size, size), quick=True)
+            ours, theirs = in_turns(turns, partial(_decode_all, decoder, paths), partial(list, peer))
+            yield Row(f"decode 100 JPEGs of 500x375 to {size} px, one core", "torchvision's ImageFolder", ours, theirs)

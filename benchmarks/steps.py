@@ -1,0 +1,222 @@
+"""Each script's training step beside a peer, written as that peer's users would write it.
+
+Ours is the script's own loop, with its data loading, logging and EMA. Peers get a batch that is already on the device.
+"""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import train_dit
+import train_get
+import train_speedup
+import train_tae
+from benchmarks.harness import Row, python, race
+from common import layers, pretrained
+from common.codecs import Pixels
+from common.data.base import Data, Example
+from common.interfaces import Space
+from common.optim import make_optimizer
+from common.rng import Rng
+from common.run import Run
+
+Step = Callable[[], None]
+
+
+class Synthetic(Data):
+    name, size, in_memory = "synthetic", 100_000, True
+
+    def __init__(self, shape: tuple[int, ...], classes: int = 0, pairs: bool = False) -> None:
+        super().__init__()
+        self.space, self.pairs = Space(Pixels(shape), list(map(str, range(classes)))), pairs
+        self.x = np.random.default_rng(0).uniform(-1, 1, (64, *shape)).astype(np.float32)
+
+    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+        example = Example(self.x[record % 64], record % max(1, self.space.num_classes))
+        return example._replace(context=self.x[(record + 1) % 64]) if self.pairs else example
+
+
+def _stepper(
+    run: Run, loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, after: Step = lambda: None
+) -> Step:
+    def step() -> None:
+        with run.accelerator.autocast():
+            value = loss()
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        after()
+
+    return step
+
+
+def _diffusers_loop(run: Run) -> Step:
+    from diffusers import DDPMScheduler, DiTTransformer2DModel
+    from diffusers.training_utils import EMAModel
+
+    depth, width, heads, patch = train_dit.dimensions(vars(run.cfg)["model"])
+    device = run.accelerator.device
+    model = DiTTransformer2DModel(heads, width // heads, 4, 8, depth, sample_size=32, patch_size=patch).to(device)
+    ema, scheduler, batch = (
+        EMAModel(model.parameters()),
+        DDPMScheduler(),
+        Synthetic((4, 32, 32), 1000).head(run.cfg.batch_size),
+    )
+
+    def loss() -> Tensor:
+        noise, t = torch.randn_like(batch.x), torch.randint(1000, (len(batch.x),), device=device)
+        return F.mse_loss(model(scheduler.add_noise(batch.x, noise, t), t, batch.labels).sample[:, :4].float(), noise)
+
+    return _stepper(run, loss, torch.optim.AdamW(model.parameters(), 1e-4), lambda: ema.step(model.parameters()))
+
+
+def _bare_loop(run: Run) -> Step:
+    cfg: Any = run.cfg
+    model = train_dit.DiT(cfg, run.space).to(run.accelerator.device)
+    train_dit.tune(model.blocks, cfg)
+    batch = Synthetic((4, 32, 32), 1000).head(cfg.batch_size)
+    t = torch.full_like(batch.labels, 500)
+    return _stepper(
+        run, lambda: model(batch.x, t, batch.labels, batch.context).float().square().mean(), make_optimizer(model, cfg)
+    )
+
+
+def dit(on_cpu: bool, turns: int) -> Iterator[Row]:
+    data = {"open_data": lambda _: Synthetic((4, 32, 32), 1000)}
+    for model, batch in [("DiT-S/4", 16)] if on_cpu else [("DiT-B/2", 128), ("DiT-XL/2", 64)]:
+        ours, theirs, run = race(
+            train_dit,
+            f"--model {model} --recipe paper --batch_size {batch}",
+            _diffusers_loop,
+            1 if on_cpu else 10,
+            turns,
+            **data,
+        )
+        rate = f"{run._flops * batch / np.median(ours) / 1e12:.3g} TFLOP/s, {run.cfg.mixed_precision} mixed precision"
+        yield Row(f"{model} step, batch {batch}", "diffusers, AdamW, EMAModel", ours, theirs, rate)
+
+
+def overhead(on_cpu: bool, turns: int) -> Iterator[Row]:
+    flags = "--model DiT-S/4 --batch_size 16" if on_cpu else "--model DiT-S/2 --batch_size 256"
+    ours, theirs, _ = race(
+        train_dit,
+        f"{flags} --recipe paper",
+        _bare_loop,
+        1 if on_cpu else 10,
+        turns,
+        open_data=lambda _: Synthetic((4, 32, 32), 1000),
+    )
+    share = np.median(1 - np.divide(theirs, ours))
+    yield Row(
+        "DiT-S step with data, EMA and logs", "bare forward, backward, update", ours, theirs, f"overhead {share:.1%}"
+    )
+
+
+def tae(on_cpu: bool, turns: int) -> Iterator[Row]:
+    name, shape, batch = ("tae_mini", (1, 28, 28), 64) if on_cpu else ("tae_patch16_vocab64_px256", (3, 256, 256), 64)
+
+    def timm_loop(run: Run) -> Step:
+        from timm.models.vision_transformer import Block
+
+        cfg: Any = run.cfg
+        model, (depth, width, heads, *_) = train_tae.TAE(cfg, run.space), train_tae.PRESETS[name]
+        for half in (model.encoder, model.decoder):
+            half.blocks = nn.ModuleList(Block(width, heads, qkv_bias=True) for _ in range(depth))
+        model, x = model.to(run.accelerator.device), Synthetic(shape).head(batch).x
+        return _stepper(run, lambda: F.mse_loss(model(x), x), torch.optim.AdamW(model.parameters(), 1e-4))
+
+    patches = {"open_data": lambda _: Synthetic(shape), "open_validation": lambda *_: (None, None)}
+    ours, theirs, _ = race(
+        train_tae, f"--model {name} --recipe paper --batch_size {batch} --eval_every 0", timm_loop, 10, turns, **patches
+    )
+    yield Row(f"{name} step, batch {batch}", "timm's blocks, AdamW, no EMA", ours, theirs)
+
+
+def get(on_cpu: bool, turns: int) -> Iterator[Row]:
+    batch, data = 2 if on_cpu else 128, Synthetic((3, 32, 32), pairs=True)
+
+    def torchdeq_loop(run: Run) -> Step:
+        from diffusers.training_utils import EMAModel
+        from torchdeq import get_deq
+        from torchdeq.loss import fp_correction
+
+        cfg: Any = run.cfg
+        model, pairs = train_get.GET(cfg, run.space).to(run.accelerator.device), data.head(batch)
+        deq, ema = get_deq(f_max_iter=0, grad=6, sup_gap=1), EMAModel(model.parameters())
+
+        def loss() -> Tensor:
+            h, function = model.inject(pairs.context, pairs.labels)
+            outputs = [layers.unpatchify(model.decoder(z), 2, (32, 32)) for z in deq(function, torch.randn_like(h))[0]]
+            return fp_correction(F.l1_loss, (outputs, pairs.x))
+
+        return _stepper(run, loss, torch.optim.AdamW(model.parameters(), 1e-4), lambda: ema.step(model.parameters()))
+
+    flags = f"--model GET-T/2 --recipe paper --pairs synthetic --batch_size {batch} --eval_every 0"
+    ours, theirs, _ = race(
+        train_get, flags, torchdeq_loop, 2 if on_cpu else 10, turns, open_pairs=lambda *_, **__: (data, data)
+    )
+    yield Row(f"GET-T/2 step, 6 iterations, batch {batch}", "torchdeq, AdamW, EMAModel", ours, theirs)
+
+
+def speedup(on_cpu: bool, turns: int) -> Iterator[Row]:
+    name, batch = ("DiT-Mini", 32) if on_cpu else ("DiT-S/2", 128)
+
+    def fresh_rollouts(run: Run) -> Step:
+        cfg: Any = run.cfg
+        device, denoiser = run.accelerator.device, pretrained.load_teacher(cfg.teacher).model
+        teacher, critic = (
+            train_speedup.NoisePredictor(denoiser),
+            train_speedup.NoisePredictor(copy.deepcopy(denoiser)).requires_grad_(),
+        )
+        sampler = train_speedup.Sampler(copy.deepcopy(denoiser), cfg, run.space).to(device).requires_grad_()
+        rollouts, calls = train_speedup.Rollouts(sampler, run.space, critic_steps=1), [0, 0]  # a new chain at each call
+
+        def visit() -> tuple[train_speedup.Visit, Rng]:
+            calls[0] += 1
+            rng = Rng(0, calls[0], positions=range(batch), device=device)
+            return rollouts.visit(calls[0], rng), rng
+
+        train_critic = _stepper(
+            run,
+            lambda: train_speedup.critic_loss(critic, *visit()),
+            torch.optim.Adam(critic.parameters(), 1e-5, amsgrad=True),
+        )
+        train_sampler = _stepper(
+            run,
+            lambda: train_speedup.sampler_loss(sampler, critic, teacher, *visit()),
+            torch.optim.Adam(sampler.parameters(), 1e-6, amsgrad=True),
+        )
+
+        def step() -> None:
+            train_critic()
+            calls[1] += 1
+            if calls[1] % 20 == 0:
+                critic.requires_grad_(False)
+                train_sampler()
+                critic.requires_grad_()
+
+        return step
+
+    with tempfile.TemporaryDirectory() as folder:
+        python(
+            "train_dit.py",
+            "--model",
+            name,
+            "--max_steps",
+            1,
+            "--sample_every",
+            0,
+            "--no_compile",
+            "--output_dir",
+            folder,
+        )
+        ours, theirs, _ = race(
+            train_speedup, f"--teacher {folder} --recipe paper --batch_size {batch}", fresh_rollouts, 20, min(turns, 3)
+        )
+    yield Row(f"HSIVI step on {name}, NFE 10, 20 critic steps, batch {batch}", "a fresh rollout per step", ours, theirs)

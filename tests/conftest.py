@@ -1,0 +1,95 @@
+import os
+import tempfile
+
+_cache = tempfile.TemporaryDirectory()
+os.environ |= {
+    "GENERATIVE_SCRIPTS_CACHE": _cache.name,
+    "HF_DATASETS_CACHE": _cache.name,
+    "HF_HUB_OFFLINE": "1",  # test_hub.py lifts it for its own commands
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "ACCELERATE_USE_CPU": "true",  # test_gpu.py and test_xla.py lift these
+    "USE_TORCH_XLA": "0",
+    "PJRT_DEVICE": "CPU",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+}
+
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+
+from helpers import CASES, NANO, QUIET, osu_text, pictures, put, run, write_h5, write_idx  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def images(shared):
+    """20 training and 7 test pictures of 8x8, in 3 classes."""
+    write_idx(shared / "images", *pictures(7, seed=1), prefix="t10k")
+    return write_idx(shared / "images", *pictures(20))
+
+
+@pytest.fixture(scope="session")
+def maps(shared):
+    for seed, name in enumerate(("train/a [Easy]", "train/b [Hard]", "val/c [Easy]")):
+        put(shared / f"maps/{name}.osu", osu_text(seed=seed).encode())
+    return shared / "maps"
+
+
+@pytest.fixture(scope="session")
+def scans(shared):
+    write_h5(shared / "scans/a.h5", np.random.default_rng(0).random((10, 2, 16, 8)))
+    return shared / "scans"
+
+
+@pytest.fixture(scope="session")
+def teacher(shared, images):
+    run(
+        *NANO,
+        "--data",
+        images,
+        "--output_dir",
+        shared / "teacher",
+        "--max_steps",
+        300,
+        "--batch_size",
+        16,
+        "--sample_every",
+        300,
+    )
+    return shared / "teacher"
+
+
+@pytest.fixture(scope="session")
+def autoencoder(shared, images):
+    run("train_tae.py", "--model", "tae_nano", *QUIET, "--data", images, "--output_dir", shared / "tae",
+        "--max_steps", 60, "--patch_size", 4, "--latent_dim", 5)  # fmt: skip
+    return shared / "tae"
+
+
+@pytest.fixture(scope="session")
+def classifier(shared, images):
+    run(
+        "examples/train_classifier.py",
+        *QUIET,
+        "--data",
+        images,
+        "--output_dir",
+        shared / "classifier",
+        "--max_steps",
+        80,
+    )
+    return shared / "classifier"
+
+
+@pytest.fixture(scope="session", params=CASES)
+def case(request, images, maps, scans, teacher):
+    """The command of one script or kind of data: 10 steps of 4 samples, each logged."""
+    words = [
+        word.format(images=images, maps=maps, scans=scans, teacher=teacher) for word in CASES[request.param].split()
+    ]
+    return (*words, *QUIET, "--max_steps", 10, "--log_every", 1)

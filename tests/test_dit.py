@@ -1,0 +1,178 @@
+"""The model against published counts and diffusers; the losses and samplers on Gaussians."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributions import Normal, kl_divergence
+
+from common import layers
+from common.codecs import KSpace, Pixels
+from common.interfaces import Sampling, Space
+from common.rng import Rng
+from examples.diffusers_convert import to_transformer
+from train_dit import DDPM, Config, DiT, make_process
+
+from helpers import randomize
+
+CPU = torch.device("cpu")
+MEAN, STD = 0.7, 0.6  # wide enough that clipping to [-1, 1] would show
+
+
+@pytest.mark.parametrize(
+    "name, count", [("S", 32_865_056), ("B", 130_315_808), ("L", 457_840_672), ("XL", 674_834_720)]
+)
+def test_presets_have_the_published_parameter_counts(name, count):
+    with torch.device("meta"):
+        model = DiT(
+            Config(model=f"DiT-{name}/2", recipe="paper"), Space(Pixels((4, 32, 32)), list(map(str, range(1000))))
+        )
+    assert sum(p.numel() for p in model.parameters()) == count
+
+
+def test_the_paper_model_equals_diffusers():
+    space = Space(Pixels((4, 12, 12)), list("abc"))
+    model = randomize(DiT(Config(model="DiT-3x48x3/2", recipe="paper"), space), 0.2)
+    x, t = torch.randn(4, 4, 12, 12), torch.tensor([0, 17, 500, 999])
+    ours = model(x, t, torch.tensor([0, 1, 2, 3]), torch.zeros(4, 0))
+    theirs = to_transformer(model, space)(x, t, torch.tensor([0, 1, 2, 1000])).sample
+    assert ours.std() > 0.5 and (ours - theirs).abs().max() < 1e-4
+
+
+class Exact(nn.Module):
+    """The ideal network for data that is N(MEAN, STD^2)."""
+
+    def __init__(self, cfg):
+        super().__init__()
+        self.cfg, self.process = cfg, [None]
+
+    def forward(self, x, t, labels, context):
+        if self.cfg.recipe == "paper":
+            signal = layers.per_sample(self.process[0].signal[t], x)
+            a, s = signal.sqrt(), (1 - signal).sqrt()
+        else:
+            a, s = layers.per_sample(1 - t / 1000, x), layers.per_sample(t / 1000, x)
+        clean, noise = (
+            MEAN + a * STD**2 * (x - a * MEAN) / (a**2 * STD**2 + s**2),
+            s * (x - a * MEAN) / (a**2 * STD**2 + s**2),
+        )
+        if self.cfg.recipe == "paper":
+            return torch.cat([noise, torch.zeros_like(x)], dim=1)
+        return clean if self.cfg.prediction == "sample" else noise - clean
+
+
+def exact_process(**settings):
+    cfg, space = Config(**settings), Space(KSpace((8, 8)))
+    process = make_process(Exact(cfg), cfg, space)
+    process.network.process[0] = process
+    return process, space
+
+
+@pytest.mark.parametrize(
+    "settings, sampler, steps",
+    [({"prediction": p}, s, n) for p in ("velocity", "sample") for s, n in (("euler", 200), ("multistep", 40))]
+    + [({"recipe": "paper", "beta_schedule": b}, s, n) for b in ("linear", "cosine") for s, n in (("ddpm", 200), ("ddim", 250), ("dpm", 100))],
+)  # fmt: skip
+def test_each_sampler_reproduces_a_gaussian(settings, sampler, steps):
+    process, space = exact_process(**settings)
+    rng = Rng(0, positions=range(8))
+    x = process.generate(rng.normal(2, 48, 48), space.blank(8, CPU), rng, Sampling(steps, 1.0, sampler))
+    assert x.mean() == pytest.approx(MEAN, abs=0.015) and x.std() == pytest.approx(STD, abs=0.015)
+
+
+@pytest.mark.parametrize("settings", [{"prediction": "velocity"}, {"prediction": "sample"}, {"recipe": "paper"}])
+def test_denoise_gives_the_posterior_mean_whatever_was_predicted(settings):
+    process, _ = exact_process(**settings)
+    signal = process.signal[[0, 100, 800]]
+    x, alpha, sigma = torch.randn(3, 2, 8, 8), signal.sqrt(), (1 - signal).sqrt()
+    a, s = layers.per_sample(alpha, x), layers.per_sample(sigma, x)
+    expected = MEAN + a * STD**2 * (x - a * MEAN) / (a**2 * STD**2 + s**2)
+    assert torch.allclose(process.denoise(x, alpha, sigma, torch.zeros(3).long()), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"prediction": "velocity"}, {"prediction": "sample"}, {"recipe": "paper"}, {"recipe": "paper", "loss": "l1"}],
+)
+def test_the_loss_is_least_at_the_ideal_network(settings):
+    process, space = exact_process(**settings)
+    batch = space.blank(4000, CPU)._replace(x=MEAN + STD * Rng(1, positions=range(4000)).normal(2, 8, 8))
+
+    def loss(scale, shift):
+        with process.network.register_forward_hook(lambda _, __, output: output * scale + shift):
+            return process.loss(batch, Rng(0, positions=range(4000)))
+
+    assert loss(1, 0) < min(loss(1.05, 0), loss(0.95, 0), loss(1, 0.05), loss(1, -0.05))
+
+
+def test_the_variance_loss_is_the_kl_between_two_gaussians():
+    from diffusers import DDPMScheduler
+
+    process, scheduler = exact_process(recipe="paper")[0], DDPMScheduler(clip_sample=False)
+    torch.manual_seed(0)
+    x, noise, guess, v = torch.randn(4, 1, 2, 8, 8)
+    for t in (1, 30, 900):
+        x_t = scheduler.add_noise(x, noise, torch.tensor([t]))
+        true, model = (scheduler.step(e, t, x_t, torch.Generator().manual_seed(0)).prev_sample for e in (noise, guess))
+        variances = scheduler._get_variance(t), scheduler._get_variance(t, v, "learned_range")
+        expected = kl_divergence(
+            Normal(true, variances[0].sqrt()), Normal(model, (variances[1] / 2).exp())
+        ).mean() / math.log(2)
+        assert process.bound(x, torch.tensor([t]), guess - noise, v) == pytest.approx(expected.item(), rel=5e-3)
+
+
+def test_the_variance_loss_is_least_at_a_gaussian_s_true_reverse_variance():
+    process, t, std = exact_process(recipe="paper")[0], 10, 0.05
+    torch.manual_seed(0)
+    x, noise = std * torch.randn(1, 1, 400, 400), torch.randn(1, 1, 400, 400)
+    signal, before, beta = process.signal[t], process.signal[t - 1], process.betas[t]
+    x_t = signal.sqrt() * x + (1 - signal).sqrt() * noise
+    error = (1 - signal).sqrt() * x_t / (signal * std**2 + 1 - signal) - noise
+    candidates = torch.linspace(-1, 1, 41)
+    best = min(candidates, key=lambda v: process.bound(x, torch.tensor([t]), error, v.expand_as(x)).item())
+    true = beta * (before * std**2 + 1 - before) / (signal * std**2 + 1 - signal)
+    low, high, _ = process.posterior[t]
+    assert best == pytest.approx((2 * (true.log() - low) / (high - low) - 1).item(), abs=0.1)
+
+
+def test_the_last_step_s_chances_of_all_256_levels_add_up_to_one():
+    process = DDPM(nn.Identity(), Config(recipe="paper"), Space(Pixels((1, 1, 1))))
+    x = torch.linspace(-1, 1, 256).reshape(256, 1, 1, 1)
+    for mean in (0.3, 0.999):
+        bits = process.bound(x, torch.zeros(256).long(), (x - mean) / process.posterior[0, 2], torch.zeros_like(x))
+        assert (2**-bits).sum() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("recipe", ["modern", "paper"])
+@pytest.mark.parametrize("channels", [1, 2, 4, 32])
+def test_guidance_moves_every_predicted_channel_and_no_variance(channels, recipe):
+    cfg, space = Config(model="DiT-Nano/2", recipe=recipe), Space(Pixels((channels, 4, 4)), list("abc"))
+    process, batch = make_process(randomize(DiT(cfg, space), 0.2), cfg, space), space.blank(2, CPU)
+    x, t = torch.randn(2, channels, 4, 4), torch.tensor([100, 600])
+    wanted, free = (process.network(x, t, torch.full((2,), label), batch.context) for label in (0, 3))
+    guided = process.predict(x, t, batch, 3.0)
+    assert (wanted - free).abs().amax(dim=(0, 2, 3)).min() > 1e-3
+    assert torch.allclose(guided[:, :channels], (3 * wanted - 2 * free)[:, :channels], atol=1e-4)
+    assert torch.allclose(guided[:, channels:], wanted[:, channels:], atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [5, 6, 17, 40])
+def test_windowed_attention_equals_a_full_mask(length):
+    q, k, v = torch.randn(3, 2, length, 2, 8, generator=torch.Generator().manual_seed(0))
+    near = (torch.arange(length)[:, None] - torch.arange(length)).abs() <= 4
+    expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), near).transpose(1, 2).flatten(2)
+    assert torch.allclose(layers.attention(q, k, v, window=4), expected, atol=1e-5)
+
+
+def test_rotary_scores_depend_only_on_the_offset():
+    q, k = (layers.rotate(x.expand(1, 20, 1, 16), layers.rotary_positions((4, 5), 16)) for x in torch.randn(2, 16))
+    scores = (q[0, :, 0] @ k[0, :, 0].T).reshape(4, 5, 4, 5)
+    assert torch.allclose(scores[:3, :3, :3, :3], scores[1:, 2:, 1:, 2:], atol=1e-5) and scores.std() > 0.1
+
+
+@pytest.mark.parametrize("shape, patch", [((1, 28, 28), 7), ((3, 31, 17), 4), ((2, 3, 9), 5)])
+def test_patches_come_back_whole_at_any_size(shape, patch):
+    x = torch.randn(2, *shape)
+    assert torch.equal(layers.unpatchify(layers.patchify(x, patch), patch, shape), x)

@@ -1,0 +1,37 @@
+"""Real models from the Hugging Face Hub. These skip without it, except in CI."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT, log, run, sample, steps_saved
+
+FETCH = "import sys; from common.pretrained import locate; print(locate(sys.argv[1], 'test'))"
+
+
+def fetch(name):
+    """Downloads through the product, and gives the commands an environment in which the id then resolves."""
+    online = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
+    result = subprocess.run([sys.executable, "-c", FETCH, name], cwd=ROOT, env=online, capture_output=True, text=True)
+    if result.returncode and not os.environ.get("CI"):
+        pytest.skip(f"{name} could not be fetched")
+    assert result.returncode == 0, result.stderr
+    return name
+
+
+@pytest.mark.parametrize("name, classifies", [("facebook/dinov2-small", False), ("microsoft/resnet-50", True)])
+def test_a_hub_vision_model_scores_a_run(teacher, name, classifies):
+    result = run("common.eval_fid", teacher, "--features", fetch(name), "--num", 7, "--split", "val", "--json").json
+    assert result["features"] == name and result["fid"] > 0 and result["num_reference"] == 7
+    assert (result["inception_score"] is not None) == classifies
+
+
+def test_a_hub_unet_teaches_a_sampler_that_resumes_and_samples(tmp_path):
+    flags = ("train_speedup.py", "--teacher", fetch("google/ddpm-cifar10-32"), "--output_dir", tmp_path, "--nfe", 2)
+    flags += ("--batch_size", 1, "--critic_steps", 2, "--max_steps", 2, "--sample_every", 0, "--keep", 1)
+    run(*flags, "--stop_at", 1)
+    run(*flags)
+    assert steps_saved(tmp_path) == [2] and len(log(tmp_path, "sampler_loss")) == 1
+    assert sample(tmp_path, tmp_path, "--num", 2).shape == (2, 32, 32, 3)

@@ -1,0 +1,196 @@
+"""HSIVI-SM on teachers whose answers are known."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from common import pretrained
+from common.codecs import Pixels
+from common.interfaces import Space
+from common.rng import Rng
+from train_speedup import Config, NoisePredictor, Rollouts, Sampler, critic_loss, sampler_loss, timesteps
+
+from helpers import NANO, QUIET, assert_identical, config, last, refused, run, sample, snapshot, tensors, write_unet
+
+CPU, SPACE = torch.device("cpu"), Space(Pixels((1,)))
+SPEEDUP = ("train_speedup.py", *QUIET, "--nfe", 3, "--critic_steps", 4)
+
+
+class Mixture(nn.Module):
+    """The exact denoiser of two equal Gaussians at -1 and 1, plus a small network that starts at zero."""
+
+    STD = 0.3
+    signal = (1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)).cumprod(0).float()
+
+    def __init__(self):
+        super().__init__()
+        self.extra = nn.Sequential(nn.Linear(3, 48), nn.SiLU(), nn.Linear(48, 48), nn.SiLU(), nn.Linear(48, 1))
+        nn.init.zeros_(self.extra[-1].weight), nn.init.zeros_(self.extra[-1].bias)
+
+    def denoise(self, x, alpha, sigma, labels, guidance=1.0):
+        a, s = alpha[:, None], sigma[:, None]
+        variance = a**2 * self.STD**2 + s**2
+        centre = torch.tanh(a * x / variance)
+        return centre + a * self.STD**2 * (x - a * centre) / variance + s * self.extra(3 * torch.cat([x, a, s], dim=1))
+
+
+def error(sampler):
+    """The Wasserstein distance from the mixture."""
+    rng = Rng(5, positions=range(20_000))
+    x = sampler.generate(rng.normal(1), SPACE.blank(20_000, CPU), rng, sampler.defaults).detach().flatten()
+    return (x.sort().values - (rng.normal().sign() + Mixture.STD * rng.normal()).sort().values).abs().mean().item()
+
+
+def test_the_critic_reaches_the_known_score_and_the_sampler_beats_ddim():
+    torch.manual_seed(0)
+    cfg = Config(nfe=3, eta=0.8, grid="quadratic")
+    teacher, critic, sampler = NoisePredictor(Mixture()), NoisePredictor(Mixture()), Sampler(Mixture(), cfg, SPACE)
+    optimizer, sampler_optimizer = (
+        torch.optim.Adam(critic.parameters(), 5e-3),
+        torch.optim.Adam(sampler.parameters(), 2e-3),
+    )
+    rollouts = Rollouts(sampler, SPACE, 3)
+
+    def train(steps, move_sampler):
+        for step in steps:
+            rng = Rng(0, step, positions=range(512))
+            optimizer.zero_grad()
+            critic_loss(critic, rollouts.visit(step, rng), rng).backward()
+            optimizer.step()
+            if move_sampler and step % 3 == 0:
+                sampler_optimizer.zero_grad()
+                sampler_loss(sampler, critic, teacher, rollouts.visit(step, rng, ahead=1), rng).backward()
+                sampler_optimizer.step()
+
+    def critic_error():
+        """After two layers, the sampler's density is a mixture of the Gaussians that its chains end in."""
+        rng = Rng(1, positions=range(4000))
+        _, means, deviations = sampler.roll_out(rng.normal(1), torch.zeros(4000).long(), rng)
+        means, s = means[:, 1].detach(), deviations[0, 1].item()
+        x = (means + s * rng.normal(1))[:500].requires_grad_()
+        score = torch.autograd.grad((-((x - means.T) ** 2) / (2 * s**2)).logsumexp(dim=1).sum(), x)[0]
+        alpha, sigma = sampler.alpha[2].expand(500), sampler.sigma[2].expand(500)
+        return (critic(x, alpha, sigma, None) + sigma[:, None] * score).square().mean().item()
+
+    before, ddim = critic_error(), error(Sampler(Mixture(), Config(nfe=3, eta=1e-6, grid="quadratic"), SPACE))
+    train(range(1, 601), move_sampler=False)
+    assert critic_error() < 0.15 * before
+    train(range(601, 1501), move_sampler=True)
+    assert error(sampler) < 0.5 * ddim
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
+@pytest.mark.parametrize("schedule, grid", [("linear", "uniform"), ("linear", "auto"), ("squaredcos_cap_v2", "auto")])
+def test_an_untrained_chain_without_noise_is_diffusers_ddim(prediction, schedule, grid, tmp_path):
+    from diffusers import DDIMScheduler
+
+    unet, scheduler = write_unet(tmp_path, prediction, schedule)
+    teacher, cfg = pretrained.load_teacher(str(tmp_path)), Config(nfe=4, eta=1e-6, grid=grid)
+    expected = [800, 450, 200, 50, 0] if (schedule, grid) == ("linear", "auto") else [800, 600, 400, 200, 0]
+    assert timesteps(cfg, teacher.model.signal).tolist() == expected
+    sampler, rng = Sampler(teacher.model, cfg, teacher.space), Rng(0, positions=range(2))
+    x = noise = rng.normal(3, 8, 8)
+    ddim = DDIMScheduler.from_config(scheduler.config)
+    for t, following in zip(expected, expected[1:], strict=False):
+        ddim.num_inference_steps = 1000 // (t - following)
+        ddim.register_to_config(num_train_timesteps=ddim.num_inference_steps * (t - following))  # sets its stride
+        x = ddim.step(unet(x, t).sample.detach(), t, x).prev_sample
+    ours = sampler.generate(noise, teacher.space.blank(2, CPU), rng, sampler.defaults)
+    assert (ours - x).abs().max() < 1e-3 * x.abs().max()
+
+
+@pytest.mark.parametrize(
+    "form, shape",
+    [("scalar", (1, 1, 1, 1)), ("pixel", (1, 1, 8, 8)), ("layer", (3, 1, 1, 1)), ("layer_pixel", (3, 1, 8, 8))],
+)
+def test_each_phase_changes_only_its_own_network(teacher, tmp_path, form, shape):
+    spy = """
+import common.pretrained as pretrained, common.run, torch
+def load(*args, original=pretrained.load_teacher):
+    global loaded
+    loaded = original(*args)
+    return loaded
+def close(self, original=common.run.Run._close):
+    now, then = loaded.model.state_dict(), pretrained.load(loaded.path).model.state_dict()
+    assert all(torch.equal(now[key], then[key]) for key in then)
+    original(self)
+pretrained.load_teacher, common.run.Run._close = load, close
+"""
+    flags = (*SPEEDUP, "--teacher", teacher, "--max_steps", 4, "--noise_scale", form, "--save_every", 1, "--keep", 0)
+    run(*flags, "--output_dir", tmp_path / "both", before=spy)
+    run(*flags, "--output_dir", tmp_path / "critic", "--sampler_lr", 0)
+    start, third, fourth, still = (
+        tensors(teacher),
+        *(tensors(tmp_path / f"both/checkpoints/step_000000{i}") for i in (3, 4)),
+        tensors(tmp_path / "critic"),
+    )
+    assert all(
+        torch.equal(third[f"model/phi.denoiser.network.{k[4:]}"], v) for k, v in start.items() if k.startswith("ema/")
+    )
+    assert all(torch.equal(fourth[key], still[key]) for key in fourth if key.startswith("critic/"))
+    for key in ("model/g", "model/phi.denoiser.network.output.weight", "critic/denoiser.network.output.weight"):
+        assert not torch.equal(third[key], fourth[key])
+    assert fourth["model/g"].shape == shape
+
+
+def test_a_unet_student_resumes_mid_rollout_and_samples_without_its_teacher(tmp_path):
+    write_unet(tmp_path / "unet", "v_prediction", num_class_embeds=2, dropout=0.5)
+    flags = (*SPEEDUP, "--teacher", tmp_path / "unet", "--max_steps", 8, "--recipe", "paper")
+    run(*flags, "--output_dir", tmp_path / "a")
+    run(*flags, "--output_dir", tmp_path / "b", "--stop_at", 6)
+    run(*flags, "--output_dir", tmp_path / "b")
+    assert_identical(tmp_path / "a", tmp_path / "b")
+    assert sample(tmp_path / "unet", tmp_path, "--num", 2, "--steps", 3).shape == (2, 8, 8, 3)
+    shutil.rmtree(tmp_path / "unet")
+    assert sample(tmp_path / "a", tmp_path, "--num", 2).shape == (2, 8, 8, 3)
+    assert "trained for 3" in refused("common.sample", tmp_path / "a", "--out", tmp_path / "x.png", "--steps", 5)
+
+
+def test_init_from_takes_a_student_of_another_nfe_and_a_changed_teacher_is_refused(images, teacher, tmp_path):
+    run(*NANO, "--data", images, "--recipe", "paper", "--max_steps", 2, "--output_dir", tmp_path / "paper")
+    flags = (*SPEEDUP, "--teacher", tmp_path / "paper", "--max_steps", 4, "--noise_scale", "layer")
+    run(*flags, "--output_dir", tmp_path / "three")
+    assert (
+        "Reset: g."
+        in run(
+            *flags, "--output_dir", tmp_path / "two", "--nfe", 2, "--init_from", tmp_path / "three", "--stop_at", 1
+        ).err
+    )
+    key = "phi.denoiser.network.output.weight"
+    assert torch.equal(tensors(tmp_path / "two")[f"model/{key}"], tensors(tmp_path / "three")[f"ema/{key}"])
+    run(*NANO, "--data", images, "--recipe", "paper", "--max_steps", 3, "--output_dir", tmp_path / "paper")
+    before = snapshot(tmp_path / "three")
+    assert "--teacher" in refused(*flags, "--output_dir", tmp_path / "three") and snapshot(tmp_path / "three") == before
+    assert "few-step" in refused(*SPEEDUP, "--teacher", last(tmp_path / "two"), "--output_dir", tmp_path / "x")
+
+
+def test_teachers_that_cannot_serve_are_refused_with_the_reason(autoencoder, classifier, tmp_path):
+    write_unet(tmp_path / "text")
+    (tmp_path / "text/unet/config.json").write_text(
+        json.dumps(config(tmp_path / "text/unet") | {"_class_name": "UNet2DConditionModel"})
+    )
+    for source, reason in (
+        (autoencoder, "an autoencoder"),
+        (classifier, "no generative model"),
+        (tmp_path / "text", "on text"),
+    ):
+        assert reason in refused(*SPEEDUP, "--teacher", source, "--output_dir", tmp_path / "run")
+
+
+def test_a_pipeline_samples_as_diffusers_does(tmp_path):
+    from diffusers import DDIMScheduler
+
+    unet, scheduler = write_unet(tmp_path / "unet", "sample")
+    ddim, x = (
+        DDIMScheduler.from_config(scheduler.config, timestep_spacing="trailing"),
+        Rng(0, "sample", positions=range(2)).normal(3, 8, 8),
+    )
+    ddim.set_timesteps(5)
+    for t in ddim.timesteps:
+        x = ddim.step(unet(x, t).sample.detach(), t, x).prev_sample
+    expected = (x.clamp(-1, 1) * 127.5 + 127.5).permute(0, 2, 3, 1).numpy()
+    assert np.abs(sample(tmp_path / "unet", tmp_path, "--num", 2, "--steps", 5) - expected).max() <= 1

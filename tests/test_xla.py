@@ -1,0 +1,77 @@
+"""The TPU path, on XLA's CPU backend. `.ci/run` makes the environment that these need."""
+
+import importlib.util
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from helpers import ROOT, config, finish, launcher, log, run, steps_saved, tensors
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch-xla")
+XLA = {"USE_TORCH_XLA": "1", "ACCELERATE_USE_CPU": "false", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+
+
+def on_xla(*argv, **env):
+    result = finish(launcher("tpu", *argv, env=XLA | env))
+    assert result.code == 0, result.out
+    return result
+
+
+def test_it_trains_previews_saves_and_resumes_with_steady_graphs(case, tmp_path):
+    flags = (*case, "--output_dir", tmp_path / "run", "--mixed_precision", "auto", "--max_steps", 16, "--log_every", 0)
+    on_xla("tests/xla_probe.py", tmp_path, *flags, "--stop_at", 14)
+    report = json.loads((tmp_path / "0.json").read_text())
+    assert report["device"] == "xla" and report["dtypes"] == ["torch.bfloat16"]
+    # HSIVI has met each of its kinds of step twice by step 7. The counters are read at the start of a step.
+    compiles, reads, fallbacks = report["counters"]["8" if case[0] == "train_speedup.py" else "4"]
+    assert compiles > 0 and fallbacks == [] and report["counters"]["14"] == [compiles, reads, []]
+
+    assert "Resuming" in on_xla(*flags, "--sample_every", 16).out
+    assert steps_saved(tmp_path / "run") == [14, 16] and (tmp_path / "run/samples/step_0000016.png").exists()
+    assert {value.dtype for value in tensors(tmp_path / "run").values()} == {torch.float32}
+    run("common.sample", tmp_path / "run", "--out", tmp_path / "without_xla.png", "--num", 2)
+    assert (tmp_path / "without_xla.png").exists()
+
+
+def test_two_replicas_end_with_equal_weights_and_follow_the_cpu(case, tmp_path):
+    """The CPU takes the first steps, since threads share the generator that makes the initial weights."""
+    flags = (*case, "--max_steps", 7)
+    run(*flags, "--output_dir", tmp_path / "cpu")
+    run(*flags, "--output_dir", tmp_path / "xla", "--stop_at", 2)
+    on_xla(
+        "tests/xla_probe.py",
+        tmp_path,
+        *flags,
+        "--output_dir",
+        tmp_path / "xla",
+        CPU_NUM_DEVICES="2",
+        PJRT_CPU_ASYNC_CLIENT="0",
+    )
+    first, second = (load_file(tmp_path / f"{rank}.safetensors") for rank in (0, 1))
+    assert config(tmp_path / "xla")["num_processes"] == 2
+    assert [key for key in first if not torch.equal(first[key], second[key])] == []
+    assert log(tmp_path / "xla", "loss") == pytest.approx(log(tmp_path / "cpu", "loss"), rel=1e-3)
+
+
+def test_fresh_replicas_start_from_the_first_one_s_weights(images, tmp_path):
+    flags = (
+        "train_dit.py",
+        "--model",
+        "DiT-Nano",
+        "--data",
+        images,
+        "--max_steps",
+        3,
+        "--batch_size",
+        8,
+        "--sample_every",
+        0,
+    )
+    flags += ("--gradient_accumulation_steps", 2, "--gradient_checkpointing", "--output_dir", tmp_path / "run")
+    on_xla("tests/xla_probe.py", tmp_path, *flags, CPU_NUM_DEVICES="2", PJRT_CPU_ASYNC_CLIENT="0")
+    first, second = (load_file(tmp_path / f"{rank}.safetensors") for rank in (0, 1))
+    assert (
+        first["model/output.weight"].any() and [key for key in first if not torch.equal(first[key], second[key])] == []
+    )
