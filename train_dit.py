@@ -278,13 +278,12 @@ class Flow(Diffusion):
         return self.distance(error).mean()
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        steps, z, previous = sampling.steps or 1, noise, None
+        steps, z, previous = sampling.steps or 1, noise, noise
         for i in range(steps):
             t = torch.full((len(z),), 1 - i / steps).to(z.device)
             v = self.velocity(z, t, batch, sampling.guidance)
-            extrapolate = sampling.sampler == "multistep" and previous is not None and i < steps - 1
-            z = z - (1.5 * v - 0.5 * previous if extrapolate else v) / steps  # Adams-Bashforth, or Euler
-            previous = v
+            extrapolate = sampling.sampler == "multistep" and 0 < i < steps - 1
+            z, previous = z - (1.5 * v - 0.5 * previous if extrapolate else v) / steps, v  # Adams-Bashforth, or Euler
             flush()
         return z
 
@@ -336,10 +335,9 @@ class DDPM(Diffusion):
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
         config = {
             "beta_schedule": {"linear": "linear", "cosine": "squaredcos_cap_v2"}[self.cfg.beta_schedule],
-            "variance_type": "learned_range", "clip_sample": self.bounded and sampling.sampler != "ddim",
-            # The cosine schedule's last step has no signal left, and would blow up the estimate of x.
-            "timestep_spacing": "trailing" if self.cfg.beta_schedule == "linear" else "leading",
-        }  # fmt: skip
+            "variance_type": "learned_range",
+            "clip_sample": self.bounded and sampling.sampler != "ddim",
+        }
         return run_scheduler(lambda x, t: self.predict(x, t, batch, sampling.guidance), noise, rng, sampling, config)
 
     def denoise(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, guidance: float = 1.0) -> Tensor:

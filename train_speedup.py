@@ -190,8 +190,8 @@ class Rollouts:
             own = rng.at("rollout", step - age)
             labels, offsets = self.space.labels_at(own.uniform()), own.integers(sampler.nfe)
             with inference():
-                chain = sampler.roll_out(own.normal(*self.space.shape), labels, own)
-            self.chains[microbatch] = (step - age, labels, offsets, chain)
+                made = sampler.roll_out(own.normal(*self.space.shape), labels, own)
+            self.chains[microbatch] = (step - age, labels, offsets, made)
             flush()
         _, labels, offsets, chain = self.chains[microbatch]
         layer = (offsets + torch.full((len(rng),), age + ahead).to(rng.device)) % sampler.nfe

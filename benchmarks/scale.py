@@ -105,7 +105,8 @@ def get(root: Path) -> None:
     )
     few, many = (_first_steps(1, *flags, "--iterations", iterations)[1] for iterations in (3, 12))
     print(
-        f"GET-T/2 at batch 16 with checkpointing: {few:.0f} MB at 3 iterations, {many:.0f} MB at 12 ({many / few:.2f} times)"
+        f"GET-T/2 at batch 16 with checkpointing: {few:.0f} MB at 3 iterations, "
+        f"{many:.0f} MB at 12 ({many / few:.2f} times)"
     )
 
 

@@ -172,7 +172,9 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig) -> None:
     """Apply --compile and --gradient_checkpointing to each block in place. Copy the model for the EMA first."""
     recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
     if on_xla():
-        from torch_xla.utils.checkpoint import checkpoint as recompute  # keeps XLA from merging the two passes
+        from torch_xla.utils.checkpoint import checkpoint
+
+        recompute = checkpoint  # it keeps XLA from merging the two passes
 
     def checkpointed(forward: Callable[..., Any], *args: Any) -> Any:
         needed = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)

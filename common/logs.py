@@ -131,8 +131,10 @@ class Logs:
         with files.atomic(path) as partial:
             picture.save(partial, "PNG")
         for tracker in self._trackers:
-            if tracker.name in ("tensorboard", "wandb"):
-                tracker.log_images({"samples": np.array(picture)[None]}, step=step)
+            if tracker.name == "tensorboard":
+                tracker.log_images({"samples": np.array(picture)[None]}, step=step, dataformats="NHWC")
+            elif tracker.name == "wandb":
+                tracker.log_images({"samples": [picture]}, step=step)
             elif hasattr(tracker, "log_images"):
                 tracker.log_images({"samples": picture}, step=step)
         return path

@@ -54,7 +54,7 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         self.prediction = schedule.get("prediction_type", "epsilon")
         if "beta_schedule" not in schedule or self.prediction not in ("epsilon", "sample", "v_prediction"):
             raise UserError(f"{flag} {folder} uses {schedule.get('_class_name')}, which is no DDPM noise schedule.")
-        self.schedule: dict[str, Any] = {"clip_sample": True} | schedule | {"timestep_spacing": "trailing"}
+        self.schedule: dict[str, Any] = {"clip_sample": True} | schedule
         self.config_files = {"config.json": model_file, "scheduler_config.json": schedule_file}
         self.weights_file = model_file.with_name("diffusion_pytorch_model.safetensors")
 

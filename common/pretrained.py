@@ -43,9 +43,14 @@ class Pretrained:
         generator = self.generator()
         sampling = generate.resolve(generator, self.space, Sampling(steps, guidance, sampler))
         rounds = generate.pictures(
-            generator, self.space, num, seed=seed, sampling=sampling, labels=generate.choose_labels(self.space, labels, num),
+            generator,
+            self.space,
+            num,
+            seed=seed,
+            sampling=sampling,
+            labels=generate.choose_labels(self.space, labels, num),
             data=generate.source_data(self.space, data) if generator.reads_data else None,
-        )  # fmt: skip
+        )
         return [generate.to_pil(image) for images, _ in rounds for image in images]
 
     def generator(self) -> Generator:

@@ -337,13 +337,13 @@ class Run:
         if not (logging or saving):
             return
         self._meters.collect()
-        skipped, lasting = self._read_failures()
+        lasting = self._read_failures()
         now = time.perf_counter()
         rate = (self.step - self._clock_step) / (now - self._clock)
         self._state["seconds"] += now - self._clock
         self._clock, self._clock_step = now, self.step
         if logging or lasting:
-            self._write_log_line(rate, skipped)
+            self._write_log_line(rate)
         if lasting:
             raise UserError(
                 f"The loss or its gradient has been NaN or infinite for {lasting} updates in a row, up to step "
@@ -352,8 +352,8 @@ class Run:
         if saving:
             backend.on_main(self._save)
 
-    def _read_failures(self) -> tuple[int, int]:
-        """Updates skipped since the last call, and the length of a streak of them that should end the run."""
+    def _read_failures(self) -> int:
+        """Report skipped updates, and return the length of a streak of them that should end the run."""
         skipped = lasting = 0
         self._failing = False
         for name, counts in self._failures.items():
@@ -367,9 +367,10 @@ class Run:
             skipped, self._failing = skipped + total, self._failing or in_a_row > 0
         if skipped:
             notice(f"warning: skipped {skipped} non-finite update(s) up to step {self.step}.")
-        return skipped, lasting
+            self._state["skipped_updates"] = self._state.get("skipped_updates", 0) + skipped
+        return lasting
 
-    def _write_log_line(self, steps_per_second: float, skipped: int) -> None:
+    def _write_log_line(self, steps_per_second: float) -> None:
         cfg = self.cfg
         record: dict[str, Any] = {"step": self.step, "loss": None, **self._meters.pop_means(), "lr": self._lr}
         if self._data and self._data.size:
@@ -379,7 +380,7 @@ class Run:
             record["flops_per_second"] = record["samples_per_second"] * self._flops
         record |= {"seconds": self._state["seconds"], "seconds_left": (cfg.max_steps - self.step) / steps_per_second}
         record["peak_memory_mb"] = backend.peak_memory_mb(self.accelerator.device)
-        if skipped:
+        if skipped := self._state.pop("skipped_updates", 0):
             record["skipped_updates"] = skipped
         if self._data and (unreadable := set().union(*backend.gather(set(self._data.skipped)))):
             record["skipped_files"] = len(unreadable)

@@ -30,16 +30,19 @@ def run_scheduler(
     if not sampling.steps or sampling.steps > length:
         raise UserError(f"--steps must be between 1 and {length}, the model's number of timesteps.")
     names = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "dpm": "DPMSolverMultistepScheduler"}
-    config = dict(config)
+    config = {**config, "timestep_spacing": "trailing"}
+    if config.get("beta_schedule") == "squaredcos_cap_v2":  # its last step has no signal left to estimate x0 from
+        config |= {
+            "lambda_min_clipped": -5.1,
+            "timestep_spacing": "linspace" if sampling.sampler == "dpm" else "leading",
+        }
     if sampling.sampler == "dpm" and config.get("clip_sample"):  # its way of clipping to [-1, 1]
         config |= {"thresholding": True, "sample_max_value": 1.0}
     scheduler = getattr(diffusers, names[str(sampling.sampler)]).from_config(config)
     scheduler.set_timesteps(sampling.steps)
-    options = {
-        "ddpm": {"generator": rng.generators()},
-        "ddim": {"use_clipped_model_output": bool(config.get("clip_sample"))},
-        "dpm": {},
-    }[str(sampling.sampler)]
+    options: dict[str, Any] = {"generator": rng.generators()} if sampling.sampler == "ddpm" else {}
+    if sampling.sampler == "ddim":
+        options["use_clipped_model_output"] = bool(config.get("clip_sample"))
     for t in scheduler.timesteps[: sampling.steps]:
         output = predict(x, torch.full((len(x),), int(t)).to(x.device)).float()
         if sampling.sampler != "ddpm":  # the only one that uses a learned variance

@@ -126,7 +126,7 @@ class Scorer:
         accumulator, score, agreed, judged, count = metrics.Accumulator(), metrics.InceptionScore(), 0, 0, 0
         with progress(what, total) as bar:
             for own in rounds:
-                message = None
+                message: list[Any] = []
                 if own:
                     with torch.no_grad():
                         outputs = (*self.features.measure(own[0]), own[1])
@@ -177,7 +177,8 @@ class Scorer:
                 raise UserError(f"--features {self.features.name} gave values that are not finite.")
             if (fewest := min(ours.count, theirs.count or ours.count)) < max(1000, len(ours.mean)):
                 notice(
-                    f"warning: {fewest} images are few samples for FID, which is biased upward. Compare at equal counts."
+                    f"warning: {fewest} images are few samples for FID, which is biased upward. "
+                    "Compare at equal counts."
                 )
             kid = precision = recall = None
             if theirs.kept is not None:

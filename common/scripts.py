@@ -38,7 +38,8 @@ def find(checkpoint: Checkpoint) -> tuple[ModuleType, str]:
             f"{checkpoint.path} names the script '{name}', which is not a Python file within the working directory "
             "or the package. It is refused, and nothing was run."
         )
-    hint = f"To use the copy saved with it, read that file and pass: --script {shlex.quote(str(checkpoint.path / name.name))}"
+    saved = shlex.quote(str(checkpoint.path / name.name))
+    hint = f"To use the copy saved with it, read that file and pass: --script {saved}"
     chosen = [Path(path) for path in checkpoint.scripts]
     if missing := [path for path in chosen if not path.is_file()]:
         raise UserError(f"--script {missing[0]} does not exist.")

@@ -76,7 +76,8 @@ def to_transformer(model: train_dit.DiT, space: Space) -> Any:
         raise UserError(
             f"diffusers' DiT takes squares that the patch divides, and this one has {space.shape} at patch {patch}."
         )
-    null, weights = max(NULL_CLASS, space.num_classes), {}
+    null = max(NULL_CLASS, space.num_classes)
+    weights: dict[str, Tensor] = {}
     for name, value in model.state_dict().items():
         if name == "embedding.linear.weight":
             value = value.reshape(width, patch, patch, channels).permute(0, 3, 1, 2)
@@ -85,9 +86,16 @@ def to_transformer(model: train_dit.DiT, space: Space) -> Any:
         names = their_names(name, depth)
         weights |= dict(zip(names, value.chunk(3) if ".qkv." in name else [value] * len(names), strict=True))
     transformer: Any = DiTTransformer2DModel(
-        num_attention_heads=width // model.head_width, attention_head_dim=model.head_width, in_channels=channels,
-        out_channels=2 * channels, num_layers=depth, sample_size=size, patch_size=patch, num_embeds_ada_norm=null, norm_eps=1e-6,
-    )  # fmt: skip
+        num_attention_heads=width // model.head_width,
+        attention_head_dim=model.head_width,
+        in_channels=channels,
+        out_channels=2 * channels,
+        num_layers=depth,
+        sample_size=size,
+        patch_size=patch,
+        num_embeds_ada_norm=null,
+        norm_eps=1e-6,
+    )
     transformer.load_state_dict(weights)
     return transformer.eval()
 
@@ -130,9 +138,12 @@ def export(source: str, out: Path) -> None:
             vae = diffusers.AutoencoderKL.from_pretrained(autoencoder, use_safetensors=True)
             if vae.config.get("shift_factor") or vae.config.get("latents_mean") or space.num_classes > NULL_CLASS:
                 notice(
-                    "warning: DiTPipeline ignores a VAE's shift and fixes the null class at 1000. Sample with your own loop."
+                    "warning: DiTPipeline ignores a VAE's shift and fixes the null class at 1000. "
+                    "Sample with your own loop."
                 )
-            diffusers.DiTPipeline(transformer, vae, scheduler, dict(enumerate(space.classes))).save_pretrained(partial)
+            diffusers.DiTPipeline(transformer, vae, scheduler).save_pretrained(partial)
+            index = files.read_json(partial / "model_index.json") | {"id2label": dict(enumerate(space.classes))}
+            files.write_json(partial / "model_index.json", index)
         else:
             transformer.save_pretrained(partial / "transformer")
             scheduler.save_pretrained(partial / "scheduler")
@@ -200,7 +211,8 @@ def bring_in(source: str, out: Path, scratch: Path) -> None:
     checkpoint.write(out, described, {"model": weights, "ema": weights}, {"train_dit.py": text, **codec.files()})
     flags = f" --vae {out}/autoencoder" if codec.files() else ""
     print(
-        f"To fine-tune: train_dit.py --recipe paper --model {cfg.model} --resolution {codec.image_shape[1]}{flags} --init_from {out} --data ..."
+        f"To fine-tune: train_dit.py --recipe paper --model {cfg.model} --resolution "
+        f"{codec.image_shape[1]}{flags} --init_from {out} --data ..."
     )
 
 

@@ -17,8 +17,11 @@ os.environ |= {
 
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402
+import torch  # noqa: E402
 
 from helpers import CASES, NANO, QUIET, osu_text, pictures, put, run, write_h5, write_idx  # noqa: E402
+
+torch.set_num_threads(1)  # everything here is tiny
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +45,7 @@ def maps(shared):
 
 @pytest.fixture(scope="session")
 def scans(shared):
-    write_h5(shared / "scans/a.h5", np.random.default_rng(0).random((10, 2, 16, 8)))
+    write_h5(shared / "scans/a.h5", np.random.default_rng(0).normal(size=(20, 1, 16, 8)) * np.exp(1j * np.arange(8)))
     return shared / "scans"
 
 

@@ -136,9 +136,20 @@ DDP.__init__ = init
 def test_two_machines_on_loopback_train_through_multi_node_yaml(images, tmp_path):
     flags, port = (*NANO, "--data", images, "--max_steps", 10, "--log_every", 1), free_port()
     machines = [
-        launcher("multi_node", "--num_processes", 2, "--machine_rank", rank, "--main_process_port", port, *flags, "--output_dir", tmp_path / "two")
+        launcher(
+            "multi_node",
+            "--num_processes",
+            2,
+            "--machine_rank",
+            rank,
+            "--main_process_port",
+            port,
+            *flags,
+            "--output_dir",
+            tmp_path / "two",
+        )
         for rank in (0, 1)
-    ]  # fmt: skip
+    ]
     for result in map(finish, machines):
         assert result.code == 0, result.out
     run(*flags, "--output_dir", tmp_path / "one")
@@ -149,8 +160,19 @@ def test_two_machines_on_loopback_train_through_multi_node_yaml(images, tmp_path
 def test_the_job_fails_and_does_not_hang_when_a_process_dies(images, tmp_path):
     import psutil
 
-    job = launcher("multi_cpu", *NANO, "--data", images, "--output_dir", tmp_path, "--max_steps", 10**6, "--save_every", 5,
-                   env={"ACCELERATE_USE_CPU": "true" if torch.cuda.is_available() else "false"})  # fmt: skip
+    job = launcher(
+        "multi_cpu",
+        *NANO,
+        "--data",
+        images,
+        "--output_dir",
+        tmp_path,
+        "--max_steps",
+        10**6,
+        "--save_every",
+        5,
+        env={"ACCELERATE_USE_CPU": "true" if torch.cuda.is_available() else "false"},
+    )
     try:
         wait_for(lambda: steps_saved(tmp_path), 120)
         next(child for child in psutil.Process(job.pid).children() if child.environ().get("RANK") == "1").kill()

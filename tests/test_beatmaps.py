@@ -5,11 +5,13 @@ import zipfile
 import numpy as np
 import pytest
 import slider
+import torch
 
 from common.beatmaps import paths, points
+from common.beatmaps.codec import Playfield, features
 from common.beatmaps.sampling import measure
 from common.beatmaps.writer import rewrite
-from common.config import DataConfig
+from common.config import DataConfig, ImageConfig
 from common.data import open_data
 from common.errors import UserError
 
@@ -37,12 +39,8 @@ def assert_same_rhythm(before, after):
 
 @pytest.mark.parametrize("path", ["own", *REAL], ids=lambda path: str(path)[-24:])
 def test_a_map_survives_encoding_and_keeps_its_times_at_any_positions(path):
-    from common.beatmaps.codec import Playfield, features
-
     content = TEXT.encode() if path == "own" else path.read_bytes()
     beatmap, before = points.parse(content), objects(content)
-    import torch
-
     positions = Playfield(1).decode(torch.from_numpy(features(beatmap.points)[0])[None])[0].T.double().numpy()
     after = objects(rewrite(beatmap, positions, "New"))
     assert_same_rhythm(before, after)
@@ -179,6 +177,4 @@ def test_a_run_writes_playable_maps_and_is_scored_on_held_out_ones(maps, tmp_pat
         *flags, "--out", tmp_path / "x", "--beatmap", put(tmp_path / "t.osu", osu_text(mode=1).encode())
     )
     with pytest.raises(UserError, match="takes images"):
-        from common.config import ImageConfig
-
         open_data(ImageConfig(data=str(maps)))

@@ -65,9 +65,9 @@ def test_a_pipeline_in_dit_xl_s_layout_comes_in_to_sample_fine_tune_and_distil(i
     for block in model.transformer_blocks:
         block.norm1.emb.load_state_dict(model.transformer_blocks[0].norm1.emb.state_dict())
     scheduler = DDIMScheduler(clip_sample=False, timestep_spacing="trailing")
-    DiTPipeline(model, vae, scheduler, {i: f"thing {i}" for i in range(1000)}).save_pretrained(
-        tmp_path / "xl", safe_serialization=False
-    )
+    DiTPipeline(model, vae, scheduler).save_pretrained(tmp_path / "xl", safe_serialization=False)
+    index = tmp_path / "xl/model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"id2label": {i: f"thing {i}" for i in range(1000)}}))
     expected = pipeline_pictures(tmp_path / "xl", [7, 999], 2.0, monkeypatch)
     legacy = config(tmp_path / "xl/transformer") | {"_class_name": "Transformer2DModel"}
     (tmp_path / "xl/transformer/config.json").write_text(json.dumps(legacy))
@@ -89,8 +89,23 @@ def test_a_pipeline_in_dit_xl_s_layout_comes_in_to_sample_fine_tune_and_distil(i
         2,
     )
     assert np.abs(ours - expected).max() <= 1
-    tuned = run(*NANO, "--data", images, "--recipe", "paper", "--model", "DiT-3x24x3/2", "--vae", tmp_path / "ours/autoencoder",
-                "--init_from", tmp_path / "ours", "--max_steps", 1, "--output_dir", tmp_path / "tuned")  # fmt: skip
+    tuned = run(
+        *NANO,
+        "--data",
+        images,
+        "--recipe",
+        "paper",
+        "--model",
+        "DiT-3x24x3/2",
+        "--vae",
+        tmp_path / "ours/autoencoder",
+        "--init_from",
+        tmp_path / "ours",
+        "--max_steps",
+        1,
+        "--output_dir",
+        tmp_path / "tuned",
+    )
     assert "Reset: label_embedding.weight." in tuned.err
     run(
         "train_speedup.py",

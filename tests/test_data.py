@@ -153,8 +153,20 @@ def test_exif_rotation_comes_out_upright(kind, orientation):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_mode_size_and_name_decodes_to_the_picture_s_colour(seed, tmp_path):
     random, expected = np.random.default_rng(seed), {}
-    modes = [("L", "PNG"), ("RGB", "JPEG"), ("CMYK", "JPEG"), ("P", "GIF"), ("RGBA", "PNG"), ("LA", "PNG"), ("I;16", "PNG"),
-             ("I;16", "TIFF"), ("RGB", "WEBP"), ("RGB", "BMP"), ("1", "PNG"), ("F", "TIFF")]  # fmt: skip
+    modes = [
+        ("L", "PNG"),
+        ("RGB", "JPEG"),
+        ("CMYK", "JPEG"),
+        ("P", "GIF"),
+        ("RGBA", "PNG"),
+        ("LA", "PNG"),
+        ("I;16", "PNG"),
+        ("I;16", "TIFF"),
+        ("RGB", "WEBP"),
+        ("RGB", "BMP"),
+        ("1", "PNG"),
+        ("F", "TIFF"),
+    ]
     for index, (mode, kind) in enumerate(modes):
         size, level = tuple(random.integers(1, 90, 2).tolist()), 255 if mode == "1" else int(random.integers(20, 230))
         image = Image.new("L", size, level)

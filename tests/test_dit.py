@@ -73,8 +73,12 @@ def exact_process(**settings):
 @pytest.mark.parametrize(
     "settings, sampler, steps",
     [({"prediction": p}, s, n) for p in ("velocity", "sample") for s, n in (("euler", 200), ("multistep", 40))]
-    + [({"recipe": "paper", "beta_schedule": b}, s, n) for b in ("linear", "cosine") for s, n in (("ddpm", 200), ("ddim", 250), ("dpm", 100))],
-)  # fmt: skip
+    + [
+        ({"recipe": "paper", "beta_schedule": b}, s, n)
+        for b in ("linear", "cosine")
+        for s, n in (("ddpm", 200), ("ddim", 250), ("dpm", 100))
+    ],
+)
 def test_each_sampler_reproduces_a_gaussian(settings, sampler, steps):
     process, space = exact_process(**settings)
     rng = Rng(0, positions=range(8))

@@ -53,9 +53,13 @@ def test_updates_equal_torch_s_and_a_masked_one_changes_nothing(name, plain, mon
 
 @pytest.mark.parametrize(
     "name, peer, options",
-    [("cosine", "CosineAnnealingLR", {"T_max": 30, "eta_min": 1e-4}), ("step", "StepLR", {"step_size": 10, "gamma": 0.1}),
-     ("restarts", "CosineAnnealingWarmRestarts", {"T_0": 10, "eta_min": 1e-4}), ("constant", "ConstantLR", {"factor": 1.0})],
-)  # fmt: skip
+    [
+        ("cosine", "CosineAnnealingLR", {"T_max": 30, "eta_min": 1e-4}),
+        ("step", "StepLR", {"step_size": 10, "gamma": 0.1}),
+        ("restarts", "CosineAnnealingWarmRestarts", {"T_0": 10, "eta_min": 1e-4}),
+        ("constant", "ConstantLR", {"factor": 1.0}),
+    ],
+)
 def test_schedules_equal_torch_s_after_the_warm_up(name, peer, options):
     cfg = RunConfig(lr=1.0, min_lr=1e-4, lr_schedule=name, warmup_steps=4, max_steps=34)
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 1.0)

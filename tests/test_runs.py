@@ -112,7 +112,7 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_afresh(command, paus
 
 
 def test_a_full_disk_is_a_clear_error_and_earlier_checkpoints_stay(command, runs, paused):
-    limit = "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); resource.setrlimit(resource.RLIMIT_FSIZE, (80_000,) * 2)"
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (80_000,) * 2)"
     before = snapshot(paused / "checkpoints")
     assert "step_0000011" in refused(*command, "--output_dir", paused, before=limit)
     assert snapshot(paused / "checkpoints") == before
@@ -158,10 +158,21 @@ def test_other_changes_are_applied_and_announced(command, paused):
 
 @pytest.mark.parametrize(
     "script, flag, value",
-    [("dit", "--init_from", "runs/typo"), ("dit", "--data", "./typo"), ("dit", "--vae", "typo"), ("dit", "--model", "DiT-Q/2"),
-     ("dit", "--batch_size", "0"), ("dit", "--lr", "nan"), ("dit", "--resolution", "big"), ("dit", "--log_with", "typo"),
-     ("speedup", "--teacher", "typo"), ("get", "--teacher", "typo"), ("get", "--pairs", "typo"), ("tae", "--val_data", "typo")],
-)  # fmt: skip
+    [
+        ("dit", "--init_from", "runs/typo"),
+        ("dit", "--data", "./typo"),
+        ("dit", "--vae", "typo"),
+        ("dit", "--model", "DiT-Q/2"),
+        ("dit", "--batch_size", "0"),
+        ("dit", "--lr", "nan"),
+        ("dit", "--resolution", "big"),
+        ("dit", "--log_with", "typo"),
+        ("speedup", "--teacher", "typo"),
+        ("get", "--teacher", "typo"),
+        ("get", "--pairs", "typo"),
+        ("tae", "--val_data", "typo"),
+    ],
+)
 def test_a_mistyped_flag_is_an_error_and_never_a_fresh_start(tmp_path, script, flag, value):
     assert flag in refused(f"train_{script}.py", "--max_steps", 5, flag, value, cwd=tmp_path)
     assert not list(tmp_path.glob("runs/*/checkpoints"))

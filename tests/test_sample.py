@@ -35,9 +35,15 @@ def test_labels_seed_guidance_and_weights_all_take_effect(teacher, tmp_path):
 
 @pytest.mark.parametrize(
     "flags, reason",
-    [(("--labels", 7), "0 to 2"), (("--sampler", "ddim"), "euler"), (("--steps", 0), "--steps"), (("--num", 0), "--num"),
-     (("--out", "x.jpg"), ".png"), (("--beatmap", "x.osu"), "trained on beatmaps")],
-)  # fmt: skip
+    [
+        (("--labels", 7), "0 to 2"),
+        (("--sampler", "ddim"), "euler"),
+        (("--steps", 0), "--steps"),
+        (("--num", 0), "--num"),
+        (("--out", "x.jpg"), ".png"),
+        (("--beatmap", "x.osu"), "trained on beatmaps"),
+    ],
+)
 def test_a_flag_that_cannot_apply_is_explained(teacher, tmp_path, flags, reason):
     assert reason in refused("common.sample", teacher, "--out", "x.png", *flags, cwd=tmp_path)
     assert not list(tmp_path.iterdir())

@@ -97,8 +97,30 @@ def test_latents_are_standardised_and_samples_are_reconstructions_in_order(autoe
 
 def test_the_paper_recipe_trains_from_jpeg_shards(tmp_path):
     write_shard(tmp_path / "train/0.tar", *pictures(12, 24, 3), kind="JPEG")
-    run("train_tae.py", "--model", "tae_nano", *QUIET, "--recipe", "paper", "--data", tmp_path / "train", "--resolution", 16,
-        "--shuffle_buffer", 10, "--max_steps", 8, "--warmup_steps", 0, "--lr_period", 4, "--log_every", 1, "--output_dir", tmp_path / "run")  # fmt: skip
+    run(
+        "train_tae.py",
+        "--model",
+        "tae_nano",
+        *QUIET,
+        "--recipe",
+        "paper",
+        "--data",
+        tmp_path / "train",
+        "--resolution",
+        16,
+        "--shuffle_buffer",
+        10,
+        "--max_steps",
+        8,
+        "--warmup_steps",
+        0,
+        "--lr_period",
+        4,
+        "--log_every",
+        1,
+        "--output_dir",
+        tmp_path / "run",
+    )
     assert log(tmp_path / "run", "lr") == pytest.approx([1e-4] * 4 + [1e-5] * 4)
 
 

@@ -54,7 +54,7 @@ def position_at(line: np.ndarray, length: float) -> np.ndarray:
 
 
 def length_to(line: np.ndarray, target: np.ndarray, usual: float) -> float:
-    """The length at which the path comes closest to `target`. Near ties, as on a loop, go to the one nearest `usual`."""
+    """The length at which the path comes closest to `target`. Near ties, as on a loop, go towards `usual`."""
     along = _arc_lengths(line)
     lengths = np.linspace(0, along[-1], int(min(2 * along[-1], 20_000)) + 2)
     misses = np.hypot(*(np.interp(lengths, along, line[:, axis]) - target[axis] for axis in (0, 1)))

@@ -78,7 +78,8 @@ def parse(content: bytes) -> Beatmap:
     if not 0 < multiplier < math.inf:
         raise ValueError("its SliderMultiplier is not a positive number")
 
-    number, rows = 0, []
+    number = 0
+    rows: list[tuple[float, float, float, int]] = []
     try:
         stamped = []
         for number in beatmap.sections.get("TimingPoints", []):

@@ -1,5 +1,7 @@
 """Placing the objects of whole maps, for `common.sample` and `common.eval_fid`."""
 
+import functools
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -70,9 +72,9 @@ def sample_maps(
     with progress("sampling", num, "maps") as bar:
         for rows in shares(num, 1):
             own = [(index, _place(loaded, beatmap.points, index, seed, sampling, labels)) for index in rows]
-            made = [each for part in backend.gather(own) for each in part]
-            backend.on_main(lambda made=made: [keep(*each) for each in made])  # type: ignore[misc]
-            bar.update(len(made))
+            for index, x in itertools.chain(*backend.gather(own)):
+                backend.on_main(functools.partial(keep, index, x))
+                bar.update()
     if pictures:
         with files.atomic(out) as partial:
             grid(torch.cat(pictures), 4).save(partial, "PNG")
@@ -80,7 +82,7 @@ def sample_maps(
 
 
 def measure(source: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Sums over a map: the error in spacing, the same for its own positions shuffled, points, stray objects, objects."""
+    """Sums over a map: the spacing error, the same for its own positions shuffled, points, stray objects, objects."""
     shuffled = np.random.default_rng(0).permutation(source[:, :2])
     errors = [np.abs(points.spacing(each) - source[:, 3]).sum() for each in (positions, shuffled)]
     placed = positions[np.isin(source[:, 4], points.PLACED)].round()
@@ -105,9 +107,9 @@ def score_maps(
                 x = _place(loaded, data.points(index), index, seed, sampling, labels)
                 totals += measure(data.points(index), loaded.space.codec.decode(x)[0].T.numpy())
             bar.update(sum(backend.gather(len(rows))))
-    error, shuffled, total, strays, objects = np.sum(backend.gather(totals), axis=0).tolist()
+    missed, shuffled, total, strays, objects = np.sum(backend.gather(totals), axis=0).tolist()
     return {
-        **dict.fromkeys(("fid", "kid", "precision", "recall", "features")), "spacing_error": error / total,
+        **dict.fromkeys(("fid", "kid", "precision", "recall", "features")), "spacing_error": missed / total,
         "shuffled_spacing_error": shuffled / total, "off_playfield": strays / objects if objects else None,
         "num_samples": count, "num_reference": len(data.maps), "reference": data.name, **vars(sampling), "seed": seed,
     }  # fmt: skip

@@ -95,7 +95,8 @@ class Windows(Data):
             return
         except (OSError, SafetensorError):
             pass
-        maps, skipped = {}, {}
+        maps: dict[str, np.ndarray] = {}
+        skipped: dict[str, str] = {}
         with ProcessPoolExecutor(backend.cores_per_process()) as pool, progress("parsing", len(names), "files") as bar:
             paths = [root / name for name in names]
             for results in (

@@ -100,12 +100,11 @@ def _recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | No
     # Other kinds come first: a folder of beatmaps or shards often holds a few pictures too.
     if idx := [root / file for file in names if "ubyte" in file and arrays.IDX_IMAGES.search(file)]:
         return arrays.open_idx(idx, split, cfg, train)
-    if parquet := ending(".parquet"):
-        if len(parquet) >= len(ending(*EXTENSIONS)) / 10 and not ending(*shards.SUFFIXES):
-            return hub.open_dataset(name, [root / file for file in parquet], split, cfg, train, flag)
+    parquet, pictures = ending(".parquet"), ending(*EXTENSIONS)
+    if parquet and 10 * len(parquet) >= len(pictures) and not ending(*shards.SUFFIXES):
+        return hub.open_dataset(name, [root / file for file in parquet], split, cfg, train, flag)
     if len(names) == 1 and ending(".npz"):
         return arrays.open_npz(root / names[0], cfg, train) if split == "train" else None
-    pictures = ending(*EXTENSIONS)
     kinds = {"osu": ending(".osu", ".osz"), "h5": ending(".h5", ".hdf5"), "tar": ending(*shards.SUFFIXES)}
     kind = next((k for k, found in kinds.items() if found and (k == "osu" or 10 * len(found) >= len(pictures))), "")
     if not (kind or pictures):

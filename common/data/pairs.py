@@ -242,7 +242,8 @@ def _load_pair(latent: Path, image: Path) -> tuple[Tensor, Tensor, Tensor]:
     (noise, *labels), images = _load_tensors(latent), _load_tensors(image)[0]
     if noise.shape != images.shape or noise.ndim not in (3, 4) or not images.is_floating_point():
         raise UserError(
-            f"{latent} holds {tuple(noise.shape)} and {image} {images.dtype} {tuple(images.shape)}. They must be floats of one shape."
+            f"{latent} holds {tuple(noise.shape)} and {image} {images.dtype} {tuple(images.shape)}. "
+            "They must be floats of one shape."
         )
     noise, images = (part.reshape(-1, *part.shape[-3:]) for part in (noise, images))
     if labels and (labels[0].numel() % len(noise) or labels[0].numel() == len(noise)):

@@ -1,0 +1,39 @@
+"""What a release stored must open in every later one. Never remake a folder of tests/fixtures: add another."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from common import pretrained
+from common.data.pairs import open_pairs
+from common.features import load_features
+from common.rng import Rng
+
+from helpers import ROOT, log, run
+
+RELEASES = sorted((ROOT / "tests/fixtures").glob("format_*"))
+RUNS = [(release, name) for release in RELEASES for name in json.loads((release / "commands.json").read_text())]
+
+
+@pytest.mark.parametrize("release, name", RUNS, ids=[f"{release.name}-{name}" for release, name in RUNS])
+def test_a_stored_checkpoint_samples_and_resumes_as_it_did(release, name, tmp_path, monkeypatch):
+    work = shutil.copytree(release, tmp_path / "work")
+    monkeypatch.chdir(work)
+    expected = np.load(work / "expected.npz")
+    images = np.array(pretrained.load(name).images(2), int)
+    assert np.abs(images - np.asarray(Image.open(f"{name}.png")).reshape(images.shape)).mean() < 0.2 < images.std()
+    assert "Resuming" in run(*json.loads((work / "commands.json").read_text())[name].split(), cwd=work).err
+    assert log(name, "loss") == pytest.approx(expected[name].tolist(), rel=1e-3)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_stored_pairs_still_get_their_own_noise_and_a_classifier_its_features(release):
+    pairs, teacher = open_pairs(release / "pairs", None)[0].head(99), pretrained.load(release / "dit").model
+    sampling = type(teacher.defaults)(**json.loads((release / "pairs/pairs.json").read_text())["sampling"])
+    assert torch.allclose(teacher.generate(pairs.context, pairs, Rng(0), sampling).clamp(-1, 1), pairs.x, atol=2e-3)
+    features = load_features(str(release / "classifier"))(pairs.x)[0]
+    assert np.allclose(features, np.load(release / "expected.npz")["features"], atol=1e-4)
