@@ -256,7 +256,7 @@ class Diffusion(nn.Module, Generator, Denoiser):
 class Flow(Diffusion):
     """The modern recipe: z = (1 - t) x + t noise moves with the velocity v = noise - x."""
 
-    samplers = ("euler", "multistep")
+    samplers = ("multistep", "euler")
 
     def __init__(self, network: nn.Module, cfg: Config, space: Space) -> None:
         super().__init__(network, cfg, space)

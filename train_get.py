@@ -48,7 +48,7 @@ class Config(RunConfig):
     guidance: float = 1.0
     """The teacher's classifier-free guidance. It is folded in: the student needs none."""
     teacher_steps: int | None = None
-    """Steps of the teacher's deterministic sampler. Unset, its default, up to 50."""
+    """Steps of the teacher's deterministic sampler. Unset, 10 of a flow model's multistep, or 50 of DDIM."""
     pairs: str = ""
     """A folder of pairs to train on, or with --teacher to make them in. Unset, <output_dir>/pairs."""
     num_pairs: int | None = None

@@ -181,20 +181,21 @@ class Rollouts:
 
     def __init__(self, sampler: Sampler, space: Space, critic_steps: int) -> None:
         self.sampler, self.space, self.critic_steps = sampler, space, critic_steps
-        self.chains: dict[int, tuple[int, Tensor, Tensor, tuple[Tensor, ...]]] = {}  # by microbatch
+        self.chains: dict[int, tuple[int, Tensor, list[Tensor], tuple[Tensor, ...]]] = {}  # by microbatch
 
     def visit(self, step: int, rng: Rng, ahead: int = 0) -> Visit:
         sampler, microbatch = self.sampler, rng.positions[0]
         age = (step - 1) % self.critic_steps % sampler.nfe
         if microbatch not in self.chains or self.chains[microbatch][0] != step - age:
             own = rng.at("rollout", step - age)
-            labels, offsets = self.space.labels_at(own.uniform()), own.integers(sampler.nfe)
+            labels, first = self.space.labels_at(own.uniform()), own.integers(sampler.nfe)
             with inference():
                 made = sampler.roll_out(own.normal(*self.space.shape), labels, own)
-            self.chains[microbatch] = (step - age, labels, offsets, made)
+            turns = [(first + turn) % sampler.nfe for turn in range(sampler.nfe + 1)]
+            self.chains[microbatch] = (step - age, labels, turns, made)
             flush()
-        _, labels, offsets, chain = self.chains[microbatch]
-        layer = (offsets + torch.full((len(rng),), age + ahead).to(rng.device)) % sampler.nfe
+        _, labels, turns, chain = self.chains[microbatch]
+        layer = turns[age + ahead]
         x, mean, s = (part[torch.arange(len(rng), device=rng.device), layer] for part in chain)
         return Visit(layer, labels, x, mean, s, sampler.alpha[layer + 1], sampler.sigma[layer + 1])
 

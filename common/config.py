@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import math
 import os
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,6 +144,7 @@ class DataConfig(ImageConfig):
 
 
 C = TypeVar("C")
+_parsing = threading.Lock()  # tyro keeps global state, and XLA replicas can be threads
 
 _POSITIVE = {
     "max_steps", "batch_size", "gradient_accumulation_steps", "threads", "fid_num", "shuffle_buffer", "seq_len",
@@ -162,12 +164,13 @@ def parse(cls: type[C], recipes: Mapping[str, Mapping[str, Any]] | None = None) 
         name = Path(inspect.getfile(cls)).stem.removeprefix("train_")
         defaults = {"output_dir": cls.output_dir or os.path.join("runs", name)}
         defaults |= (recipes or {}).get(first_pass.parse_known_args()[0].recipe, {})
-    cfg = tyro.cli(
-        cls,
-        default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,  # type: ignore[arg-type]
-        description=inspect.getdoc(inspect.getmodule(cls)),
-        use_underscores=True,
-    )
+    with _parsing:
+        cfg = tyro.cli(
+            cls,
+            default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,  # type: ignore[arg-type]
+            description=inspect.getdoc(inspect.getmodule(cls)),
+            use_underscores=True,
+        )
     for name, value in vars(cfg).items():
         if isinstance(value, bool) or not isinstance(value, int | float):
             continue

@@ -84,7 +84,7 @@ class Generator(Protocol):
     """Makes samples from seeds and labels."""
 
     defaults: Sampling
-    samplers: tuple[str, ...] = ()  # the first is deterministic
+    samplers: tuple[str, ...] = ()  # the first is deterministic, and the one that students learn from
     reads_data: bool = False  # `batch` must hold real samples, as for reconstruction or inpainting
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:

@@ -90,7 +90,8 @@ class MaskedOptimizer(torch.optim.Optimizer):
     def _slots(self, parameters: list[Any], name: str) -> list[Tensor]:
         for p in parameters:
             if name not in self.state[p]:
-                self.state[p][name] = p.new_zeros(()) if name == "step" else torch.zeros_like(p)
+                # Made on the host, or XLA would compile one graph for the first step and another for the rest.
+                self.state[p][name] = (torch.zeros(()) if name == "step" else torch.zeros_like(p, device="cpu")).to(p)
         return [self.state[p][name] for p in parameters]
 
     def _muon(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:

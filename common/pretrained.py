@@ -93,7 +93,7 @@ def _download(repository: str, flag: str) -> Path:
         folder = snapshot_download(
             repository,
             allow_patterns=["*.json", "*.safetensors", "*.py"],
-            ignore_patterns=["*optimizer.safetensors", "*.fp16.*", "*.non_ema.*"] * (flag != "--init_from"),
+            ignore_patterns=["*optimizer.safetensors", "*.fp16.*", "*.non_ema.*"],
             etag_timeout=10,
         )
     except Exception as error:  # the Hub's client raises many unrelated types

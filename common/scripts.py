@@ -23,7 +23,7 @@ def fingerprint(text: bytes) -> str:
 def recorded_name(script: Path) -> str:
     """The script's path within the package or the working directory, or else its bare name."""
     script = script.resolve()
-    if script.parent in (_PACKAGE, _PACKAGE / "examples"):
+    if _is_packaged(script):
         return script.relative_to(_PACKAGE).as_posix()
     if script.is_relative_to(Path.cwd()) and not _is_stored(script):
         return script.relative_to(Path.cwd()).as_posix()
@@ -50,7 +50,7 @@ def find(checkpoint: Checkpoint) -> tuple[ModuleType, str]:
     places = [Path.cwd()] + ([_PACKAGE] if str(name.parent) in (".", "examples") else [])
     for place in places:
         path = (place / name).resolve()
-        if path.is_file() and path.is_relative_to(place) and not _is_stored(path):
+        if path.is_file() and path.is_relative_to(place) and (_is_packaged(path) or not _is_stored(path)):
             module = _import(path)
             if fingerprint(path.read_bytes()) == checkpoint.config.get("script_digest"):
                 return module, ""
@@ -61,6 +61,10 @@ def find(checkpoint: Checkpoint) -> tuple[ModuleType, str]:
     raise UserError(
         f"{checkpoint.path} was made by {name}, which is not in the working directory or the package. {hint}"
     )
+
+
+def _is_packaged(path: Path) -> bool:
+    return path.parent in (_PACKAGE, _PACKAGE / "examples")
 
 
 def _is_stored(path: Path) -> bool:

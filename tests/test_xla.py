@@ -11,6 +11,9 @@ from helpers import ROOT, config, finish, launcher, log, run, steps_saved, tenso
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch-xla")
 XLA = {"USE_TORCH_XLA": "1", "ACCELERATE_USE_CPU": "false", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+XLA["XLA_FLAGS"] = (  # the same graphs, compiled several times sooner
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
+)
 
 
 def on_xla(*argv, **env):

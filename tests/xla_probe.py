@@ -31,13 +31,13 @@ def _let_threads_be_replicas():
     def in_turn(*args, **options):
         with _lock:
             marker(*args, **options | {"wait": False})
-        _barrier.wait(120)
+        _barrier.wait(60)
 
     def rendezvous(tag, payload=b"", replicas=()):
         _mail[xr.global_ordinal()] = payload
-        _barrier.wait(120)
+        _barrier.wait(60)
         parts = list(_mail)
-        _barrier.wait(120)
+        _barrier.wait(60)
         return parts
 
     torch_xla._XLAC._xla_step_marker, xm.rendezvous = in_turn, rendezvous

@@ -34,7 +34,7 @@ def _noise(seed: int, rows: range, shape: Sequence[int]) -> Tensor:
 def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Sampling, seed: int) -> None:
     """Bring `folder` up to `count` pairs. A pair's noise is not stored: it follows from the seed and its number."""
     generator, space, device = teacher.generator(), teacher.space, PartialState().device
-    steps = asked.steps or min(generator.defaults.steps or 1, 50)
+    steps = asked.steps or (10 if generator.samplers[0] == "multistep" else 50)
     sampling = generate.resolve(generator, space, Sampling(steps, asked.guidance, generator.samplers[0]))
 
     def settle() -> dict[str, Any]:
