@@ -50,14 +50,14 @@ class Config(RunConfig):
     """Noise in each layer, as in DDIM. Training needs some."""
     noise_scale: Literal["scalar", "pixel", "layer", "layer_pixel"] = "pixel"
     """The learned factor on that noise: one number or one per pixel, shared or for each layer."""
-    critic_steps: int = 5
+    critic_steps: int = 10
     """Critic updates per sampler update. A step is a critic update."""
     lr: float = 3e-4
     """The critic's peak learning rate."""
     sampler_lr: float = 2e-5
     """The sampler's peak learning rate. It follows the same schedule."""
 
-    max_steps: int = 1500
+    max_steps: int = 3000
     batch_size: int = 32
     optimizer: Literal["muon", "adamw", "amsgrad"] = "adamw"
     warmup_steps: int = 20
