@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import layers
@@ -67,7 +68,7 @@ class Config(RunConfig):
     eval_every: int = 500
     """Steps between measures of the error on held-out pairs."""
 
-    max_steps: int = 3000
+    max_steps: int = 2000
     lr: float = 3e-3
 
 
@@ -143,7 +144,7 @@ class GET(nn.Module, Generator):
         self.decoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, values))
         layers.xavier(self)
         layers.zero(self.decoder[1])
-        if self.label_embedding and cfg.recipe == "paper":
+        if self.label_embedding:
             nn.init.normal_(self.label_embedding.weight, std=0.02)
 
     @property
@@ -203,17 +204,14 @@ def load(checkpoint: Checkpoint) -> GET:
 
 
 def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Perceptual | None) -> Tensor:
-    """The weighted mean over iterations. A --features network judges only the last, since it is costly."""
+    """The weighted mean over iterations."""
     weights = [cfg.correction**left for left in reversed(range(len(outputs)))]
-    if perceptual and cfg.loss in ("lpips", "dists"):
-        losses = [perceptual(output, target) for output in outputs]
-    else:
-        losses = [
-            (output - target).square().mean() if cfg.loss == "l2" else (output - target).abs().mean()
-            for output in outputs
-        ]
-    loss = torch.stack([weight * each for weight, each in zip(weights, losses, strict=True)]).sum() / sum(weights)
-    return loss + perceptual(outputs[-1], target) if perceptual and cfg.loss not in ("lpips", "dists") else loss
+    replaces_l1 = cfg.loss in ("lpips", "dists")
+    distance: Any = perceptual if replaces_l1 else F.mse_loss if cfg.loss == "l2" else F.l1_loss
+    loss = torch.stack([w * distance(output, target) for w, output in zip(weights, outputs, strict=True)]).sum()
+    if perceptual and not replaces_l1:  # on the last iteration alone, since it is costly
+        return loss / sum(weights) + 0.1 * perceptual(outputs[-1], target)
+    return loss / sum(weights)
 
 
 @inference()

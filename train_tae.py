@@ -42,14 +42,12 @@ class Config(ImageConfig, RunConfig):
     """Unset, the preset's, or one that suits the data."""
     latent_dim: int | None = None
     """Values per patch. Unset, the preset's, or a third of a patch's values, up to 32."""
-    latent_noise: float = 0.1
-    """Noise added to the latents in training, relative to their size. The decoder learns to forgive a DiT's errors."""
     val_data: str = ""
     """Images to validate on. Unset, the held-out split of --data."""
     eval_every: int = 500
     """Steps between validations. The best checkpoint is kept as checkpoints/best."""
 
-    max_steps: int = 2400
+    max_steps: int = 2200
     lr: float = 3e-3
     conditional: bool = False
 
@@ -57,7 +55,7 @@ class Config(ImageConfig, RunConfig):
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
         optimizer="adamw", lr=1e-4, min_lr=1e-5, lr_schedule="step", warmup_steps=0, weight_decay=0.05,
-        max_grad_norm=0.0, crop="resized", flip=True, shuffle_buffer=10_000, latent_noise=0.0,
+        max_grad_norm=0.0, crop="resized", flip=True, shuffle_buffer=10_000,
     ),
 }  # fmt: skip
 
@@ -149,11 +147,8 @@ class TAE(nn.Module, Generator):
     def to_images(self, latents: Tensor) -> Tensor:
         return layers.unpatchify(self.decoder(latents), self.patch, self.shape) * self.pixel_std + self.pixel_mean
 
-    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        latents = self.to_latents(images)
-        if noise is not None:  # in proportion, or the encoder would escape it by making its latents larger
-            latents = latents + noise * latents.square().mean(dim=(1, 2), keepdim=True).add(1e-8).sqrt()
-        return self.to_images(latents)
+    def forward(self, images: Tensor) -> Tensor:
+        return self.to_images(self.to_latents(images))
 
     def encode(self, images: Tensor) -> Tensor:
         return ((self.to_latents(images) - self.latent_mean) / self.latent_std).mT.unflatten(2, self.grid)
@@ -171,12 +166,6 @@ def load(checkpoint: Checkpoint) -> TAE:
 
 
 # ---------------------------------------------------------------------------------------------------------- training
-
-
-def reconstruction_loss(model: nn.Module, tae: TAE, batch: Batch, rng: Rng, latent_noise: float) -> Tensor:
-    """`model` is `tae` as Accelerate has wrapped it."""
-    noise = latent_noise * rng.normal(tae.grid[0] * tae.grid[1], tae.latent_dim) if latent_noise else None
-    return F.mse_loss(model(batch.x, noise) / tae.pixel_std, batch.x / tae.pixel_std)
 
 
 @inference()
@@ -215,9 +204,9 @@ def main() -> None:
     run = Run(cfg, accelerator, data, flops=flops, model=model, ema=ema, optimizer=optimizer)  # resumes if it can
 
     for step in run.steps():
-        for batch, rng in run.microbatches(data):
+        for batch, _ in run.microbatches(data):
             with accelerator.accumulate(model):
-                loss = reconstruction_loss(model, tae, batch, rng, cfg.latent_noise)
+                loss = F.mse_loss(model(batch.x) / tae.pixel_std, batch.x / tae.pixel_std)
                 accelerator.backward(loss)
             run.log(loss=loss)
         run.update(optimizer, lr=learning_rate(step, cfg))

@@ -184,26 +184,3 @@ def prune(run: Path, keep: int, keep_every: int) -> None:
     for step in saved_steps(run)[:-keep] if keep else []:
         if not (keep_every and step % keep_every == 0):
             files.discard(step_folder(run, step))
-
-
-def pack_optimizer(
-    optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str]
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Any torch optimizer's state as tensors and JSON, keyed `<parameter name>.<slot>`."""
-    slots = {f"{names[p]}.{slot}": value for p, state in optimizer.state.items() for slot, value in state.items()}
-    tensors = {key: value for key, value in slots.items() if isinstance(value, Tensor)}
-    return tensors, {"class": type(optimizer).__name__, "values": {k: v for k, v in slots.items() if k not in tensors}}
-
-
-def unpack_optimizer(optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str], slots: Mapping[str, Any]) -> None:
-    """Restore the state alone: hyperparameters come from the current settings."""
-    own = {names[p]: (p, group) for group in optimizer.param_groups for p in group["params"]}
-    for key, value in slots.items():
-        name, slot = key.rsplit(".", 1)
-        if name not in own:  # frozen since
-            continue
-        parameter, group = own[name]
-        on_host = slot == "step" and not (group.get("fused") or group.get("capturable") or "muon" in group)
-        if isinstance(value, Tensor):
-            value = value.to("cpu" if on_host else parameter.device, copy=True)
-        optimizer.state[parameter][slot] = value

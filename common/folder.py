@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from common import checkpoint, files
 from common.checkpoint import Checkpoint
 from common.errors import UserError, brief, notice
@@ -90,26 +88,3 @@ def stage(folder: Path, carried: Mapping[str, Path]) -> dict[str, Path]:
         with files.atomic(folder / name) as partial:
             shutil.copyfile(source, partial)
     return {name: folder / name for name in carried}
-
-
-def initialize(modules: Mapping[str, nn.Module], source: Checkpoint, space: Space) -> None:
-    """--init_from: load every tensor that still fits. Those named for labels or classes need the same classes."""
-    same_classes = source.config["space"]["classes"] == space.classes
-    for part, module in modules.items():
-        file = source.weights_file if part in ("model", "ema") else source.path / f"{part}.safetensors"
-        stored, own = checkpoint.read_tensors(file), module.state_dict()
-        fitting = {
-            name: value
-            for name, value in stored.items()
-            if name in own and own[name].shape == value.shape
-            if same_classes or not ("label" in name or "class" in name)
-        }
-        if 2 * len(fitting) < len(own):
-            raise UserError(
-                f"--init_from {source.path} is another model ({checkpoint.mismatch(module, stored)}). "
-                f"It was made by {source.config['script']}: use the same script, --model and --recipe."
-            )
-        module.load_state_dict(fitting, strict=False)
-        if part != "ema":
-            reset = [name for name in own if name not in fitting]
-            notice(f"Initialised {part} from {file}." + (f" Reset: {', '.join(reset)}." if reset else ""))

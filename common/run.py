@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import json
 import math
 import os
 import signal
@@ -16,7 +15,6 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -30,6 +28,7 @@ from common.errors import UserError, notice
 from common.generate import preview, side_by_side
 from common.interfaces import Batch, Generator, Sampling, Space
 from common.optim import MaskedOptimizer
+from common.parts import Parts, bare
 from common.rng import Rng, mix
 from common.scoring import Scorer, refuse_trained_against
 
@@ -65,13 +64,7 @@ class Run:
                 raise UserError("--epochs needs data of a known size, and a stream has none. Use --max_steps.")
             cfg.max_steps = math.ceil(epochs * self._data.size / cfg.batch_size)
 
-        self._optimizers = {name: _bare(part) for name, part in parts.items() if isinstance(part, Optimizer)}
-        self._modules: dict[str, nn.Module] = {
-            name: part.model if isinstance(part, EMA) else accelerator.unwrap_model(part, keep_torch_compile=False)
-            for name, part in parts.items()
-            if not isinstance(part, Optimizer)
-        }
-        self._names: dict[Tensor, str] = {p: name for m in self._modules.values() for name, p in m.named_parameters()}
+        self._parts = Parts(parts, accelerator)
         self.inference_batch = max(
             16, cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
         )
@@ -102,7 +95,7 @@ class Run:
         self._state["trained_against"] = sorted({*self._state["trained_against"], trained_against} - {""})
         if self._scorer:
             refuse_trained_against(self._state["trained_against"], self._scorer.features)
-        for module in self._modules.values():
+        for module in self._parts.modules.values():
             backend.broadcast_weights(module)
         self._carried = backend.on_main(lambda: self._open({**self.space.codec.files(), **(carry or {})}))
 
@@ -147,8 +140,8 @@ class Run:
 
     def update(self, optimizer: Optimizer, lr: float) -> None:
         """Average, unscale and clip the gradients, and step. A non-finite update is skipped on all processes."""
-        optimizer, scaler = _bare(optimizer), self.accelerator.scaler
-        name = next(name for name, known in self._optimizers.items() if known is optimizer)
+        optimizer, scaler = bare(optimizer), self.accelerator.scaler
+        name = next(name for name, known in self._parts.optimizers.items() if known is optimizer)
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         backend.average_gradients(gradients)
         if scaler is not None:
@@ -172,7 +165,7 @@ class Run:
         in_a_row, total = self._failures[name].unbind()
         self._failures[name] = torch.stack([torch.where(finite, 0.0, in_a_row + 1), total + (~finite).float()])
         self._updates[name] += 1
-        if name == next(iter(self._optimizers)):
+        if name == next(iter(self._parts.optimizers)):
             self._lr = lr
             self._meters.add("grad_norm", norm)
         else:
@@ -255,7 +248,7 @@ class Run:
         if not (newest := backend.on_main(lambda: checkpoint.latest(self.folder))):
             if self.cfg.init_from:
                 source = pretrained.open_checkpoint(self.cfg.init_from, "--init_from")
-                folder.initialize(self._modules, source, self.space)
+                self._parts.initialize(source, self.space)
                 self._state["trained_against"] = source.trained_against
             return
 
@@ -263,23 +256,8 @@ class Run:
         changes = folder.check_resumable(
             saved, dataclasses.asdict(self.cfg), self.cfg.FIXED, self.space, self._identity
         )
-        for name, module in self._modules.items():
-            if f"{name}.safetensors" not in saved.config["files"]:
-                raise folder.refusal(saved, f"the script (its checkpoint has no {name})")
-            weights = checkpoint.read_tensors(saved.path / f"{name}.safetensors")
-            if difference := checkpoint.mismatch(module, weights):
-                raise folder.refusal(saved, f"the model ({difference})")
-            module.load_state_dict(weights)
-        for name, optimizer in self._optimizers.items():
-            plain = files.read_json(saved.path / f"{name}.json")
-            if (plain["class"], saved.config["settings"]["optimizer"]) == (
-                type(optimizer).__name__,
-                self.cfg.optimizer,
-            ):
-                slots = checkpoint.read_tensors(saved.path / f"{name}.safetensors") | plain["values"]
-                checkpoint.unpack_optimizer(optimizer, self._names, slots)
-            else:
-                changes.append(f"the kind of {name}, so its state starts afresh")
+        afresh = self._parts.restore(saved, saved.config["settings"]["optimizer"] == self.cfg.optimizer)
+        changes += [f"the kind of {name}, so its state starts afresh" for name in afresh]
         self.step, self._state = saved.step, saved.config["state"]
         self._meters.totals = self._state["meters"]
         if self.accelerator.scaler is not None and self._state["scaler"]:
@@ -298,7 +276,7 @@ class Run:
         files.write_json(self.folder / "config.json", settings)
         with files.atomic(self.folder / Path(self._script).name) as partial:
             partial.write_bytes(self._script_text)
-        size = sum(p.numel() for p in next(iter(self._modules.values())).parameters())
+        size = sum(p.numel() for p in next(iter(self._parts.modules.values())).parameters())
         notice(
             f"{size:,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
             f"{self.accelerator.num_processes} x {self.accelerator.device.type}, mixed precision {cfg.mixed_precision}."
@@ -390,11 +368,8 @@ class Run:
 
     def _save(self) -> None:
         cfg, scaler = self.cfg, self.accelerator.scaler
-        tensors: dict[str, Any] = {name: module.state_dict() for name, module in self._modules.items()}
-        extras: dict[str, Path | bytes] = {**self._carried, Path(self._script).name: self._script_text}
-        for name, optimizer in self._optimizers.items():
-            tensors[name], plain = checkpoint.pack_optimizer(optimizer, self._names)
-            extras[f"{name}.json"] = json.dumps(plain).encode()
+        tensors, texts = self._parts.pack()
+        extras: dict[str, Path | bytes] = {**self._carried, **texts, Path(self._script).name: self._script_text}
         settings = dataclasses.asdict(cfg)
         if self.step == cfg.max_steps:
             card = model_card(self._script, settings, self.step, self._state["scores"], bool(self._picture))
@@ -434,7 +409,3 @@ class Run:
         if self._stop_signal and self.step < self._end:
             backend.gather(None)  # the launcher kills the others as soon as one process exits
             raise SystemExit(128 + self._stop_signal)
-
-
-def _bare(optimizer: Optimizer) -> Optimizer:
-    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer

@@ -45,7 +45,7 @@ def _let_threads_be_replicas():
 
 def _steps(self, original=Run.steps):
     counters, dtypes = {}, set()
-    for module in self._modules["model"].modules():
+    for module in self._parts.modules["model"].modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_hook(lambda _, __, output: dtypes.add(str(output.dtype)))
     for step in original(self):
@@ -63,7 +63,7 @@ def _steps(self, original=Run.steps):
     (_setup["folder"] / f"{rank}.json").write_text(json.dumps(report))
     weights = {
         f"{part}/{k}": v.cpu().contiguous()
-        for part, module in self._modules.items()
+        for part, module in self._parts.modules.items()
         for k, v in module.state_dict().items()
     }
     save_file(weights, _setup["folder"] / f"{rank}.safetensors")
