@@ -20,7 +20,7 @@ from common.backend import command, flush, inference, start, tune
 from common.checkpoint import Checkpoint
 from common.config import RunConfig, parse
 from common.ema import EMA
-from common.errors import UserError
+from common.errors import UserError, notice
 from common.generate import resolve
 from common.interfaces import Batch, Generator, Sampling, Space
 from common.layers import per_sample
@@ -232,9 +232,7 @@ def main() -> None:
             f"--eta {cfg.eta} must be above 0, since the losses divide by each layer's noise, and at most 1."
         )
     if cfg.max_steps < cfg.critic_steps:
-        raise UserError(
-            f"--max_steps {cfg.max_steps} is below --critic_steps {cfg.critic_steps}: the sampler would never learn."
-        )
+        notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
     accelerator = start(cfg)
     loaded = load_teacher(cfg.teacher, cfg.script)
     space, device = loaded.space, accelerator.device
