@@ -173,16 +173,24 @@ class Run:
 
     def due(self, interval: int) -> bool:
         """True at every multiple of `interval` and at the end of the run, unless the run is being interrupted."""
-        return (
-            bool(interval) and (self.step % interval == 0 or self.step == self.cfg.max_steps) and not self._stopping()
-        )
+        reached = bool(interval) and (self.step % interval == 0 or self.step == self.cfg.max_steps)
+        return self._settled_if(reached and not self._stopping())
 
     @property
     def saving(self) -> bool:
         """True if this step will end in a checkpoint."""
         best = self._state["best"]
         periodic = any(every and self.step % every == 0 for every in (self.cfg.save_every, self.cfg.keep_every))
-        return self._stopping() or periodic or self.step == self._end or bool(best and best["step"] == self.step)
+        is_best = bool(best and best["step"] == self.step)
+        return self._settled_if(self._stopping() or periodic or self.step == self._end or is_best)
+
+    @staticmethod
+    def _settled_if(condition: bool) -> bool:
+        """The caller is about to read the weights. On XLA each read would run the pending all-reduce again, and
+        wait for ever for a replica that reads less often."""
+        if condition:
+            backend.flush()
+        return condition
 
     # ---- what a script reports
 
