@@ -20,7 +20,7 @@ def newest(run: Path) -> int:
 
 
 def soak(kills: int = 30, seed: int = 0, folder: Path | None = None) -> None:
-    """Each kill comes up to 0.3 s after the process's first save, when most of the time goes to saving."""
+    """Each kill comes up to 0.3 s after the process's second save, when much of the time goes to saving."""
     with tempfile.TemporaryDirectory() as scratch:
         killed, unbroken = (folder or Path(scratch)) / "killed", (folder or Path(scratch)) / "unbroken"
         command = [
@@ -50,7 +50,7 @@ def soak(kills: int = 30, seed: int = 0, folder: Path | None = None) -> None:
 
         for kill in range(kills):
             step, process = newest(killed), launch(killed, "--save_every", "1")
-            while newest(killed) == step:
+            while newest(killed) < step + 2:
                 if process.poll() is not None:
                     sys.exit(f"The run ended by itself:\n{process.communicate()[0]}")
                 time.sleep(0.01)
