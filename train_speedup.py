@@ -108,12 +108,8 @@ class Sampler(nn.Module, Generator):
 
     def __init__(self, denoiser: Any, cfg: Config, space: Space) -> None:
         super().__init__()
-        self.phi, self.nfe, self.eta, self.defaults = (
-            NoisePredictor(denoiser),
-            cfg.nfe,
-            cfg.eta,
-            Sampling(steps=cfg.nfe),
-        )
+        self.phi, self.nfe, self.eta = NoisePredictor(denoiser), cfg.nfe, cfg.eta
+        self.defaults = Sampling(steps=cfg.nfe)
         signal = denoiser.signal.cpu().double()
         signal = signal[timesteps(cfg, signal)]
         self.register_buffer("alpha", signal.sqrt().float(), persistent=False)

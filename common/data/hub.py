@@ -88,9 +88,8 @@ def open_dataset(
         rows = rows.cast_column(image, datasets.Image(decode=False))  # our decoder does that
     rows = rows.select_columns([image, label] if label else [image])
     classes = getattr(features[label], "names", []) if label else []
-    if cfg.streaming:
-        return _Streamed(f"{name} ({chosen})", rows, image, label, classes, paths, cfg, train)
-    return _Table(f"{name} ({chosen})", rows, image, label, classes, paths, cfg, train)
+    reader = _Streamed if cfg.streaming else _Table
+    return reader(f"{name} ({chosen})", rows, image, label, classes, paths, cfg, train)
 
 
 def _source(cell: Any) -> Source:
