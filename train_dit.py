@@ -8,6 +8,7 @@ RMSNorm, SwiGLU, rotary positions and Muon.
     accelerate launch train_dit.py --data imagenet --resolution 256 --vae stabilityai/sd-vae-ft-ema --model DiT-XL/2
 """
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class Config(DataConfig, RunConfig):
     prediction: Literal["auto", "velocity", "sample"] = "auto"
     """modern: what the network outputs. 'auto' is the clean sample when a patch is large for the model's width."""
     time_shift: float = 0.6
-    """modern: mean of the logit of training times. Higher trains on more noise."""
+    """modern: mean of the logit of training times. Higher trains on more noise, and samples more finely there."""
     qk_norm: bool = False
     """modern: normalise queries and keys, which steadies large models at high learning rates."""
     beta_schedule: Literal["linear", "cosine"] = "linear"
@@ -256,11 +257,13 @@ class Diffusion(nn.Module, Generator, Denoiser):
 class Flow(Diffusion):
     """The modern recipe: z = (1 - t) x + t noise moves with the velocity v = noise - x."""
 
-    samplers = ("multistep", "euler")
+    samplers = ("multistep", "euler", "shifted", "sde")
 
     def __init__(self, network: nn.Module, cfg: Config, space: Space) -> None:
         super().__init__(network, cfg, space)
-        self.defaults = Sampling(steps=20, guidance=self.default_guidance, sampler="euler")
+        if abs(cfg.time_shift) > 10:
+            raise UserError(f"--time_shift {cfg.time_shift} leaves only one noise level. Use -10 to 10.")
+        self.defaults = Sampling(steps=20, guidance=self.default_guidance, sampler="sde")
 
     def velocity(self, z: Tensor, t: Tensor, batch: Batch, guidance: float | None = 1.0) -> Tensor:
         output = self.predict(z, 1000 * t, batch, guidance)
@@ -278,12 +281,20 @@ class Flow(Diffusion):
         return self.distance(error).mean()
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        steps, z, previous = sampling.steps or 1, noise, noise
-        for i in range(steps):
-            t = torch.full((len(z),), 1 - i / steps).to(z.device)
-            v = self.velocity(z, t, batch, sampling.guidance)
-            extrapolate = sampling.sampler == "multistep" and 0 < i < steps - 1
-            z, previous = z - (1.5 * v - 0.5 * previous if extrapolate else v) / steps, v  # Adams-Bashforth, or Euler
+        steps, shifted = sampling.steps or 1, sampling.sampler in ("shifted", "sde")
+        odds = math.exp(self.cfg.time_shift) if shifted else 1  # short steps where training spent its time
+        times = [odds * (steps - i) / (odds * (steps - i) + i) for i in range(steps + 1)]
+        z = previous = noise
+        for i, (t, after) in enumerate(itertools.pairwise(times)):
+            guidance = 1.0 if shifted and after > 0.6 else sampling.guidance  # guiding in heavy noise costs variety
+            v = slope = self.velocity(z, torch.full((len(z),), t).to(z.device), batch, guidance)
+            if sampling.sampler != "euler" and 0 < i < steps - 1:  # Adams-Bashforth
+                slope = v + (v - previous) * ((t - after) / (times[i - 1] - t) / 2)
+            x, noise = z - t * slope, z + (1 - t) * slope
+            if sampling.sampler == "sde":  # renew the share of the noise that DDPM's posterior does
+                kept = after * (1 - t) / (t * (1 - after))
+                noise = kept * noise + math.sqrt(1 - kept**2) * rng.normal(*z.shape[1:])
+            z, previous = x + after * (noise - x), v
             flush()
         return z
 

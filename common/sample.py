@@ -40,7 +40,7 @@ class SamplingConfig:
     guidance: float | None = None
     """Classifier-free guidance; 1 is none."""
     sampler: str | None = None
-    """euler or multistep for flow models; ddpm, ddim or dpm for the others."""
+    """sde, shifted, multistep or euler for flow models; ddpm, ddim or dpm for the others."""
     batch_size: int = 64
     """Samples at a time on each process."""
     weights: Literal["ema", "raw"] = "ema"

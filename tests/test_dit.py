@@ -63,6 +63,9 @@ class Exact(nn.Module):
         return clean if self.cfg.prediction == "sample" else noise - clean
 
 
+FLOW_STEPS = {"euler": 200, "multistep": 40, "shifted": 40, "sde": 200}
+
+
 def exact_process(**settings):
     cfg, space = Config(**settings), Space(KSpace((8, 8)))
     process = make_process(Exact(cfg), cfg, space)
@@ -72,7 +75,7 @@ def exact_process(**settings):
 
 @pytest.mark.parametrize(
     "settings, sampler, steps",
-    [({"prediction": p}, s, n) for p in ("velocity", "sample") for s, n in (("euler", 200), ("multistep", 40))]
+    [({"prediction": p}, s, n) for p in ("velocity", "sample") for s, n in FLOW_STEPS.items()]
     + [
         ({"recipe": "paper", "beta_schedule": b}, s, n)
         for b in ("linear", "cosine")
@@ -84,6 +87,44 @@ def test_each_sampler_reproduces_a_gaussian(settings, sampler, steps):
     rng = Rng(0, positions=range(8))
     x = process.generate(rng.normal(2, 48, 48), space.blank(8, CPU), rng, Sampling(steps, 1.0, sampler))
     assert x.mean() == pytest.approx(MEAN, abs=0.015) and x.std() == pytest.approx(STD, abs=0.015)
+
+
+@pytest.mark.parametrize("time_shift", [-0.5, 0.6, 1.5])
+def test_the_shifted_sampler_is_of_second_order_on_its_uneven_grid(time_shift):
+    process, space = exact_process(prediction="velocity", time_shift=time_shift)
+    noise = Rng(0).normal(2, 8, 8)
+    ends = [process.generate(noise, space.blank(1, CPU), Rng(0), Sampling(n, 1.0, "shifted")) for n in (100, 200)]
+    coarse, fine = ((end - (MEAN + STD * noise)).norm() for end in ends)  # a Gaussian's flow ends there exactly
+    assert coarse / fine > 3.3
+
+
+def test_two_sde_steps_are_ddpm_s_at_the_same_noise_levels():
+    from diffusers import DDPMScheduler
+
+    process, space = exact_process(prediction="velocity", time_shift=0.6)
+    t, rng = torch.sigmoid(torch.tensor(0.6)), Rng(0, positions=range(2000))
+    ours = process.generate(rng.normal(2, 8, 8), space.blank(2000, CPU), rng, Sampling(2, 1.0, "sde"))
+    signal = (1 - t) ** 2 / ((1 - t) ** 2 + t**2)
+    peer = DDPMScheduler(2, trained_betas=[1 - float(signal), 1 - 1e-6], prediction_type="sample", clip_sample=False)
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2000, 2, 8, 8, generator=generator)
+    for step in peer.timesteps:
+        kept = peer.alphas_cumprod[step].expand(2000)
+        clean = process.denoise(x, kept.sqrt(), (1 - kept).sqrt(), torch.zeros(2000).long())
+        x = peer.step(clean, step, x, generator=generator).prev_sample
+    assert ours.mean() == pytest.approx(x.mean().item(), abs=2e-3)
+    assert ours.std() == pytest.approx(x.std().item(), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "sampler, steps, guided", [("euler", 10, 10), ("shifted", 10, 5), ("sde", 10, 5), ("sde", 1, 1)]
+)
+def test_the_shifted_samplers_guide_only_the_steps_that_end_in_light_noise(sampler, steps, guided):
+    process, space = exact_process(prediction="velocity")
+    rows = []
+    process.network.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    process.generate(Rng(0).normal(2, 8, 8), space.blank(1, CPU), Rng(0), Sampling(steps, 2.0, sampler))
+    assert rows == [1] * (steps - guided) + [2] * guided
 
 
 @pytest.mark.parametrize("settings", [{"prediction": "velocity"}, {"prediction": "sample"}, {"recipe": "paper"}])

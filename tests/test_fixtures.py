@@ -24,7 +24,9 @@ def test_a_stored_checkpoint_samples_and_resumes_as_it_did(release, name, tmp_pa
     work = shutil.copytree(release, tmp_path / "work")
     monkeypatch.chdir(work)
     expected = np.load(work / "expected.npz")
-    images = np.array(pretrained.load(name).images(2), int)
+    loaded = pretrained.load(name)
+    sampler = "euler" if "euler" in loaded.generator().samplers else None  # the one that drew the stored pictures
+    images = np.array(loaded.images(2, sampler=sampler), int)
     assert np.abs(images - np.asarray(Image.open(f"{name}.png")).reshape(images.shape)).mean() < 0.2 < images.std()
     assert "Resuming" in run(*json.loads((work / "commands.json").read_text())[name].split(), cwd=work).err
     assert log(name, "loss") == pytest.approx(expected[name].tolist(), rel=1e-3)
