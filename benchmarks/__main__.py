@@ -2,15 +2,18 @@
 
 python -m benchmarks
 python -m benchmarks --only dit decode
+python -m benchmarks --data FASHION_MNIST --features runs/classifier --runs runs/dit runs/speedup
 """
 
+import sys
+from pathlib import Path
 from typing import Literal
 
-import torch
 import tyro
 from accelerate import PartialState
 
-from benchmarks import commands, steps
+from benchmarks import commands, quality, steps
+from benchmarks.harness import print_table
 
 MEASURES = {
     "dit": steps.dit, "tae": steps.tae, "get": steps.get, "speedup": steps.speedup, "overhead": steps.overhead,
@@ -19,16 +22,29 @@ MEASURES = {
 
 
 def main(
-    only: tuple[Literal["dit", "tae", "get", "speedup", "overhead", "startup", "decode"], ...] = (), turns: int = 7
+    only: tuple[Literal["dit", "tae", "get", "speedup", "overhead", "startup", "decode"], ...] = (),
+    turns: int = 7,
+    data: str = "",
+    features: str = "",
+    runs: tuple[Path, ...] = (),
 ) -> None:
-    """Ours and the peer alternate `turns` times. Nothing else should be running."""
-    device = PartialState().device
-    rows = [row for name in only or MEASURES for row in MEASURES[name](device.type == "cpu", turns)]
-    hardware = (
-        torch.cuda.get_device_name() if device.type == "cuda" else f"{device.type}, {torch.get_num_threads()} threads"
-    )
-    print(f"\ntorch {torch.__version__} on {hardware}. Speed is the peer's time over ours: median (least-most).\n")
-    print("| measure | peer | ours, s | peer, s | speed | note |\n|---|---|---|---|---|---|", *rows, sep="\n")
+    """Nothing else should be running.
+
+    Args:
+        turns: How often ours and the peer alternate.
+        data: With --features, adds the time to quality on this data: about 90 minutes on a CPU.
+        features: A classifier run, for distances.
+        runs: With both of those, adds the sampling speed of students. The first run is their teacher.
+    """
+    if bool(data) != bool(features) or (runs and not data):
+        sys.exit("error: --data and --features go together, and --runs needs both.")
+    on_cpu = PartialState().device.type == "cpu"
+    rows = [row for name in only or MEASURES for row in MEASURES[name](on_cpu, turns)]
+    if runs:
+        rows += quality.sampling(data, features, runs)
+    if data:
+        rows += quality.race(data, features, minutes=30 if on_cpu else 5)
+    print_table(rows)
 
 
 if __name__ == "__main__":

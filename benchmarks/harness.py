@@ -1,23 +1,31 @@
 """Timing a script's real loop beside a peer, and commands beside each other."""
 
+import itertools
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from accelerate import PartialState
 
 from common import backend
 from common.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
+_KINDS = {  # of operator, by name
+    "matrix products": r"::(add|b|badd)?mm$", "attention": "attention", "activation": "gelu|silu",
+    "optimizer and EMA": "adam|lerp|vector_norm", "other": "",
+}  # fmt: skip
 
 
 @dataclass
@@ -35,6 +43,15 @@ class Row:
         return f"| {self.measure} | {self.peer} | {ours:.3g} | {theirs:.3g} | {speed} | {self.note} |"
 
 
+def print_table(rows: Iterable[Row]) -> None:
+    lines, device = list(map(str, rows)), PartialState().device
+    hardware = (
+        torch.cuda.get_device_name() if device.type == "cuda" else f"{device.type}, {torch.get_num_threads()} threads"
+    )
+    print(f"\ntorch {torch.__version__} on {hardware}. Speed is the peer's time over ours: median (least-most).\n")
+    print("| measure | peer | ours, s | peer, s | speed | note |\n|---|---|---|---|---|---|", *lines, sep="\n")
+
+
 def now() -> float:
     """The time once the device has finished its work."""
     backend.flush()
@@ -47,6 +64,23 @@ def now() -> float:
     return time.perf_counter()
 
 
+class Timing(NamedTuple):
+    ours: list[float]  # seconds per step, in each turn
+    theirs: list[float]
+    run: Run
+    profile: str  # where our time goes
+
+
+def _shares(profiler: torch.profiler.profile) -> str:
+    """Each kind of operator's share of the time, on the GPU if there is one."""
+    events, times = [e for e in profiler.key_averages() if e.device_type.name == "CPU"], Counter[str]()
+    on_device = any(event.self_device_time_total for event in events)
+    for event in events:
+        kind = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, event.key))
+        times[kind] += event.self_device_time_total if on_device else event.self_cpu_time_total
+    return ", ".join(f"{kind} {times[kind] / times.total():.0%}" for kind in _KINDS)
+
+
 def race(
     script: ModuleType,
     flags: str,
@@ -54,50 +88,37 @@ def race(
     steps: int,
     turns: int,
     **patches: Any,
-) -> tuple[list[float], list[float], Run]:
-    """Seconds per step of a script's own `main`, and of a peer that takes `steps` steps after each `steps` of ours.
+) -> Timing:
+    """A script's own `main`, and a peer that takes `steps` steps after each `steps` of ours.
 
-    The first turn of each is a warm-up. `patches` replace names in the script, to give it synthetic data.
+    A turn of warm-up comes first, and one of ours under the profiler last. `patches` replace names in the script, to
+    give it synthetic data.
     """
-    ours: list[float] = []
-    theirs: list[float] = []
-    runs, original = [], Run.steps
+    timings, original = [], Run.steps
 
     def alternate(run: Run) -> Iterator[int]:
-        runs.append(run)
-        peer, began = make_peer(run), now()
-        for step in original(run):
-            if step > 1 and (step - 1) % steps == 0:
-                ours.append((now() - began) / steps)
-                began = now()
-                for _ in range(steps):
-                    peer()
-                theirs.append((now() - began) / steps)
-                if len(ours) > turns:
-                    return
-                began = now()
-            yield step
+        peer, numbers, ours, theirs = make_peer(run), original(run), [], []
+        for _ in range(turns + 1):
+            began = now()
+            yield from itertools.islice(numbers, steps)
+            ours.append((now() - began) / steps)
+            began = now()
+            for _ in range(steps):
+                peer()
+            theirs.append((now() - began) / steps)
+        with torch.profiler.profile() as profiler:
+            yield from itertools.islice(numbers, steps)
+        timings.append(Timing(ours[1:], theirs[1:], run, "" if backend.on_xla() else _shares(profiler)))
 
     with tempfile.TemporaryDirectory() as folder:
-        argv = [
-            "benchmark",
-            *flags.split(),
-            "--output_dir",
-            folder,
-            "--max_steps",
-            "100000",
-            "--sample_every",
-            "0",
-            "--save_every",
-            "0",
-        ]
+        options = f"{flags} --max_steps 100000 --sample_every 0 --save_every 0".split()
         with (
             mock.patch.object(Run, "steps", alternate),
-            mock.patch.object(sys, "argv", argv),
+            mock.patch.object(sys, "argv", ["benchmark", *options, "--output_dir", folder]),
             mock.patch.dict(vars(script), patches),
         ):
             script.main()
-    return ours[1:], theirs[1:], runs[0]
+    return timings[0]
 
 
 def python(*argv: object) -> str:

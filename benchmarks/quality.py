@@ -6,43 +6,79 @@ python -m benchmarks.quality sampling --data FASHION_MNIST --features runs/class
 
 import json
 import math
-import statistics
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tyro
 
-from benchmarks.harness import in_turns, python
-from common import backend, generate, pretrained
+from benchmarks.harness import Row, in_turns, print_table, python
+from common import backend, checkpoint, files, generate, pretrained
 
-_PEER_SAMPLERS = (("ddpm", 50), ("dpm", 20))
-
-
-def _distance(source: Path, data: str, features: str, num: int, *flags: object) -> float:
-    scores = python(
-        "-m",
-        "common.eval_fid",
-        source,
-        "--ref",
-        data,
-        "--split",
-        "val",
-        "--features",
-        features,
-        "--num",
-        num,
-        "--batch_size",
-        250,
-        "--json",
-        *flags,
-    )
-    return json.loads(scores)["fid"]
+# Beside its rate and decay, the peer gets the warm-up and clipping that a high rate needs, and loses its flips, which
+# would turn shoes the wrong way.
+_TUNED = "--recipe paper --warmup_steps 50 --max_grad_norm 1 --no_flip"
+_QUICK = ("--sampler ddpm --steps 25",)  # for trials, and for points on the way
+_PEER_SAMPLERS = ("--sampler ddpm --steps 250", "--sampler ddpm --steps 50", "--sampler dpm --steps 20")
 
 
-def _train(run: Path, data: str, *flags: object) -> list[dict[str, Any]]:
-    python("train_dit.py", "--data", data, "--output_dir", run, "--sample_every", 0, *flags)
-    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+def _distance(source: Path, data: str, features: str, num: int, flags: str = "") -> float:
+    options = f"--split val --num {num} --batch_size 250 --json {flags}".split()
+    return json.loads(python("-m", "common.eval_fid", source, "--ref", data, "--features", features, *options))["fid"]
+
+
+class Point(NamedTuple):
+    seconds: float
+    distance: float
+    steps: int
+
+
+@dataclass
+class Track:
+    """Trains and scores runs in one folder. What is already there is not done again."""
+
+    folder: Path
+    data: str
+    features: str
+    num: int
+    model: str
+
+    def log(self, name: str) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.folder / name / "log.jsonl").read_text().splitlines()]
+
+    def train(self, name: str, steps: int, flags: str) -> None:
+        if (self.folder / name / "log.jsonl").exists() and self.log(name):
+            steps = files.read_json(self.folder / name / "config.json")["max_steps"]
+        if not checkpoint.step_folder(self.folder / name, steps).exists():
+            options = f"--model {self.model} --max_steps {steps} --sample_every 0 --log_every 10 {flags}".split()
+            python("train_dit.py", "--data", self.data, "--output_dir", self.folder / name, *options)
+
+    def pace(self, name: str) -> float:
+        """Median seconds per step, which leaves out compiling."""
+        return float(np.median(np.diff([line["seconds"] for line in self.log(name)]))) / 10
+
+    def score(self, name: str, samplers: tuple[str, ...] = ("",), step: int = 0) -> Point:
+        """A run at `step`, or at its end, with the best of `samplers`."""
+        line = next(line for line in reversed(self.log(name)) if step in (0, line["step"]))
+        path = self.folder / "distances.json"
+        known = files.read_json(path) if path.exists() else {}
+        keys = {sampler: f"{name} {line['step']} {self.num} {sampler}" for sampler in samplers}
+        for sampler, key in keys.items():
+            if key not in known:
+                source = checkpoint.step_folder(self.folder / name, line["step"])
+                known[key] = _distance(source, self.data, self.features, self.num, sampler)
+                files.write_json(path, known)
+            print(f"| {name} | {line['step']:,} | {line['seconds']:.0f} | {sampler} | {known[key]:.2f} |", flush=True)
+        return Point(line["seconds"], min(known[key] for key in keys.values()), line["step"])
+
+    def curve(self, name: str, steps: int, flags: str, samplers: tuple[str, ...]) -> list[Point]:
+        """One run after an eighth, a quarter, a half and all of its steps."""
+        eighth = 10 * math.ceil(steps / 80)
+        self.train(name, 8 * eighth, f"{flags} --keep_every {eighth}")
+        eighth = self.log(name)[-1]["step"] // 8
+        return [*(self.score(name, _QUICK, n * eighth) for n in (1, 2, 4)), self.score(name, samplers)]
 
 
 def race(
@@ -50,96 +86,99 @@ def race(
     features: str,
     minutes: float = 30,
     rates: tuple[float, ...] = (1e-3, 2e-3, 4e-3),
-    shares: tuple[float, ...] = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2),
+    stock_share: float = 1,
+    shares: tuple[float, ...] = (1 / 32, 1 / 16, 1 / 8, 1 / 6, 1 / 4, 1 / 2),
+    seeds: int = 2,
     num: int = 2000,
     model: str = "DiT-Mini",
     folder: Path = Path("runs/quality"),
-) -> None:
-    """The paper recipe gets `minutes` (use 5 on a GPU), the best of `rates` in short trials, our warm-up and decay, no
-    flips, and the better of two samplers. Ours gets growing `shares` of that time until it is as good. Every run has a
-    schedule of its own length. Times are of the training loop. Run it again to go on after an interruption."""
-    folder = folder.resolve()
-    tuned = (
-        "--model",
-        model,
-        "--recipe",
-        "paper",
-        "--lr_schedule",
-        "wsd",
-        "--warmup_steps",
-        50,
-        "--no_flip",
-        "--max_grad_norm",
-        1,
-    )
-    curves: dict[str, list[tuple[float, float]]] = {"paper, stock": [], "paper, tuned": [], "modern": []}
+) -> list[Row]:
+    """How soon the default recipe is as good as the tuned paper recipe after `minutes` (use 5 on a GPU).
 
-    def measure(curve: str, name: str, steps: int, *flags: object) -> float:
-        records = _train(folder / name, data, "--max_steps", steps, *flags)
-        samplers = (
-            [("--sampler", sampler, "--steps", n) for sampler, n in _PEER_SAMPLERS] if curve != "modern" else [()]
-        )
-        point = (records[-1]["seconds"], min(_distance(folder / name, data, features, num, *each) for each in samplers))
-        curves[curve].append(point)
-        print(f"| {name} | {steps:,} | {point[0]:.0f} | {point[1]:.2f} |", flush=True)
-        return point[0] / steps
+    Times are of the training loop. Run it again to go on after an interruption.
 
-    def pace(name: str, *flags: object) -> float:
-        records = _train(folder / name, data, "--max_steps", 60, "--log_every", 10, *flags)
-        return statistics.median(b["seconds"] - a["seconds"] for a, b in zip(records, records[1:], strict=False)) / 10
+    Args:
+        rates: The peer tries each for a twentieth of its time, and then the best with another decay.
+        stock_share: The share of that time for the paper recipe's stock settings.
+        shares: Ours gets these shares in turn, each with a schedule of that length, until all `seeds` are as good.
+    """
+    track, budget = Track(folder.resolve(), data, features, num, model), 60 * minutes
+    print("| run | steps | seconds | sampler | FD |\n|---|---|---|---|---|")
+    track.train("pace", 60, _TUNED)
+    trial_steps = math.ceil(budget / 20 / track.pace("pace"))
 
-    print("| run | steps | seconds | FD |\n|---|---|---|---|")
-    budget, peer_pace, our_pace = 60 * minutes, pace("pace_paper", *tuned), pace("pace_modern", "--model", model)
-    trial = math.ceil(budget / 32 / peer_pace)
-    measure("paper, stock", "stock", trial, "--model", model, "--recipe", "paper")
-    for rate in rates:
-        peer_pace = measure("paper, tuned", f"paper_{rate:g}_trial", trial, *tuned, "--lr", rate)
-    rate, best = min(zip(rates, curves["paper, tuned"], strict=True), key=lambda pair: pair[1][1])
-    curves["paper, tuned"] = [best]
-    measure("paper, tuned", f"paper_{rate:g}", math.ceil(budget / peer_pace), *tuned, "--lr", rate)
-    seconds, goal = curves["paper, tuned"][-1]
+    def trial(rate: float, decay: str) -> float:
+        track.train(f"trial_{rate:g}_{decay}", trial_steps, f"{_TUNED} --lr {rate} --lr_schedule {decay}")
+        return track.score(f"trial_{rate:g}_{decay}", _QUICK).distance
+
+    rate = min(rates, key=lambda rate: trial(rate, "wsd"))
+    decay = min(("wsd", "cosine"), key=partial(trial, rate))
+    steps, flags = math.ceil(budget / track.pace(f"trial_{rate:g}_{decay}")), f"--lr {rate} --lr_schedule {decay}"
+    peer = track.curve(f"paper_{rate:g}_{decay}", steps, f"{_TUNED} {flags}", _PEER_SAMPLERS)
+    goal = peer[-1]
+
+    ours: list[list[Point]] = []
+    track.train("pace_modern", 60, "")
+    pace = track.pace("pace_modern")
     for share in shares:
-        our_pace = measure("modern", f"modern_{share:.3g}", math.ceil(share * seconds / our_pace), "--model", model)
-        if curves["modern"][-1][1] <= goal:
-            print(f"modern is as good {seconds / curves['modern'][-1][0]:.1f} times sooner.")
+        ours.append([])
+        for seed in range(seeds):
+            name = f"modern_{share:.3g}_seed{seed}"
+            track.train(name, math.ceil(share * goal.seconds / pace), f"--seed {seed}")
+            ours[-1].append(track.score(name))
+            pace = ours[-1][-1].seconds / ours[-1][-1].steps
+            if ours[-1][-1].distance > goal.distance:
+                break
+        else:
             break
-    else:
-        print("modern did not get there within the shares tried.")
-    plot(curves, folder / "quality.png")
+
+    stock = track.curve("stock", math.ceil(stock_share * goal.steps), "--recipe paper", _PEER_SAMPLERS[1:])
+    plot(stock, peer, ours, folder / "quality.png")
+    times, distances, _ = zip(*ours[-1], strict=True)
+    note = f"FD {', '.join(f'{each:.2f}' for each in distances)} against {goal.distance:.2f}; {folder / 'quality.png'}"
+    measure = "time to quality" if max(distances) <= goal.distance else "time to a WORSE quality"
+    return [Row(measure, f"--recipe paper {flags}", list(times), [goal.seconds] * len(times), note)]
 
 
-def plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
+def plot(stock: list[Point], peer: list[Point], ours: list[list[Point]], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="training time, s", ylabel="Fréchet distance", xscale="log", yscale="log")
+    curves = {"paper, stock": stock, "paper, tuned": peer, "modern, a run per point": [seeds[0] for seeds in ours]}
     for name, points in curves.items():
-        axes.plot(*zip(*points, strict=True), marker="o", label=name)
-    axes.grid(alpha=0.3, which="both")
+        (line,) = axes.plot([p.seconds for p in points], [p.distance for p in points], marker="o", label=name)
+    others = [point for seeds in ours for point in seeds[1:]]
+    axes.plot([p.seconds for p in others], [p.distance for p in others], "x", c=line.get_color(), label="other seeds")
+    axes.axhline(peer[-1].distance, color="gray", linestyle="--", linewidth=1)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)
 
 
-def sampling(data: str, features: str, runs: tuple[Path, ...], num: int = 2000, turns: int = 3) -> None:
-    """Each run's distance and images per second at its default settings. The first is the teacher."""
+def sampling(data: str, features: str, runs: tuple[Path, ...], num: int = 2000, turns: int = 5) -> list[Row]:
+    """Each run beside the first, which is the teacher, all at their default settings."""
     backend.connect()
-    loaded = [pretrained.load(run) for run in runs]
 
-    def make(each: pretrained.Pretrained) -> None:
-        list(
-            generate.pictures(
-                each.generator(), each.space, 500, seed=0, sampling=each.generator().defaults, batch_size=250
-            )
-        )
+    def make(loaded: pretrained.Pretrained) -> None:
+        generator = loaded.generator()
+        list(generate.pictures(generator, loaded.space, 500, seed=0, sampling=generator.defaults, batch_size=250))
 
-    seconds = [statistics.median(taken[1:]) for taken in in_turns(turns + 1, *(partial(make, each) for each in loaded))]
-    print("| run | FD | images per second | times the first |\n|---|---|---|---|")
-    for run, taken in zip(runs, seconds, strict=True):
-        print(
-            f"| {run} | {_distance(run.resolve(), data, features, num):.2f} | {500 / taken:.0f} | "
-            f"{seconds[0] / taken:.1f} |"
-        )
+    seconds = [taken[1:] for taken in in_turns(turns + 1, *(partial(make, pretrained.load(run)) for run in runs))]
+    notes = [
+        f"FD {_distance(run.resolve(), data, features, num):.2f} at {500 / np.median(taken):.0f} images/s"
+        for run, taken in zip(runs, seconds, strict=True)
+    ]
+    return [
+        Row(f"500 samples of {run}", str(runs[0]), taken, seconds[0], f"{note}, against {notes[0]}")
+        for run, taken, note in zip(runs[1:], seconds[1:], notes[1:], strict=True)
+    ]
 
 
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"race": race, "sampling": sampling}, use_underscores=True)
+    print_table(tyro.extras.subcommand_cli_from_dict({"race": race, "sampling": sampling}, use_underscores=True))

@@ -90,7 +90,7 @@ def _bare_loop(run: Run) -> Step:
 def dit(on_cpu: bool, turns: int) -> Iterator[Row]:
     data = {"open_data": lambda _: Synthetic((4, 32, 32), 1000)}
     for model, batch in [("DiT-S/4", 16)] if on_cpu else [("DiT-B/2", 128), ("DiT-XL/2", 64)]:
-        ours, theirs, run = race(
+        ours, theirs, run, profile = race(
             train_dit,
             f"--model {model} --recipe paper --batch_size {batch}",
             _diffusers_loop,
@@ -98,13 +98,13 @@ def dit(on_cpu: bool, turns: int) -> Iterator[Row]:
             turns,
             **data,
         )
-        rate = f"{run._flops * batch / np.median(ours) / 1e12:.3g} TFLOP/s, {run.cfg.mixed_precision} mixed precision"
-        yield Row(f"{model} step, batch {batch}", "diffusers, AdamW, EMAModel", ours, theirs, rate)
+        rate = f"{run._flops * batch / np.median(ours) / 1e12:.3g} TFLOP/s, mixed precision {run.cfg.mixed_precision}"
+        yield Row(f"{model} step, batch {batch}", "diffusers, AdamW, EMAModel", ours, theirs, f"{rate}; {profile}")
 
 
 def overhead(on_cpu: bool, turns: int) -> Iterator[Row]:
     flags = "--model DiT-S/4 --batch_size 16" if on_cpu else "--model DiT-S/2 --batch_size 256"
-    ours, theirs, _ = race(
+    ours, theirs, *_ = race(
         train_dit,
         f"{flags} --recipe paper",
         _bare_loop,
@@ -132,10 +132,10 @@ def tae(on_cpu: bool, turns: int) -> Iterator[Row]:
         return _stepper(run, lambda: F.mse_loss(model(x), x), torch.optim.AdamW(model.parameters(), 1e-4))
 
     patches = {"open_data": lambda _: Synthetic(shape), "open_validation": lambda *_: (None, None)}
-    ours, theirs, _ = race(
+    ours, theirs, _, profile = race(
         train_tae, f"--model {name} --recipe paper --batch_size {batch} --eval_every 0", timm_loop, 10, turns, **patches
     )
-    yield Row(f"{name} step, batch {batch}", "timm's blocks, AdamW, no EMA", ours, theirs)
+    yield Row(f"{name} step, batch {batch}", "timm's blocks, AdamW, no EMA", ours, theirs, profile)
 
 
 def get(on_cpu: bool, turns: int) -> Iterator[Row]:
@@ -158,10 +158,10 @@ def get(on_cpu: bool, turns: int) -> Iterator[Row]:
         return _stepper(run, loss, torch.optim.AdamW(model.parameters(), 1e-4), lambda: ema.step(model.parameters()))
 
     flags = f"--model GET-T/2 --recipe paper --pairs synthetic --batch_size {batch} --eval_every 0"
-    ours, theirs, _ = race(
+    ours, theirs, _, profile = race(
         train_get, flags, torchdeq_loop, 2 if on_cpu else 10, turns, open_pairs=lambda *_, **__: (data, data)
     )
-    yield Row(f"GET-T/2 step, 6 iterations, batch {batch}", "torchdeq, AdamW, EMAModel", ours, theirs)
+    yield Row(f"GET-T/2 step, 6 iterations, batch {batch}", "torchdeq, AdamW, EMAModel", ours, theirs, profile)
 
 
 def speedup(on_cpu: bool, turns: int) -> Iterator[Row]:
@@ -204,19 +204,8 @@ def speedup(on_cpu: bool, turns: int) -> Iterator[Row]:
         return step
 
     with tempfile.TemporaryDirectory() as folder:
-        python(
-            "train_dit.py",
-            "--model",
-            name,
-            "--max_steps",
-            1,
-            "--sample_every",
-            0,
-            "--no_compile",
-            "--output_dir",
-            folder,
-        )
-        ours, theirs, _ = race(
+        python(*f"train_dit.py --model {name} --max_steps 1 --sample_every 0 --no_compile --output_dir".split(), folder)
+        ours, theirs, *_ = race(
             train_speedup, f"--teacher {folder} --recipe paper --batch_size {batch}", fresh_rollouts, 20, min(turns, 3)
         )
     yield Row(f"HSIVI step on {name}, NFE 10, 20 critic steps, batch {batch}", "a fresh rollout per step", ours, theirs)
