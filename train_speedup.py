@@ -44,9 +44,9 @@ class Config(RunConfig):
     """The teacher's classifier-free guidance. It is folded in: the student needs none."""
     nfe: int = 5
     """Network evaluations per sample."""
-    grid: Literal["auto", "quadratic", "uniform"] = "auto"
+    grid: Literal["auto", "quadratic", "uniform"] = "uniform"
     """Spacing of the timesteps. 'auto' is uniform if the quadratic grid would not start from nearly pure noise."""
-    eta: float = 0.2
+    eta: float = 0.5
     """Noise in each layer, as in DDIM. Training needs some."""
     noise_scale: Literal["scalar", "pixel", "layer", "layer_pixel"] = "pixel"
     """The learned factor on that noise: one number or one per pixel, shared or for each layer."""
@@ -57,7 +57,7 @@ class Config(RunConfig):
     sampler_lr: float = 2e-5
     """The sampler's peak learning rate. It follows the same schedule."""
 
-    max_steps: int = 3000
+    max_steps: int = 2000
     batch_size: int = 32
     optimizer: Literal["muon", "adamw", "amsgrad"] = "adamw"
     warmup_steps: int = 20
@@ -67,7 +67,7 @@ class Config(RunConfig):
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
         nfe=10, critic_steps=20, optimizer="amsgrad", lr=8e-5, sampler_lr=1.6e-5, beta2=0.999, warmup_steps=2500,
-        lr_schedule="step", lr_period=3000, lr_factor=0.9, batch_size=128, max_steps=200_000,
+        lr_schedule="step", lr_period=3000, lr_factor=0.9, batch_size=128, max_steps=200_000, grid="auto", eta=0.2,
     ),
 }  # fmt: skip
 
