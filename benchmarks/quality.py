@@ -85,7 +85,7 @@ def race(
     data: str,
     features: str,
     minutes: float = 30,
-    rates: tuple[float, ...] = (1e-3, 2e-3, 4e-3),
+    rates: tuple[float, ...] = (1e-3, 2e-3, 4e-3, 8e-3),
     stock_share: float = 1,
     shares: tuple[float, ...] = (1 / 32, 1 / 16, 1 / 8, 1 / 6, 1 / 4, 1 / 2),
     seeds: int = 2,
