@@ -288,7 +288,7 @@ class Flow(Diffusion):
         for i, (t, after) in enumerate(itertools.pairwise(times)):
             guidance = 1.0 if shifted and after > 0.6 else sampling.guidance  # guiding in heavy noise costs variety
             v = slope = self.velocity(z, torch.full((len(z),), t).to(z.device), batch, guidance)
-            if sampling.sampler != "euler" and 0 < i < steps - 1:  # Adams-Bashforth
+            if (shifted or sampling.sampler == "multistep") and 0 < i < steps - 1:  # Adams-Bashforth
                 slope = v + (v - previous) * ((t - after) / (times[i - 1] - t) / 2)
             x, noise = z - t * slope, z + (1 - t) * slope
             if sampling.sampler == "sde":  # renew the share of the noise that DDPM's posterior does
