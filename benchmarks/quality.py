@@ -95,7 +95,8 @@ def race(
 ) -> list[Row]:
     """How soon the default recipe is as good as the tuned paper recipe after `minutes` (use 5 on a GPU).
 
-    Times are of the training loop. Run it again to go on after an interruption.
+    Times are of the training loop. Run it again to go on after an interruption. Runs found in `folder` are reused as
+    they are, so give other data, features, minutes or another model their own.
 
     Args:
         rates: The peer tries each for a twentieth of its time, and then the best with another decay.
