@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,37 @@ def cache_folder(kind: str) -> Path:
     """Where things that can be made again are kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "generative-scripts"
     return Path(os.environ.get("GENERATIVE_SCRIPTS_CACHE") or default) / kind
+
+
+def locate(source: str, flag: str) -> Path:
+    """The folder that a path or a Hub id stands for."""
+    path = Path(source).expanduser()
+    if not source or not path.exists():
+        first = source.split("/")[0]
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or first == "runs" or Path(first).exists():
+            raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
+        path = _download(source, flag)
+    if not path.is_dir():
+        raise UserError(f"{flag} {source} is a file. Give the folder of a run, a checkpoint or a diffusers model.")
+    return path
+
+
+def _download(repository: str, flag: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            repository,
+            allow_patterns=["*.json", "*.safetensors", "*.py"],
+            ignore_patterns=["*optimizer.safetensors", "*.fp16.*", "*.non_ema.*"],
+            etag_timeout=10,
+        )
+    except Exception as error:  # the Hub's client raises many unrelated types
+        raise UserError(
+            f"{flag} {repository} is not a folder here, and could not be fetched from the Hub ({brief(error)}). "
+            "Check the name; offline, give a local folder."
+        ) from None
+    return Path(folder)
 
 
 def sync(path: Path) -> None:

@@ -1,5 +1,6 @@
 """The run folder: who may use it, and whether what is in it can be resumed."""
 
+import dataclasses
 import errno
 import fcntl
 import json
@@ -7,10 +8,10 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from common import checkpoint, files
 from common.checkpoint import Checkpoint
+from common.config import RunConfig
 from common.errors import UserError, brief, notice
 from common.interfaces import Space
 
@@ -35,15 +36,14 @@ def lock(folder: Path) -> int:
     return descriptor
 
 
-def check_resumable(
-    saved: Checkpoint, settings: Mapping[str, Any], fixed: tuple[str, ...], space: Space, identity: Mapping[str, str]
-) -> list[str]:
+def check_resumable(saved: Checkpoint, cfg: RunConfig, space: Space, identity: Mapping[str, str]) -> list[str]:
     """Refuse a change that would make the weights meaningless, and return the other changes in words."""
-    before, now = saved.config["settings"], json.loads(json.dumps(settings, default=str))
+    before = json.loads(json.dumps(cfg.FORMER)) | saved.config["settings"]
+    now = json.loads(json.dumps(dataclasses.asdict(cfg), default=str))
     changed = {
         name: f"--{name} {before[name]!r} -> {now[name]!r}" for name in now if before.get(name, now[name]) != now[name]
     }
-    refused = [changed[name] for name in fixed if name in changed]
+    refused = [changed[name] for name in cfg.FIXED if name in changed]
 
     old, new = saved.config["space"], json.loads(json.dumps(checkpoint.describe_space(space)))
     if old["codec"] != new["codec"]:

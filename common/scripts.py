@@ -14,10 +14,20 @@ from common.errors import UserError, brief, notice
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _importing = threading.Lock()
+_RELEASED = {  # fingerprints of the scripts of earlier releases, whose checkpoints today's scripts load unchanged
+    "70ed76a3089a29e2ba50", "a8443ea641b0c22a7180", "f79a33b83b7c944eafe1", "c30db328338bf93fbac9",
+    "1d251d150a7684a2e595",
+}  # fmt: skip
 
 
 def fingerprint(text: bytes) -> str:
     return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()[:20]
+
+
+def edited_since(checkpoint: Checkpoint, script: Path) -> bool:
+    """Whether a script is neither the text that made a checkpoint, nor a later release of that text."""
+    made_by = checkpoint.config.get("script_digest")
+    return fingerprint(script.read_bytes()) != made_by and not (made_by in _RELEASED and _is_packaged(script.resolve()))
 
 
 def recorded_name(script: Path) -> str:
@@ -52,10 +62,9 @@ def find(checkpoint: Checkpoint) -> tuple[ModuleType, str]:
         path = (place / name).resolve()
         if path.is_file() and path.is_relative_to(place) and (_is_packaged(path) or not _is_stored(path)):
             module = _import(path)
-            if fingerprint(path.read_bytes()) == checkpoint.config.get("script_digest"):
-                return module, ""
-            notice(f"{name} has been edited since it made {checkpoint.path}. {hint}")
-            return module, hint
+            if edited_since(checkpoint, path):
+                notice(f"{name} has been edited since it made {checkpoint.path}. {hint}")
+            return module, "" if fingerprint(path.read_bytes()) == checkpoint.config.get("script_digest") else hint
     if len(chosen) == 1:  # the script under a new name
         return _import(chosen[0]), hint
     raise UserError(

@@ -1,21 +1,12 @@
-"""The flags that the scripts share, and how a script's dataclass is parsed."""
+"""The flags that the scripts share."""
 
-import argparse
-import dataclasses
-import inspect
-import math
-import os
-import threading
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import tyro
 
-from common.errors import UserError
-
 Precision = Literal["auto", "no", "fp16", "bf16"]
+Schedule = Literal["constant", "cosine", "linear", "restarts", "step", "wsd"]
 
 
 @dataclass
@@ -23,6 +14,7 @@ class RunConfig:
     """Flags of every training script. An interval of 0 means never."""
 
     FIXED: ClassVar[tuple[str, ...]] = ()  # settings that give the weights their meaning: a resume cannot change them
+    FORMER: ClassVar[dict[str, Any]] = {}  # for each setting added since a release, what the code did without it
 
     output_dir: str = ""
     """The run's folder, by default runs/<script name without train_>. A run found there is resumed."""
@@ -47,7 +39,7 @@ class RunConfig:
     """Peak learning rate."""
     min_lr: float = 0.0
     """Where decay ends."""
-    lr_schedule: Literal["constant", "cosine", "restarts", "step", "wsd"] = "wsd"
+    lr_schedule: Schedule = "wsd"
     """'restarts' is a cosine every --lr_period; 'step' multiplies by --lr_factor then; 'wsd' is plateau, then decay."""
     lr_period: int = 0
     """Steps between restarts or drops; 0 is a third of the run."""
@@ -106,7 +98,7 @@ class ImageConfig:
     data: str = ""
     """An image or IDX folder, a `datasets` id, Parquet files or WebDataset shards. Unset, bundled Fashion-MNIST."""
     resolution: str = ""
-    """N or HxW. Unset, the images' own size if they share one of at most 256, else 64."""
+    """N or HxW. Unset, the images' own size if they share one of at most 256, else 64; 'own' stops in that case."""
     channels: Literal[1, 3] | None = None
     """Unset, 1 if the images are gray, else 3."""
     epochs: float = 0
@@ -141,51 +133,3 @@ class DataConfig(ImageConfig):
     """For beatmaps: points between the starts of windows."""
     tracks: str = ""
     """For beatmaps in TrackNNNNN folders: FIRST-LAST, both included."""
-
-
-C = TypeVar("C")
-_parsing = threading.Lock()  # tyro keeps global state, and XLA replicas can be threads
-
-_POSITIVE = {
-    "max_steps", "batch_size", "gradient_accumulation_steps", "threads", "fid_num", "shuffle_buffer", "seq_len",
-    "stride", "num", "steps", "patch_size", "latent_dim", "nfe", "critic_steps", "num_pairs", "iterations",
-    "teacher_steps",
-}  # fmt: skip
-_BELOW_ONE = {"beta2", "ema_decay", "label_dropout"}
-_NOT_NEGATIVE = {field.name for cls in (RunConfig, DataConfig) for field in dataclasses.fields(cls)} | {"eval_every"}
-
-
-def parse(cls: type[C], recipes: Mapping[str, Mapping[str, Any]] | None = None) -> C:
-    """Read the command line: the dataclass's defaults, then the recipe's, then the user's flags."""
-    defaults: dict[str, Any] = {}
-    if issubclass(cls, RunConfig):
-        first_pass = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        first_pass.add_argument("--recipe", default=cls.recipe)
-        name = Path(inspect.getfile(cls)).stem.removeprefix("train_")
-        defaults = {"output_dir": cls.output_dir or os.path.join("runs", name)}
-        defaults |= (recipes or {}).get(first_pass.parse_known_args()[0].recipe, {})
-    with _parsing:
-        cfg = tyro.cli(
-            cls,
-            default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,  # type: ignore[arg-type]
-            description=inspect.getdoc(inspect.getmodule(cls)),
-            use_underscores=True,
-        )
-    for name, value in vars(cfg).items():
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            continue
-        if not math.isfinite(value):
-            raise UserError(f"--{name} must be a finite number, not {value}.")
-        if name in _POSITIVE and value < 1:
-            raise UserError(f"--{name} must be at least 1, not {value}.")
-        if name in _BELOW_ONE and not 0 <= value < 1:
-            raise UserError(f"--{name} must be at least 0 and below 1, not {value}.")
-        if name in _NOT_NEGATIVE and value < 0:
-            raise UserError(f"--{name} cannot be negative, and is {value}.")
-    return cfg
-
-
-def from_dict(cls: type[C], values: Mapping[str, Any]) -> C:
-    """A dataclass from stored settings. Fields added since keep their defaults; removed ones are dropped."""
-    names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items() if k in names})

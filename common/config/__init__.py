@@ -1,0 +1,6 @@
+"""Settings: the flags that the scripts share, and where each setting's value comes from."""
+
+from common.config.flags import DataConfig, ImageConfig, Precision, RunConfig, Schedule
+from common.config.parsing import from_dict, parse
+
+__all__ = ["DataConfig", "ImageConfig", "Precision", "RunConfig", "Schedule", "from_dict", "parse"]

@@ -1,0 +1,140 @@
+"""From the command line to a script's dataclass.
+
+Later sources win: the dataclass's defaults, the preset, the recipe, the stored settings of the run that is being
+resumed, and the flags that the user typed.
+"""
+
+import argparse
+import dataclasses
+import inspect
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+
+from common import files
+from common.config.flags import DataConfig, RunConfig
+from common.errors import UserError, notice
+
+C = TypeVar("C")
+Settings = Mapping[str, Any]
+_parsing = threading.Lock()  # tyro keeps global state, and XLA replicas can be threads
+
+# These belong to one launch, and are never taken from a stored run. `script` names code to run: only the user may.
+_LAUNCH = {
+    "stop_at", "output_dir", "mixed_precision", "compile", "gradient_accumulation_steps", "threads", "num_workers",
+    "script",
+}  # fmt: skip
+
+_POSITIVE = {
+    "max_steps", "batch_size", "gradient_accumulation_steps", "threads", "fid_num", "shuffle_buffer", "seq_len",
+    "stride", "num", "steps", "patch_size", "latent_dim", "nfe", "critic_steps", "num_pairs", "iterations",
+    "teacher_steps",
+}  # fmt: skip
+_BELOW_ONE = {"beta2", "ema_decay", "label_dropout"}
+_NOT_NEGATIVE = {field.name for cls in (RunConfig, DataConfig) for field in dataclasses.fields(cls)}
+_NOT_NEGATIVE |= {"eval_every", "tokens", "align_weight"}
+
+
+def parse(
+    cls: type[C], recipes: Mapping[str, Settings] | None = None, preset: Callable[[str], Settings] | None = None
+) -> C:
+    """Read the command line. `recipes` has the settings of each --recipe, and `preset` gives those of a --model."""
+    cfg: Any = _parse_run(cls, recipes or {}, preset) if issubclass(cls, RunConfig) else _read_flags(cls, {})
+    for name, value in vars(cfg).items():
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            continue
+        if not math.isfinite(value):
+            raise UserError(f"--{name} must be a finite number, not {value}.")
+        if name in _POSITIVE and value < 1:
+            raise UserError(f"--{name} must be at least 1, not {value}.")
+        if name in _BELOW_ONE and not 0 <= value < 1:
+            raise UserError(f"--{name} must be at least 0 and below 1, not {value}.")
+        if name in _NOT_NEGATIVE and value < 0:
+            raise UserError(f"--{name} cannot be negative, and is {value}.")
+    return cfg
+
+
+def from_dict(cls: type[C], values: Settings) -> C:
+    """A dataclass from stored settings. Those that it no longer has are dropped."""
+    return cls(**_as_stored(cls, values))
+
+
+def _as_stored(cls: Any, values: Settings) -> dict[str, Any]:
+    """A setting that was added after `values` were stored takes its former value, from the class's FORMER."""
+    names, values = {field.name for field in dataclasses.fields(cls)}, {**getattr(cls, "FORMER", {}), **values}
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if name in names}
+
+
+def _read_flags(cls: Any, defaults: Settings) -> Any:
+    with _parsing:
+        return tyro.cli(
+            cls,
+            default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,
+            description=inspect.getdoc(inspect.getmodule(cls)),
+            use_underscores=True,
+        )
+
+
+def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Callable[[str], Settings] | None) -> RunConfig:
+    script = Path(inspect.getfile(cls))
+    defaults = {"output_dir": cls.output_dir or os.path.join("runs", script.stem.removeprefix("train_"))}
+    early = _peek("output_dir", "init_from", "recipe", "model")  # these decide where the other settings come from
+
+    source = Path(early.get("output_dir", defaults["output_dir"]))
+    stored = _settings_in(source / "checkpoints", cls, script)
+    if not stored and early.get("init_from") and "model" in cls.FIXED:  # a fine-tune keeps the model, and no more
+        source = files.locate(early["init_from"], "--init_from")
+        found = _settings_in(source / "checkpoints", cls, script) or _settings_in(source, cls, script)
+        stored = {name: value for name, value in found.items() if name in cls.FIXED}
+
+    chosen = {"recipe": cls.recipe, "model": getattr(cls, "model", "")} | stored | early
+    suited = dict(preset(chosen["model"])) if preset else {}
+    if chosen["recipe"] == "paper":  # the paper's settings stand: a preset only says what size the pictures are
+        suited = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
+    cfg = _read_flags(cls, defaults | suited | dict(recipes.get(chosen["recipe"], {})))
+    if kept := _inherit(cfg, stored):
+        notice(f"Kept from {source}: {', '.join(kept)}.")
+    return cfg
+
+
+def _peek(*names: str) -> dict[str, str]:
+    """The values that the user typed for some flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in names:
+        parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, nargs="?")
+    return {name: value for name, value in vars(parser.parse_known_args()[0]).items() if value is not None}
+
+
+def _settings_in(folder: Path, cls: Any, script: Path) -> dict[str, Any]:
+    """Those of a checkpoint, or of the newest readable one in a folder of them, if this kind of script wrote it."""
+    for path in [*sorted(folder.glob("step_*/config.json"), reverse=True), folder / "config.json"]:
+        try:
+            config = files.read_json(path)
+            settings, name = _as_stored(cls, config["settings"]), Path(config["script"]).name
+        except (UserError, KeyError, TypeError):  # opening the checkpoint will say what is wrong with it
+            continue
+        return settings if name == script.name or settings.keys() >= set(cls.FIXED) else {}
+    return {}
+
+
+def _inherit(cfg: RunConfig, stored: Settings) -> list[str]:
+    """Give `cfg` each stored setting that the user did not type, and describe those that differ from the default."""
+    flags = {word[2:].partition("=")[0].replace("-", "_") for word in sys.argv[1:] if word.startswith("--")}
+    typed = flags | {flag.removeprefix("no_") for flag in flags}
+    if "max_steps" in typed:
+        typed.add("epochs")  # or the stored epochs would overrule it
+    kept = []
+    for name, value in stored.items():
+        default = getattr(cfg, name)
+        plain = isinstance(default, int | float | str | tuple | None)  # JSON would not give a Path or a class back
+        if plain and value != default and name not in typed | _LAUNCH:
+            setattr(cfg, name, value)
+            if default not in (None, "auto"):  # those stand for "work it out", and the run has done so
+                kept.append(f"--{name} {value!r} (the default is {default!r})")
+    return kept

@@ -1,0 +1,286 @@
+"""Turn a diffusion model into a few-step sampler by HSIVI-SM (Yu et al., arXiv 2310.17153), with no data.
+
+The sampler is a short chain of noisy DDIM-like layers. A critic learns the score of the sampler's own samples at each
+level, and the sampler moves so that this score agrees with the teacher's. Both start from the teacher's weights, and
+everything works on x = alpha x0 + sigma noise with alpha^2 + sigma^2 = 1.
+
+    accelerate launch train_speedup.py --teacher runs/dit --nfe 5
+    accelerate launch train_speedup.py --teacher google/ddpm-cifar10-32 --nfe 10 --recipe paper
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from common import layers
+from common.backend import command, flush, inference, start, tune
+from common.checkpoint import Checkpoint
+from common.config import RunConfig, parse
+from common.ema import EMA
+from common.errors import UserError, notice
+from common.generate import resolve
+from common.interfaces import Batch, Generator, Sampling, Space
+from common.layers import per_sample
+from common.optim import learning_rate, make_optimizer
+from common.pretrained import load_architecture, load_teacher
+from common.rng import Rng
+from common.run import Run
+
+# ---------------------------------------------------------------------------------------------------------- settings
+
+
+@dataclass
+class Config(RunConfig):
+    FIXED = ("nfe", "grid", "eta", "noise_scale")
+
+    teacher: str = "runs/dit"
+    """A train_dit.py run, or a diffusers UNet2DModel pipeline: a folder or a Hub id."""
+    script: tuple[str, ...] = ()
+    """The file to rebuild the teacher from, if its own script is gone."""
+    guidance: float = 1.0
+    """The teacher's classifier-free guidance. It is folded in: the student needs none."""
+    nfe: int = 5
+    """Network evaluations per sample."""
+    grid: Literal["auto", "quadratic", "uniform"] = "uniform"
+    """Spacing of the timesteps. 'auto' is uniform if the quadratic grid would not start from nearly pure noise."""
+    eta: float = 0.5
+    """Noise in each layer, as in DDIM. Training needs some."""
+    noise_scale: Literal["scalar", "pixel", "layer", "layer_pixel"] = "pixel"
+    """The learned factor on that noise: one number or one per pixel, shared or for each layer."""
+    critic_steps: int = 10
+    """Critic updates per sampler update. A step is a critic update."""
+    lr: float = 3e-4
+    """The critic's peak learning rate."""
+    sampler_lr: float = 2e-5
+    """The sampler's peak learning rate. It follows the same schedule."""
+
+    max_steps: int = 2000
+    batch_size: int = 32
+    optimizer: Literal["muon", "adamw", "amsgrad"] = "adamw"
+    warmup_steps: int = 20
+    ema_decay: float = 0.999
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "paper": dict(
+        nfe=10, critic_steps=20, optimizer="amsgrad", lr=8e-5, sampler_lr=1.6e-5, beta2=0.999, warmup_steps=2500,
+        lr_schedule="step", lr_period=3000, lr_factor=0.9, batch_size=128, max_steps=200_000, grid="auto", eta=0.2,
+    ),
+}  # fmt: skip
+
+# ------------------------------------------------------------------------------------------------------------- model
+
+
+def timesteps(cfg: Config, signal: Tensor) -> Tensor:
+    """nfe + 1 of the teacher's timesteps, from the noisiest down to 0."""
+    length = len(signal)
+    if cfg.grid == "uniform" or (cfg.grid == "auto" and signal[int(0.8 * length)] > 0.01):
+        steps = torch.arange(cfg.nfe + 1) * (length // (cfg.nfe + 1))
+    else:
+        steps = torch.linspace(0, (0.8 * length) ** 0.5, cfg.nfe + 1, dtype=torch.float64).square().round().long()
+    if len(steps.unique()) <= cfg.nfe:
+        raise UserError(
+            f"--nfe {cfg.nfe} would repeat a timestep of the teacher's {length}. Use fewer, or --grid uniform."
+        )
+    return steps.flip(0)
+
+
+class NoisePredictor(nn.Module):
+    """A denoiser in terms of the noise, which is the score times -sigma."""
+
+    def __init__(self, denoiser: Any, guidance: float = 1.0) -> None:
+        super().__init__()
+        self.denoiser, self.guidance = denoiser, guidance
+
+    def forward(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor) -> Tensor:
+        clean = self.denoiser.denoise(x, alpha, sigma, labels, self.guidance)
+        return (x - per_sample(alpha, x) * clean) / per_sample(sigma, x)
+
+
+class Sampler(nn.Module, Generator):
+    """Layer i takes x from level i down to level i + 1."""
+
+    alpha: Tensor
+    sigma: Tensor
+
+    def __init__(self, denoiser: Any, cfg: Config, space: Space) -> None:
+        super().__init__()
+        self.phi, self.nfe, self.eta = NoisePredictor(denoiser), cfg.nfe, cfg.eta
+        self.defaults = Sampling(steps=cfg.nfe)
+        signal = denoiser.signal.cpu().double()
+        signal = signal[timesteps(cfg, signal)]
+        self.register_buffer("alpha", signal.sqrt().float(), persistent=False)
+        self.register_buffer("sigma", (1 - signal).sqrt().float(), persistent=False)
+        shape = space.shape if "pixel" in cfg.noise_scale else [1] * len(space.shape)
+        self.g = nn.Parameter(torch.zeros(cfg.nfe if "layer" in cfg.noise_scale else 1, *shape))
+
+    def forward(self, x: Tensor, layer: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and deviation of each sample's next x. `layer` is (B,)."""
+        e = self.phi(x, self.alpha[layer], self.sigma[layer], labels)
+        alpha, sigma, alpha_next, sigma_next = (
+            per_sample(table[i], x) for i in (layer, layer + 1) for table in (self.alpha, self.sigma)
+        )
+        c = self.eta * sigma_next / sigma * (1 - (alpha / alpha_next) ** 2).sqrt()
+        mean = alpha_next * (x - sigma * e) / alpha + (sigma_next**2 - c**2).clamp_min(0).sqrt() * e
+        return mean, c * (self.g[layer] if len(self.g) > 1 else self.g).exp()
+
+    def roll_out(self, x: Tensor, labels: Tensor, rng: Rng) -> tuple[Tensor, Tensor, Tensor]:
+        """Every layer's input, mean and deviation, each as (B, nfe, ...)."""
+        visited = []
+        for i in range(self.nfe):
+            mean, s = self(x, torch.full((len(x),), i).to(x.device), labels)
+            visited.append((x, mean, s))
+            x = mean + s * rng.normal(*x.shape[1:])
+            flush()
+        inputs, means, deviations = (torch.stack(parts, dim=1) for parts in zip(*visited, strict=True))
+        return inputs, means, deviations
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        if sampling.steps != self.nfe:
+            raise UserError(
+                f"--steps {sampling.steps}: this sampler was trained for {self.nfe}, and takes no other number."
+            )
+        return self.roll_out(noise, batch.labels, rng)[1][:, -1]  # without the last layer's noise
+
+
+def load(checkpoint: Checkpoint) -> Sampler:
+    """How `common.sample` and `common.eval_fid` rebuild this script's model."""
+    return checkpoint.restore(Sampler(load_architecture(checkpoint), checkpoint.settings(Config), checkpoint.space))
+
+
+# -------------------------------------------------------------------------------------------------------- the losses
+
+
+@dataclass
+class Visit:
+    """One layer of each sample's chain."""
+
+    layer: Tensor
+    labels: Tensor
+    x: Tensor  # the layer's input
+    mean: Tensor  # of its output
+    s: Tensor  # the deviation of its output
+    alpha: Tensor  # at the level of its output
+    sigma: Tensor
+
+
+class Rollouts:
+    """Chains shared among steps.
+
+    The sampler stands still for a block of critic steps, and every layer of a chain is a valid sample. So one chain
+    per position in the batch serves up to nfe steps, with another of its layers in each. A chain is keyed by the
+    first step that it serves, which lets a resume make it again from any step of the block.
+    """
+
+    def __init__(self, sampler: Sampler, space: Space, critic_steps: int) -> None:
+        self.sampler, self.space, self.critic_steps = sampler, space, critic_steps
+        self.chains: dict[int, tuple[int, Tensor, list[Tensor], tuple[Tensor, ...]]] = {}  # by microbatch
+
+    def visit(self, step: int, rng: Rng, ahead: int = 0) -> Visit:
+        sampler, microbatch = self.sampler, rng.positions[0]
+        age = (step - 1) % self.critic_steps % sampler.nfe
+        if microbatch not in self.chains or self.chains[microbatch][0] != step - age:
+            own = rng.at("rollout", step - age)
+            labels, first = self.space.labels_at(own.uniform()), own.integers(sampler.nfe)
+            with inference():
+                made = sampler.roll_out(own.normal(*self.space.shape), labels, own)
+            turns = [(first + turn) % sampler.nfe for turn in range(sampler.nfe + 1)]
+            self.chains[microbatch] = (step - age, labels, turns, made)
+            flush()
+        _, labels, turns, chain = self.chains[microbatch]
+        layer = turns[age + ahead]
+        x, mean, s = (part[torch.arange(len(rng), device=rng.device), layer] for part in chain)
+        return Visit(layer, labels, x, mean, s, sampler.alpha[layer + 1], sampler.sigma[layer + 1])
+
+
+def weighted(values: Tensor, sigma: Tensor) -> Tensor:
+    return (sigma**2 * values.flatten(1).sum(dim=1)).mean()
+
+
+def critic_loss(critic: nn.Module, at: Visit, rng: Rng) -> Tensor:
+    """Denoising score matching: u is the layer's own score at x, times -sigma."""
+    n = rng.normal(*at.x.shape[1:])
+    x, u = at.mean + at.s * n, per_sample(at.sigma, n) * n / at.s
+    return weighted((critic(x, at.alpha, at.sigma, at.labels) - u).square(), at.sigma)
+
+
+def sampler_loss(sampler: nn.Module, critic: nn.Module, teacher: nn.Module, at: Visit, rng: Rng) -> Tensor:
+    """The Fisher divergence from the teacher, when the critic is right. Gradients pass through both their inputs."""
+    mean, s = sampler(at.x, at.layer, at.labels)
+    n = rng.normal(*at.x.shape[1:])
+    x, u = mean + s * n, per_sample(at.sigma, n) * n / s
+    target = teacher(x, at.alpha, at.sigma, at.labels)
+    d = critic(x, at.alpha, at.sigma, at.labels) - target
+    return weighted(2 * d * (u - target) - d.square(), at.sigma)
+
+
+# ---------------------------------------------------------------------------------------------------------- training
+
+
+@command
+def main() -> None:
+    cfg = parse(Config, RECIPES)
+    if not 0 < cfg.eta <= 1:
+        raise UserError(
+            f"--eta {cfg.eta} must be above 0, since the losses divide by each layer's noise, and at most 1."
+        )
+    if cfg.max_steps < cfg.critic_steps:
+        notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
+    accelerator = start(cfg)
+    loaded = load_teacher(cfg.teacher, cfg.script)
+    space, device = loaded.space, accelerator.device
+    guided = resolve(
+        loaded.model, space, Sampling(steps=cfg.nfe, guidance=cfg.guidance, sampler=loaded.model.samplers[0])
+    )
+
+    # All three stay in eval mode: dropout would add noise that the losses do not know of.
+    teacher = NoisePredictor(loaded.model, cfg.guidance)
+    sampler = Sampler(copy.deepcopy(loaded.model), cfg, space).to(device).requires_grad_()
+    critic = NoisePredictor(copy.deepcopy(loaded.model)).requires_grad_()
+    ema = EMA(sampler, cfg.ema_decay)
+    optimizer, sampler_optimizer = make_optimizer(critic, cfg), make_optimizer(sampler, cfg)
+    blank = space.blank(1, device)
+    passes = 4 + 7 / cfg.critic_steps  # per step: a rollout's share, the critic's three, and the sampler's share
+    flops = passes * layers.count_flops(lambda: ema.model(blank.x, blank.labels, blank.labels))
+    tune([*sampler.phi.denoiser.blocks, *critic.denoiser.blocks], cfg)
+    model, critic_model = accelerator.prepare(sampler, critic)
+    run = Run(
+        cfg, accelerator, space, flops=flops, carry=loaded.architecture(), identity={"teacher": loaded.fingerprint()},
+        model=model, ema=ema, critic=critic_model, optimizer=optimizer, sampler_optimizer=sampler_optimizer,
+    )  # fmt: skip
+    rollouts = Rollouts(sampler, space, cfg.critic_steps)
+
+    for step in run.steps():
+        lr = learning_rate(step, cfg)
+        for rng in run.rngs():
+            visit = rollouts.visit(step, rng)
+            with accelerator.accumulate(critic_model):
+                loss = critic_loss(critic_model, visit, rng)
+                accelerator.backward(loss)
+            run.log(loss=loss)
+        run.update(optimizer, lr=lr)
+
+        if step % cfg.critic_steps == 0:
+            critic.requires_grad_(False)  # and it is called outside its DDP wrapper, which would wait for gradients
+            for rng in run.rngs():
+                visit = rollouts.visit(step, rng, ahead=1)
+                with accelerator.accumulate(model):
+                    with accelerator.autocast():
+                        loss = sampler_loss(model, critic, teacher, visit, rng.at("sampler", step))
+                    accelerator.backward(loss)
+                run.log(sampler_loss=loss)
+            critic.requires_grad_()
+            run.update(sampler_optimizer, lr=lr * cfg.sampler_lr / cfg.lr if cfg.lr else cfg.sampler_lr)
+            ema.update(step // cfg.critic_steps)
+
+        if run.due(cfg.sample_every):
+            run.preview((loaded.model, guided), ema.model)  # the teacher on the left, at the same NFE
+        if run.due(cfg.fid_every):
+            run.score(ema.model)
+
+
+if __name__ == "__main__":
+    main()
