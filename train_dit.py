@@ -1,8 +1,8 @@
 """Train a Diffusion Transformer (Peebles and Xie, arXiv 2212.09748) on images, latents, beatmaps or k-space.
 
 A transformer over patches learns to undo noise, and is told the noise level and the class through the shifts, scales
-and gates of its blocks. The 'paper' recipe is DDPM with a learned variance. The 'modern' one is flow matching, with
-RMSNorm, SwiGLU, rotary positions and Muon.
+and gates of its blocks. The 'paper' recipe is DDPM with a learned variance. The 'modern' one is flow matching with
+Muon, and its network learns only what a Gaussian fit to the data's patches gets wrong.
 
     accelerate launch train_dit.py
     accelerate launch train_dit.py --data imagenet --resolution 256 --vae stabilityai/sd-vae-ft-ema --model DiT-XL/2
@@ -11,21 +11,24 @@ RMSNorm, SwiGLU, rotary positions and Muon.
 import itertools
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+import tyro
 from torch import Tensor, nn
 
 from common import layers
-from common.backend import command, flush, start, tune
+from common.backend import command, flush, inference, start, tune
 from common.checkpoint import Checkpoint
-from common.config import DataConfig, RunConfig, parse
-from common.data import open_data
+from common.config import DataConfig, RunConfig, Schedule, parse
+from common.data import Data, open_data
 from common.data.latents import encode_data
 from common.ema import EMA
-from common.errors import UserError
+from common.errors import UserError, notice
+from common.features import Features, load_features
 from common.interfaces import Batch, Denoiser, Generator, Sampling, Space
 from common.layers import per_sample
 from common.optim import learning_rate, make_optimizer
@@ -38,7 +41,8 @@ from common.schedulers import SAMPLERS, nearest_timestep, run_scheduler
 
 @dataclass
 class Config(DataConfig, RunConfig):
-    FIXED = ("model", "recipe", "qk_norm", "prediction", "beta_schedule")
+    FIXED = ("model", "recipe", "network", "tokens", "qk_norm", "prediction", "beta_schedule")
+    FORMER = {"network": "plain", "tokens": 0, "sampler": "sde", "guidance_interval": ()}
 
     model: str = "DiT-Mini"
     """DiT-Nano, -Mini, -S, -B, -L, -XL or -DEPTHxWIDTHxHEADS; then /2 or any patch size, or none to suit the data."""
@@ -51,17 +55,34 @@ class Config(DataConfig, RunConfig):
     loss: Literal["mse", "l1"] = "mse"
     """Distance between prediction and target."""
     prediction: Literal["auto", "velocity", "sample"] = "auto"
-    """modern: what the network outputs. 'auto' is the clean sample when a patch is large for the model's width."""
-    time_shift: float = 0.6
+    """modern: what the network outputs. 'auto' is the clean sample if it is plain, and a patch is large for it."""
+    time_shift: float = 0.0
     """modern: mean of the logit of training times. Higher trains on more noise, and samples more finely there."""
-    qk_norm: bool = False
-    """modern: normalise queries and keys, which steadies large models at high learning rates."""
+    qk_norm: tyro.conf.DisallowNone[bool | None] = None
+    """Normalise queries and keys, which keeps attention steady at high learning rates. Unset, on for modern."""
     beta_schedule: Literal["linear", "cosine"] = "linear"
     """paper: the DDPM noise schedule."""
 
     max_steps: int = 2000
     batch_size: int = 64
-    lr: float = 5e-3
+    lr: float = 1.2e-2
+    lr_schedule: Schedule = "linear"
+
+    network: Literal["auto", "whitened", "plain"] = "auto"
+    """modern: 'whitened' adds the Gaussian fit, a convolution in each MLP and an early output. 'auto' takes it for
+    pictures and latents."""
+    tokens: int = 0
+    """If --model has no patch size, take one that gives about this many tokens. 0 is 16 or 64, for a laptop."""
+    align: str = ""
+    """Align the hidden tokens with this network's features (REPA): a Hub vision model or a classifier run."""
+    align_weight: float = 0.1
+    """Weight of that loss."""
+    internal_guidance: float = 1.3
+    """whitened: samples follow early + this * (final - early) of the network's two outputs. 1 is the final alone."""
+    sampler: Literal["shifted", "sde", "multistep", "euler"] = "shifted"
+    """modern: the sampler that previews and this run's checkpoints use unless they are told otherwise."""
+    guidance_interval: tuple[float, ...] = (0.0, 1.0)
+    """modern: likewise, the noise levels LOW HIGH at which --guidance applies."""
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -91,42 +112,83 @@ def dimensions(model: str) -> tuple[int, int, int, int]:
     return depth, width, heads, int(match[5] or 0)
 
 
+def preset(model: str) -> dict[str, Any]:
+    """The settings that suit a --model. The dataclass's own suit those that a laptop can train."""
+    width = dimensions(model)[1]
+    if width < 384:
+        return {"lr": Config.lr * 128 / max(128, width)}
+    return dict(
+        lr=1e-3 if width < 768 else 5e-4 if width < 1024 else 3e-4, warmup_steps=1000, weight_decay=0.01,
+        lr_schedule="wsd", batch_size=256, max_steps=200_000 if width < 768 else 400_000, save_every=5000,
+        sample_every=5000, tokens=256, time_shift=0.0, qk_norm=True, resolution="own",
+    )  # fmt: skip
+
+
+def settle(cfg: Config, space: Space) -> None:
+    """Work out, in `cfg` itself, the settings that were left to the recipe and the data."""
+    modern = cfg.recipe == "modern"
+    can_whiten = modern and len(space.shape) == 3 and cfg.prediction != "sample"
+    if cfg.network == "auto":  # the patches of k-space are too unlike each other for one Gaussian
+        cfg.network = "whitened" if can_whiten and space.codec.describe()["kind"] != "kspace" else "plain"
+    if cfg.network == "whitened" and not can_whiten:
+        raise UserError("--network whitened does not combine with beatmaps, --recipe paper or --prediction sample.")
+    if cfg.qk_norm is None:
+        cfg.qk_norm = modern
+
+
 # ------------------------------------------------------------------------------------------------------------- model
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return torch.addcmul(shift, x, 1 + scale)
+    return x * (1 + scale) + shift
 
 
 def make_norm(width: int, modern: bool) -> nn.Module:
     return layers.RMSNorm(width) if modern else nn.LayerNorm(width, eps=1e-6, elementwise_affine=False)
 
 
+class LocalSwiGLU(layers.SwiGLU):
+    """Each token's gate also sees its eight neighbours, through a depthwise convolution."""
+
+    def __init__(self, width: int, grid: tuple[int, ...]) -> None:
+        super().__init__(width)
+        hidden, self.grid = self.gate.out_features, grid
+        self.convolution = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate = self.gate(x).unflatten(1, self.grid).permute(0, 3, 1, 2)  # (B, hidden, rows, columns)
+        gate = self.convolution(gate).permute(0, 2, 3, 1).flatten(1, 2)
+        return self.down(F.silu(gate) * self.up(x))
+
+
 class Block(nn.Module):
     """Attention and an MLP, each shifted, scaled and gated by the condition (adaLN-Zero)."""
 
-    def __init__(self, width: int, heads: int, window: int, cfg: Config) -> None:
+    def __init__(self, width: int, heads: int, window: int, cfg: Config, grid: tuple[int, ...] = ()) -> None:
         super().__init__()
-        modern = cfg.recipe == "modern"
+        modern, local = cfg.recipe == "modern", cfg.network == "whitened"
         self.heads, self.window = heads, window
-        self.norm = make_norm(width, modern)
-        self.qk_norm = make_norm(width // heads, modern) if cfg.qk_norm else nn.Identity()
-        self.qkv, self.projection = (
-            nn.Linear(width, 3 * width, bias=not modern),
-            nn.Linear(width, width, bias=not modern),
-        )
-        self.mlp = layers.SwiGLU(width) if modern else layers.MLP(width, approximate="tanh")
+        self.norm = make_norm(width, modern and not local)
+        self.qk_norm = make_norm(width // heads, modern and not local) if cfg.qk_norm else nn.Identity()
+        self.qkv = nn.Linear(width, 3 * width, bias=not modern)
+        self.projection = nn.Linear(width, width, bias=not modern)
+        self.mlp: nn.Module
+        if local:
+            self.mlp = LocalSwiGLU(width, grid)
+        else:
+            self.mlp = layers.SwiGLU(width) if modern else layers.MLP(width, approximate="tanh")
         self.modulation = nn.Linear(width, 6 * width)
 
     def forward(self, x: Tensor, condition: Tensor, rotary: Tensor | None) -> Tensor:
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition)[:, None].chunk(6, dim=-1)
+        modulation = self.modulation(condition).to(x.dtype)  # arithmetic on mixed types is slow on a CPU
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation[:, None].chunk(6, dim=-1)
         qkv = self.qkv(modulate(self.norm(x), shift, scale))
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)  # each (B, tokens, heads, head width)
         q, k = self.qk_norm(q), self.qk_norm(k)
         if rotary is not None:
             q, k = layers.rotate(q, rotary), layers.rotate(k, rotary)
-        x = torch.addcmul(x, gate, self.projection(layers.attention(q, k, v, self.window)))
-        return torch.addcmul(x, mlp_gate, self.mlp(modulate(self.norm(x), mlp_shift, mlp_scale)))
+        x = x + gate * self.projection(layers.attention(q, k, v, self.window)).to(x.dtype)
+        return x + mlp_gate * self.mlp(modulate(self.norm(x), mlp_shift, mlp_scale)).to(x.dtype)
 
 
 class PatchEmbedding(nn.Module):
@@ -170,46 +232,109 @@ class PointEmbedding(nn.Module):
         return tokens.mT
 
 
+class Gaussian(nn.Module):
+    """A Gaussian fit to the data's patches. Its flow has a closed form, so the network learns only the correction.
+
+    Along each principal axis, the data x has some variance s, and z = (1 - t) x + t noise has (1 - t)^2 s + t^2. This
+    is EDM's preconditioning for each axis apart, since a photograph's axes differ in variance a hundred thousandfold.
+    """
+
+    axes: Tensor
+    variance: Tensor
+
+    def __init__(self, values: int) -> None:
+        super().__init__()
+        self.register_buffer("axes", torch.eye(values))
+        self.register_buffer("variance", torch.ones(values))
+
+    def fit(self, patches: Tensor) -> None:
+        patches = patches.flatten(0, 1).cpu().double()
+        variance, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
+        self.axes.copy_(axes.float())
+        self.variance.copy_(variance.clamp_min(1e-4).float())
+
+    def forward(self, patches: Tensor, t: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The network's input, and the function that turns its output into a velocity. All are (B, tokens, values)."""
+        t, s = per_sample(t, patches), self.variance
+        total = (1 - t) ** 2 * s + t**2
+        z = in_float32(patches, self.axes)
+        expected = (t - (1 - t) * s) / total * z  # the velocity's mean, given z
+        deviation = (s / total).sqrt()  # and how far it strays from that
+        estimate = (1 - t) * s.sqrt() / total * z  # the mean of x / sqrt(s): what noise has drowned is left out
+        return estimate, lambda output: in_float32(expected + deviation * output.float(), self.axes.T)
+
+
+def in_float32(x: Tensor, matrix: Tensor) -> Tensor:
+    """x @ matrix. In bf16, the rounding of the strong axes would drown the faint ones."""
+    with torch.autocast(x.device.type, enabled=False):
+        return x.float() @ matrix
+
+
 class DiT(nn.Module):
     rotary: Tensor | None
 
     def __init__(self, cfg: Config, space: Space) -> None:
         super().__init__()
         depth, width, heads, patch = dimensions(cfg.model)
-        modern, is_sequence = cfg.recipe == "modern", len(space.shape) == 2
-        self.head_width = width // heads
+        settle(cfg, space)
+        modern, whitened, is_sequence = cfg.recipe == "modern", cfg.network == "whitened", len(space.shape) == 2
+        self.cfg, self.head_width, self.early_depth = cfg, width // heads, max(1, round(0.3 * depth))
 
         self.embedding: PatchEmbedding | PointEmbedding
         if is_sequence:
             self.embedding = PointEmbedding(space.shape, width, modern)
         else:
-            self.embedding = PatchEmbedding(space.shape, patch or layers.suitable_patch(space.shape, width), width)
-        if cfg.prediction == "auto":  # a narrow model cannot carry a large patch's noise through to its output
-            cfg.prediction = "sample" if 4 * self.embedding.values >= width else "velocity"
+            patch = patch or layers.suitable_patch(space.shape, width, cfg.tokens)
+            self.embedding = PatchEmbedding(space.shape, patch, width)
+        values, grid = self.embedding.values, self.embedding.grid
+        if cfg.prediction == "auto":  # a narrow plain network cannot carry a large patch's noise through to its output
+            cfg.prediction = "sample" if 4 * values >= width and not whitened else "velocity"
         self.time_embedding = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.label_embedding = nn.Embedding(space.num_classes + 1, width)  # the last is the null class
-        self.blocks = nn.ModuleList(Block(width, heads, space.shape[1] * is_sequence, cfg) for _ in range(depth))
-        self.norm, self.modulation = make_norm(width, modern), nn.Linear(width, 2 * width)
-        self.output = nn.Linear(width, self.embedding.values * (1 if modern else 2))  # paper: noise and variance
-        rotary = layers.rotary_positions(self.embedding.grid, self.head_width) if modern else None
+        window = space.shape[1] if is_sequence else 0
+        self.blocks = nn.ModuleList(Block(width, heads, window, cfg, grid) for _ in range(depth))
+        self.norm, self.modulation = make_norm(width, modern and not whitened), nn.Linear(width, 2 * width)
+        self.output = nn.Linear(width, values * (1 if modern else 2))  # paper: noise and variance
+        if whitened:
+            self.gaussian = Gaussian(values)
+            self.early_modulation, self.early_output = nn.Linear(width, 2 * width), nn.Linear(width, values)
+        rotary = layers.rotary_positions(grid, self.head_width) if modern and not whitened else None
         self.register_buffer("rotary", rotary, persistent=False)
 
         layers.xavier(self)
         if not modern:  # embeddings this small make a short run slow to heed the class
             for matrix in (self.label_embedding.weight, *(p for p in self.time_embedding.parameters() if p.ndim == 2)):
                 nn.init.normal_(matrix, std=0.02)
-        layers.zero(self.output, *(module for name, module in self.named_modules() if name.endswith("modulation")))
+        layers.zero(*(module for name, module in self.named_modules() if name.endswith(("modulation", "output"))))
+
+    def head(self, tokens: Tensor, condition: Tensor, modulation: nn.Module, output: nn.Module) -> Tensor:
+        shift, scale = modulation(condition).to(tokens.dtype)[:, None].chunk(2, dim=-1)
+        return output(modulate(self.norm(tokens), shift, scale))
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor, context: Tensor) -> Tensor:
         """x is (B, *shape), and t is (B,) from 0 (clean) to 1000 (noise)."""
-        condition = F.silu(self.time_embedding(layers.sinusoid(t, 256)) + self.label_embedding(labels))
+        time = self.time_embedding(layers.sinusoid(t, 256))
+        if self.cfg.network == "whitened":  # unless the time is normalised, it outgrows the label and drowns it
+            return self.whitened(x, t / 1000, F.silu(self.norm(time) + self.label_embedding(labels)))
+        condition = F.silu(time + self.label_embedding(labels))
         tokens, rotary = self.embedding(x, context), self.rotary
         if rotary is not None and rotary.shape[1] != tokens.shape[1]:  # a whole beatmap, not a training window
             rotary = layers.rotary_positions(tokens.shape[1:2], self.head_width).to(x.device)
         for block in self.blocks:
             tokens = block(tokens, condition, rotary)
-        shift, scale = self.modulation(condition)[:, None].chunk(2, dim=-1)
-        return self.embedding.assemble(self.output(modulate(self.norm(tokens), shift, scale)))
+        return self.embedding.assemble(self.head(tokens, condition, self.modulation, self.output))
+
+    def whitened(self, z: Tensor, t: Tensor, condition: Tensor) -> Tensor:
+        """The velocity. In training, the early output's follows as more channels; otherwise it guides the final one."""
+        estimate, to_velocity = self.gaussian(layers.patchify(z, self.embedding.patch), t)
+        tokens = self.embedding.linear(estimate) + self.embedding.positions
+        for depth, block in enumerate(self.blocks, 1):
+            tokens = block(tokens, condition, None)
+            if depth == self.early_depth:
+                early = self.head(tokens, condition, self.early_modulation, self.early_output).float()
+        final = self.head(tokens, condition, self.modulation, self.output).float()
+        outputs = [final, early] if self.training else [early + self.cfg.internal_guidance * (final - early)]
+        return torch.cat([self.embedding.assemble(to_velocity(output)) for output in outputs], dim=1)
 
 
 # ------------------------------------------------------------------------------------------------- the two processes
@@ -263,7 +388,10 @@ class Flow(Diffusion):
         super().__init__(network, cfg, space)
         if abs(cfg.time_shift) > 10:
             raise UserError(f"--time_shift {cfg.time_shift} leaves only one noise level. Use -10 to 10.")
-        self.defaults = Sampling(steps=20, guidance=self.default_guidance, sampler="sde")
+        interval = cfg.guidance_interval
+        if interval and not (len(interval) == 2 and 0 <= interval[0] <= interval[1] <= 1):
+            raise UserError("--guidance_interval takes LOW and HIGH, in that order, from 0 (clean) to 1 (noise).")
+        self.defaults = Sampling(20, self.default_guidance, cfg.sampler, interval)
 
     def velocity(self, z: Tensor, t: Tensor, batch: Batch, guidance: float | None = 1.0) -> Tensor:
         output = self.predict(z, 1000 * t, batch, guidance)
@@ -275,26 +403,33 @@ class Flow(Diffusion):
         x, noise = batch.x, rng.normal(*batch.x.shape[1:])
         t = torch.sigmoid(rng.normal() + self.cfg.time_shift)
         z = x + per_sample(t, x) * (noise - x)
-        error = self.velocity(z, t, batch._replace(labels=self.drop_labels(batch.labels, rng))) - (noise - x)
+        output = self.velocity(z, t, batch._replace(labels=self.drop_labels(batch.labels, rng)))
+        error = output.unflatten(1, (-1, x.shape[1])) - (noise - x)[:, None]
         if self.cfg.prediction == "sample":  # dividing by a tiny t would let a few samples drown the rest
-            error = error * per_sample(t / t.clamp_min(0.05), x)
-        return self.distance(error).mean()
+            error = error * per_sample(t / t.clamp_min(0.05), error)
+        final, *early = (self.distance(each) for each in error.unbind(1))  # a whitened network has two outputs
+        return (final + 0.5 * sum(early)).mean()
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
         steps, shifted = sampling.steps or 1, sampling.sampler in ("shifted", "sde")
         odds = math.exp(self.cfg.time_shift) if shifted else 1  # short steps where training spent its time
         times = [odds * (steps - i) / (odds * (steps - i) + i) for i in range(steps + 1)]
-        z = previous = noise
-        for i, (t, after) in enumerate(itertools.pairwise(times)):
-            guidance = 1.0 if shifted and after > 0.6 else sampling.guidance  # guiding in heavy noise costs variety
-            v = slope = self.velocity(z, torch.full((len(z),), t).to(z.device), batch, guidance)
-            if (shifted or sampling.sampler == "multistep") and 0 < i < steps - 1:  # Adams-Bashforth
-                slope = v + (v - previous) * ((t - after) / (times[i - 1] - t) / 2)
-            x, noise = z - t * slope, z + (1 - t) * slope
+        z = v_before = noise
+        for i, (t, t_next) in enumerate(itertools.pairwise(times)):
+            if sampling.guidance_interval:
+                guided = sampling.guidance_interval[0] <= t <= sampling.guidance_interval[1]
+            else:  # the rule of checkpoints that store no interval
+                guided = t_next <= 0.6 or not shifted
+            v = self.velocity(z, torch.full((len(z),), t).to(z.device), batch, sampling.guidance if guided else 1.0)
+
+            slope = v
+            if (shifted or sampling.sampler == "multistep") and 0 < i < steps - 1:
+                slope = v + (v - v_before) * ((t - t_next) / (times[i - 1] - t) / 2)  # at mid-step (Adams-Bashforth)
+            x, noise = z - t * slope, z + (1 - t) * slope  # the two ends of the line through z
             if sampling.sampler == "sde":  # renew the share of the noise that DDPM's posterior does
-                kept = after * (1 - t) / (t * (1 - after))
+                kept = t_next * (1 - t) / (t * (1 - t_next))
                 noise = kept * noise + math.sqrt(1 - kept**2) * rng.normal(*z.shape[1:])
-            z, previous = x + after * (noise - x), v
+            z, v_before = x + t_next * (noise - x), v
             flush()
         return z
 
@@ -311,7 +446,7 @@ class DDPM(Diffusion):
 
     def __init__(self, network: nn.Module, cfg: Config, space: Space) -> None:
         super().__init__(network, cfg, space)
-        self.defaults = Sampling(steps=250, guidance=self.default_guidance, sampler="ddpm")
+        self.defaults = Sampling(250, self.default_guidance, "ddpm", (0.0, 1.0))
         signal = (1 - self.betas).cumprod(0)
         variance = self.betas * (1 - F.pad(signal[:-1], (1, 0), value=1.0)) / (1 - signal)  # of q(x_{t-1} | x_t, x)
         variance[0] = variance[1]  # it is 0, which has no logarithm
@@ -349,7 +484,15 @@ class DDPM(Diffusion):
             "variance_type": "learned_range",
             "clip_sample": self.bounded and sampling.sampler != "ddim",
         }
-        return run_scheduler(lambda x, t: self.predict(x, t, batch, sampling.guidance), noise, rng, sampling, config)
+        low, high = sampling.guidance_interval or (0, 1)
+        alpha, sigma = self.signal.sqrt(), (1 - self.signal).sqrt()
+        levels = sigma / (alpha + sigma)  # the time at which a flow has as much noise
+
+        def predict(x: Tensor, t: Tensor) -> Tensor:
+            guided = (low, high) == (0, 1) or low <= levels[t[0]] <= high
+            return self.predict(x, t, batch, sampling.guidance if guided else 1.0)
+
+        return run_scheduler(predict, noise, rng, sampling, config)
 
     def denoise(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, guidance: float = 1.0) -> Tensor:
         t = nearest_timestep(self.signal, alpha, sigma)
@@ -370,30 +513,77 @@ def load(checkpoint: Checkpoint) -> Flow | DDPM:
 # ---------------------------------------------------------------------------------------------------------- training
 
 
+class Alignment(nn.Module):
+    """REPA (Yu et al., arXiv 2410.06940): partway up, the tokens predict an encoder's view of the clean picture."""
+
+    def __init__(self, model: DiT, encoder: Features, space: Space) -> None:
+        super().__init__()
+        if len(space.shape) != 3:
+            raise UserError("--align compares pictures, and does not apply to beatmaps.")
+        self.encode, self.grid = inference()(encoder.patches), model.embedding.grid
+        features = self.encode(torch.zeros(1, *space.codec.image_shape).to(model.output.weight.device)).shape[1]
+        self.projector = nn.Conv2d(model.output.in_features, features, 3, padding=1)
+        self.tokens: list[Tensor] = []
+        block = model.blocks[min(8, math.ceil(len(model.blocks) / 3)) - 1]
+        block.register_forward_hook(lambda _, __, tokens: self.tokens.append(tokens))
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        """The loss for the model's last forward pass, which was on `pictures` with noise."""
+        y = F.interpolate(self.encode(pictures).float(), self.grid, mode="bilinear")  # (B, features, rows, columns)
+        mean, variance = y.mean(dim=(2, 3), keepdim=True), y.var(dim=(2, 3), keepdim=True, correction=0)
+        y = (y - 0.6 * mean) / (variance.sqrt() + 1e-6)  # what tells places apart matters most (iREPA)
+        predicted = self.projector(self.tokens.pop().mT.unflatten(2, self.grid))
+        return 1 - F.cosine_similarity(predicted.float(), y, dim=1).mean()
+
+
+def make_model(cfg: Config, data: Data, device: torch.device) -> DiT:
+    model = DiT(cfg, data.space).to(device)
+    if isinstance(model.embedding, PatchEmbedding):
+        patch, (rows, columns) = model.embedding.patch, model.embedding.grid
+        notice(f"{cfg.model}: patch size {patch}, {rows * columns} tokens, {cfg.network} network.")
+    if cfg.network == "whitened":
+        count = max(16, min(1024, 2**24 // math.prod(data.space.codec.image_shape)))
+        model.gaussian.fit(layers.patchify(data.head(count, spread=True).x, patch))
+    return model
+
+
 @command
 def main() -> None:
-    cfg = parse(Config, RECIPES)
+    cfg = parse(Config, RECIPES, preset)
     accelerator = start(cfg)
     data = open_data(cfg)
+    encoder = load_features(cfg.align, flag="--align") if cfg.align else None
     if cfg.vae:
-        data = encode_data(data, cfg.vae, cfg.script)
+        data = encode_data(data, cfg.vae, cfg.script, keep_pixels=bool(encoder))
     space, device = data.space, accelerator.device
 
-    model = DiT(cfg, space).to(device)
-    ema, optimizer = EMA(model, cfg.ema_decay), make_optimizer(model, cfg)
+    model = make_model(cfg, data, device)
+    ema = EMA(model, cfg.ema_decay)
     generator = make_process(ema.model, cfg, space).to(device)
     flops = 3 * layers.count_flops(lambda: generator.loss(space.blank(1, device), Rng(0, device=device)))
     tune(make_process(model, cfg, space).blocks, cfg)
-    model = accelerator.prepare(model)
-    process = make_process(model, cfg, space).to(device)
-    run = Run(cfg, accelerator, data, flops=flops, model=model, ema=ema, optimizer=optimizer)  # resumes if it can
+    trained: dict[str, Any] = {"model": model}
+    if encoder:
+        trained["alignment"] = Alignment(model, encoder, space).to(device)
+    optimizer = make_optimizer(nn.ModuleDict(trained), cfg)
+    trained = {name: accelerator.prepare(module) for name, module in trained.items()}
+    process = make_process(trained["model"], cfg, space).to(device)
+    run = Run(  # resumes if it can
+        cfg, accelerator, data, flops=flops, ema=ema, optimizer=optimizer, **trained,
+        trained_against=encoder.weights if encoder else "", identity={"align": encoder.weights} if encoder else {},
+    )  # fmt: skip
 
     for step in run.steps():
         for batch, rng in run.microbatches(data):
-            with accelerator.accumulate(model):
+            with accelerator.accumulate(*trained.values()):
                 loss = process.loss(batch, rng)
+                run.log(loss=loss)
+                if encoder:  # beside latents, the context holds their pictures
+                    pictures = batch.context / 127.5 - 1 if cfg.vae else space.codec.decode(batch.x)
+                    align_loss = trained["alignment"](pictures)
+                    run.log(align_loss=align_loss)
+                    loss = loss + cfg.align_weight * align_loss
                 accelerator.backward(loss)
-            run.log(loss=loss)
         run.update(optimizer, lr=learning_rate(step, cfg))
         ema.update(step)
         if run.due(cfg.sample_every):

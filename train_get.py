@@ -94,6 +94,27 @@ PRESETS = {  # injection depth, width, heads, equilibrium blocks, their MLP rati
     "ViT-XL": (28, 1152, 16, 0, 0),
 }
 
+
+def split_name(model: str) -> tuple[str, int]:
+    """The key in PRESETS and the patch size (0 if it is not given) of a name like GET-T, GET-T/2 or GET-B/2+."""
+    name, slash, patch = model.removesuffix("+").partition("/")
+    name += "+" * model.endswith("+")
+    if name not in PRESETS or (slash and not (patch.isdecimal() and int(patch) > 0)):
+        raise UserError(f"--model {model} is unknown. Choose from {', '.join(PRESETS)}, as in GET-T or GET-T/2.")
+    return name, int(patch or 0)
+
+
+def preset(model: str) -> dict[str, Any]:
+    """The settings that suit a --model. The dataclass's own suit the small ones."""
+    width = PRESETS[split_name(model)[0]][1]
+    if width <= 128:
+        return {}
+    return dict(
+        lr=1e-3 if width <= 384 else 5e-4 if width <= 768 else 3e-4, warmup_steps=1000, batch_size=128, iterations=6,
+        max_steps=800_000, save_every=10_000, sample_every=10_000, eval_every=10_000,
+    )  # fmt: skip
+
+
 # ------------------------------------------------------------------------------------------------------------- model
 
 
@@ -122,14 +143,9 @@ class GET(nn.Module, Generator):
 
     def __init__(self, cfg: Config, space: Space) -> None:
         super().__init__()
-        name, slash, patch = cfg.model.removesuffix("+").partition("/")
-        name += "+" * cfg.model.endswith("+")
-        if name not in PRESETS or (slash and not (patch.isdecimal() and int(patch) > 0)):
-            raise UserError(
-                f"--model {cfg.model} is unknown. Choose from {', '.join(PRESETS)}, as in GET-T or GET-T/2."
-            )
+        name, patch = split_name(cfg.model)
         depth, width, heads, count, ratio = PRESETS[name]
-        self.cfg, self.shape, self.patch = cfg, space.shape, int(patch or layers.suitable_patch(space.shape, width))
+        self.cfg, self.shape, self.patch = cfg, space.shape, patch or layers.suitable_patch(space.shape, width)
         self.defaults = Sampling(steps=cfg.iterations if count else None)
 
         values = space.shape[0] * self.patch**2
@@ -229,7 +245,7 @@ def held_out_error(model: GET, pairs: Data, batch_size: int, device: torch.devic
 
 @command
 def main() -> None:
-    cfg = parse(Config, RECIPES)
+    cfg = parse(Config, RECIPES, preset)
     accelerator = start(cfg)
     device, folder = accelerator.device, Path(cfg.pairs or f"{cfg.output_dir}/pairs")
     teacher = load_teacher(cfg.teacher or "runs/dit", cfg.script) if cfg.teacher or not cfg.pairs else None

@@ -74,6 +74,17 @@ PRESETS = {  # depth of each half, width, heads, patch size, values per patch; 0
     },
 }
 
+
+def preset(model: str) -> dict[str, Any]:
+    """The settings that suit a --model. The dataclass's own suit the small ones."""
+    if not model.endswith("px256") or model not in PRESETS:
+        return {}
+    return dict(
+        resolution="256", channels=3, lr=4e-4 if PRESETS[model][1] <= 1024 else 2e-4, warmup_steps=2000,
+        weight_decay=0.05, batch_size=256, max_steps=500_000, save_every=5000, sample_every=5000, eval_every=10_000,
+    )  # fmt: skip
+
+
 # ------------------------------------------------------------------------------------------------------------- model
 
 
@@ -185,11 +196,9 @@ def measure_latents(tae: TAE, data: Data, batch_size: int) -> tuple[Tensor, Tens
 
 @command
 def main() -> None:
-    cfg = parse(Config, RECIPES)
+    cfg = parse(Config, RECIPES, preset)
     if cfg.model not in PRESETS:
         raise UserError(f"--model {cfg.model} is unknown. Choose from {', '.join(PRESETS)}.")
-    if cfg.model.endswith("px256"):
-        cfg.resolution, cfg.channels = cfg.resolution or "256", cfg.channels or 3
     accelerator = start(cfg)
     data = open_data(cfg)
     validation, limit = open_validation(cfg, cfg.val_data, data)

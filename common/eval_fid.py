@@ -68,7 +68,7 @@ def evaluate(cfg: Config) -> dict[str, Any]:
 
     loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script)
     generator, space = loaded.generator(), loaded.space
-    sampling = generate.resolve(generator, space, Sampling(cfg.steps, cfg.guidance, cfg.sampler))
+    sampling = generate.resolve(generator, space, cfg.sampling)
     described = {"source": str(loaded.path), "weights": cfg.weights}
     if len(space.shape) == 2:
         from common.beatmaps.sampling import score_maps

@@ -1,5 +1,6 @@
 """The networks that --features can name."""
 
+import math
 import shutil
 import tempfile
 import urllib.request
@@ -39,6 +40,10 @@ class Features(nn.Module):
     def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         return self(images.to(PartialState().device) / 127.5 - 1)
 
+    def patches(self, images: Tensor) -> Tensor:
+        """The last features that still have a place in the picture: (B, features, rows, columns)."""
+        raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
+
 
 def load_features(name: str, inception_file: str = "", flag: str = "--features") -> Features:
     network: Features
@@ -52,6 +57,14 @@ def load_features(name: str, inception_file: str = "", flag: str = "--features")
         network = _Classifier(folder, flag) if pretrained.is_ours(folder) else _VisionModel(folder, flag)
     network.name = name
     return network.to(PartialState().device).eval().requires_grad_(False)
+
+
+def _on_a_grid(features: Tensor) -> Tensor:
+    """A convolutional network's features as they are, and a ViT's without the class and register tokens in front."""
+    if features.ndim == 4:
+        return features
+    side = math.isqrt(features.shape[1])
+    return features[:, -(side**2) :].mT.unflatten(2, (side, side))
 
 
 class _Inception(Features):
@@ -127,6 +140,14 @@ class _Classifier(Features):
         features = self.network.features(images.expand(-1, self.shape[0], -1, -1))
         return features, self.network.class_head(features)
 
+    def patches(self, images: Tensor) -> Tensor:
+        if not hasattr(self.network, "blocks"):
+            return super().patches(images)
+        seen: list[Tensor] = []
+        with self.network.blocks[-1].register_forward_hook(lambda _, __, output: seen.append(output)):
+            self(images)
+        return _on_a_grid(seen[0])
+
 
 class _VisionModel(Features):
     """A transformers model. Whole pictures are resized to its input size, bicubically and without a crop."""
@@ -156,9 +177,16 @@ class _VisionModel(Features):
         self.weights = files.digest_contents(weights)
         self.fingerprint = files.digest(self.weights, processor)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _pixels(self, images: Tensor) -> Tensor:
         images = F.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True).clamp(-1, 1)
-        pixels = ((images.expand(-1, 3, -1, -1) + 1) / 2 - self.mean) / self.deviation
+        return ((images.expand(-1, 3, -1, -1) + 1) / 2 - self.mean) / self.deviation
+
+    def patches(self, images: Tensor) -> Tensor:
+        body = self.network.base_model if self.classifies else self.network
+        return _on_a_grid(body(pixel_values=self._pixels(images)).last_hidden_state)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        pixels = self._pixels(images)
         if not self.classifies:
             output = self.network(pixel_values=pixels)
             pooled = getattr(output, "pooler_output", None)

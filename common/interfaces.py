@@ -77,6 +77,7 @@ class Sampling:
     steps: int | None = None
     guidance: float | None = None
     sampler: str | None = None
+    guidance_interval: tuple[float, ...] | None = None  # noise levels (low, high); () leaves it to the sampler
 
 
 @runtime_checkable

@@ -14,11 +14,11 @@ def patch_grid(shape: Sequence[int], patch: int) -> tuple[int, int]:
     return math.ceil(shape[-2] / patch), math.ceil(shape[-1] / patch)
 
 
-def suitable_patch(shape: Sequence[int], width: int) -> int:
-    """A patch size that is quick on a laptop: about 16 patches, or 64 if those would hold more values than `width`."""
+def suitable_patch(shape: Sequence[int], width: int, tokens: int = 0) -> int:
+    """A patch size that gives about `tokens` patches. 0 is 16, or 64 if those would hold more values than `width`."""
     channels, height, breadth = shape
-    patch = math.ceil(math.sqrt(height * breadth / 16))
-    return patch if channels * patch**2 <= width else math.ceil(math.sqrt(height * breadth / 64))
+    patch = math.ceil(math.sqrt(height * breadth / (tokens or 16)))
+    return patch if tokens or channels * patch**2 <= width else math.ceil(math.sqrt(height * breadth / 64))
 
 
 def patchify(x: Tensor, patch: int) -> Tensor:
@@ -77,6 +77,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
     """
     q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
     length = q.shape[2]
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and length <= min(256, window + 1 if window else 256):
+        scores = q * q.shape[-1] ** -0.5 @ k.mT  # here, plain products are several times faster than the fused kernel
+        return (scores.softmax(dim=-1) @ v).transpose(1, 2).flatten(2)
     if not window or length <= window + 1:
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
     index, pieces = torch.arange(length, device=q.device), []

@@ -1,6 +1,8 @@
 """Where a run's numbers and pictures go: log.jsonl, loss.png, the progress bar and Accelerate's trackers."""
 
+import datetime
 import json
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from tqdm import tqdm
 
 from common import files
 from common.backend import flush, gather
-from common.errors import UserError, brief, progress, require
+from common.errors import UserError, brief, notice, progress, require
 
 
 class Meters:
@@ -82,6 +84,7 @@ class Logs:
         self.folder, self.step, self.total = folder, step, total
         self._bar = tqdm(disable=True)
         self._trackers: list[Any] = []
+        self._times: list[float] = []  # at the ends of the first steps
         self.records = []
         path = folder / "log.jsonl"
         for line in path.read_bytes().splitlines() if path.exists() else []:
@@ -95,9 +98,19 @@ class Logs:
 
     def open_bar(self) -> None:
         self._bar = progress("training", self.total, "steps", initial=self.step)
+        self._times = [time.perf_counter()]
 
-    def advance(self) -> None:
+    def advance(self, last: bool) -> None:
+        """Count a step. After the first few, say how long the rest will take."""
         self._bar.update()
+        if not self._times:
+            return
+        self._times.append(time.perf_counter())
+        seconds = np.diff(self._times)
+        if last or len(seconds) == 10 or seconds[1:].sum() > 30:  # the first step may have been spent compiling
+            expected = np.median(seconds[1:] if len(seconds) > 1 else seconds) * (self.total - self.step)
+            notice(f"Expected time: {datetime.timedelta(seconds=round(expected))}, without previews and scores.")
+            self._times = []
 
     def track(self, accelerator: Accelerator, names: tuple[str, ...], run_id: str, settings: dict[str, Any]) -> None:
         if not names:

@@ -26,6 +26,7 @@ def learning_rate(step: int, cfg: RunConfig) -> float:
     height = {
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * done / total)) / 2,
+        "linear": 1 - done / total,
         "restarts": (1 + math.cos(math.pi * (done % period) / period)) / 2,
         "wsd": min(1.0, (1 - done / total) / _DECAY_SHARE),
     }[cfg.lr_schedule]

@@ -80,6 +80,9 @@ class Parts:
         same_classes = source.config["space"]["classes"] == space.classes
         for part, module in self.modules.items():
             file = source.weights_file if part in ("model", "ema") else source.path / f"{part}.safetensors"
+            if part not in ("model", "ema") and not file.exists():
+                notice(f"{source.path} has no {part}, which starts afresh.")
+                continue
             stored, own = read_tensors(file), module.state_dict()
             fitting = {
                 name: value
@@ -87,7 +90,7 @@ class Parts:
                 if name in own and own[name].shape == value.shape
                 if same_classes or not ("label" in name or "class" in name)
             }
-            if 2 * len(fitting) < len(own):
+            if 2 * len(fitting) < len(own) and part in ("model", "ema"):
                 raise UserError(
                     f"--init_from {source.path} is another model ({mismatch(module, stored)}). "
                     f"It was made by {source.config['script']}: use the same script, --model and --recipe."

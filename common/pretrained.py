@@ -1,6 +1,5 @@
 """A path or a Hub id -> a generator, denoiser or autoencoder, ready to use."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from PIL import Image
 from common import checkpoint as checkpoints
 from common import files, scripts
 from common.checkpoint import Checkpoint
-from common.errors import UserError, brief
+from common.errors import UserError
 from common.interfaces import Denoiser, Generator, Sampling, Space
 
 
@@ -36,12 +35,13 @@ class Pretrained:
         guidance: float | None = None,
         sampler: str | None = None,
         data: str | None = None,
+        guidance_interval: tuple[float, float] | None = None,
     ) -> list[Image.Image]:
         """The pictures that `python -m common.sample` gives for the same flags."""
         from common import generate
 
         generator = self.generator()
-        sampling = generate.resolve(generator, self.space, Sampling(steps, guidance, sampler))
+        sampling = generate.resolve(generator, self.space, Sampling(steps, guidance, sampler, guidance_interval))
         rounds = generate.pictures(
             generator,
             self.space,
@@ -71,37 +71,12 @@ class Pretrained:
 
 def locate(source: str, flag: str) -> Path:
     """The folder that a path or Hub id stands for. A run folder stands for its latest checkpoint."""
-    path = Path(source).expanduser()
-    if not source or not path.exists():
-        first = source.split("/")[0]
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or first == "runs" or Path(first).exists():
-            raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
-        path = _download(source, flag)
-    if not path.is_dir():
-        raise UserError(f"{flag} {source} is a file. Give the folder of a run, a checkpoint or a diffusers model.")
+    path = files.locate(source, flag)
     if (path / "checkpoints").is_dir() or (path / "log.jsonl").is_file():
         if not (newest := checkpoints.latest(path)):
             raise UserError(f"{flag} {source} is a run that has not saved a checkpoint yet.")
         return newest
     return path
-
-
-def _download(repository: str, flag: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download(
-            repository,
-            allow_patterns=["*.json", "*.safetensors", "*.py"],
-            ignore_patterns=["*optimizer.safetensors", "*.fp16.*", "*.non_ema.*"],
-            etag_timeout=10,
-        )
-    except Exception as error:  # the Hub's client raises many unrelated types
-        raise UserError(
-            f"{flag} {repository} is not a folder here, and could not be fetched from the Hub ({brief(error)}). "
-            "Check the name; offline, give a local folder."
-        ) from None
-    return Path(folder)
 
 
 def is_ours(folder: Path) -> bool:

@@ -261,16 +261,14 @@ class Run:
             return
 
         saved = checkpoint.Checkpoint(self.folder / "checkpoints" / newest.name)
-        changes = folder.check_resumable(
-            saved, dataclasses.asdict(self.cfg), self.cfg.FIXED, self.space, self._identity
-        )
+        changes = folder.check_resumable(saved, self.cfg, self.space, self._identity)
         afresh = self._parts.restore(saved, saved.config["settings"]["optimizer"] == self.cfg.optimizer)
         changes += [f"the kind of {name}, so its state starts afresh" for name in afresh]
         self.step, self._state = saved.step, saved.config["state"]
         self._meters.totals = self._state["meters"]
         if self.accelerator.scaler is not None and self._state["scaler"]:
             self.accelerator.scaler.load_state_dict(self._state["scaler"])
-        if saved.config["script_digest"] != scripts.fingerprint(self._script_text):
+        if scripts.edited_since(saved, Path(inspect.getfile(type(self.cfg)))):
             changes.append(f"the text of {self._script}")
         notice(f"Resuming from {saved.path}." + "".join(f"\n  Changed: {change}" for change in changes))
 
@@ -284,7 +282,8 @@ class Run:
         files.write_json(self.folder / "config.json", settings)
         with files.atomic(self.folder / Path(self._script).name) as partial:
             partial.write_bytes(self._script_text)
-        size = sum(p.numel() for p in next(iter(self._parts.modules.values())).parameters())
+        main = self._parts.modules.get("model", next(iter(self._parts.modules.values())))
+        size = sum(p.numel() for p in main.parameters())
         notice(
             f"{size:,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
             f"{self.accelerator.num_processes} x {self.accelerator.device.type}, mixed precision {cfg.mixed_precision}."
@@ -319,7 +318,7 @@ class Run:
         saving, last = self.saving, self.step == self._end or self._stopping()
         logging = last or bool(self._record) or bool(self.cfg.log_every and self.step % self.cfg.log_every == 0)
         if self._logs:
-            self._logs.advance()
+            self._logs.advance(last)
         if not (logging or saving):
             return
         self._meters.collect()

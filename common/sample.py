@@ -39,6 +39,8 @@ class SamplingConfig:
     """Sampler steps, or an equilibrium model's iterations. Unset, the model's default."""
     guidance: float | None = None
     """Classifier-free guidance; 1 is none."""
+    guidance_interval: tyro.conf.DisallowNone[tuple[float, float] | None] = None
+    """LOW HIGH: the noise levels, from 0 (clean) to 1, at which to guide. Unset, the model's default."""
     sampler: str | None = None
     """sde, shifted, multistep or euler for flow models; ddpm, ddim or dpm for the others."""
     batch_size: int = 64
@@ -53,6 +55,10 @@ class SamplingConfig:
     """As in training."""
     threads: int | None = None
     """CPU threads per process. Unset, the processes share all cores."""
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.steps, self.guidance, self.sampler, self.guidance_interval)
 
 
 @dataclass(kw_only=True)
@@ -122,7 +128,7 @@ def main() -> None:
         raise UserError(f"--num {num} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
     loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script)
     generator, space = loaded.generator(), loaded.space
-    sampling = generate.resolve(generator, space, Sampling(cfg.steps, cfg.guidance, cfg.sampler))
+    sampling = generate.resolve(generator, space, cfg.sampling)
     labels = generate.choose_labels(space, cfg.labels, num)
 
     if cfg.beatmap or (len(space.shape) == 2 and out.suffix.lower() != ".png"):

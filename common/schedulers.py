@@ -36,6 +36,8 @@ def run_scheduler(
             "lambda_min_clipped": -5.1,
             "timestep_spacing": "linspace" if sampling.sampler == "dpm" else "leading",
         }
+    if sampling.sampler != "ddpm":  # told of a learned variance, DPM-Solver would keep just three channels
+        config["variance_type"] = "fixed_small"
     if sampling.sampler == "dpm" and config.get("clip_sample"):  # its way of clipping to [-1, 1]
         config |= {"thresholding": True, "sample_max_value": 1.0}
     scheduler = getattr(diffusers, names[str(sampling.sampler)]).from_config(config)

@@ -90,9 +90,8 @@ def classifier(shared, images):
 
 
 @pytest.fixture(scope="session", params=CASES)
-def case(request, images, maps, scans, teacher):
+def case(request, images, maps, scans, teacher, classifier):
     """The command of one script or kind of data: 10 steps of 4 samples, each logged."""
-    words = [
-        word.format(images=images, maps=maps, scans=scans, teacher=teacher) for word in CASES[request.param].split()
-    ]
+    paths = dict(images=images, maps=maps, scans=scans, teacher=teacher, classifier=classifier)
+    words = [word.format(**paths) for word in CASES[request.param].split()]
     return (*words, *QUIET, "--max_steps", 10, "--log_every", 1)

@@ -12,8 +12,9 @@ from common import layers
 from common.codecs import KSpace, Pixels
 from common.interfaces import Sampling, Space
 from common.rng import Rng
+from common.schedulers import SAMPLERS
 from examples.diffusers_convert import to_transformer
-from train_dit import DDPM, Config, DiT, make_process
+from train_dit import DDPM, Config, DiT, Flow, Gaussian, LocalSwiGLU, make_process, preset
 
 from helpers import randomize
 
@@ -116,15 +117,126 @@ def test_two_sde_steps_are_ddpm_s_at_the_same_noise_levels():
     assert ours.std() == pytest.approx(x.std().item(), rel=0.01)
 
 
+def guided_steps(sampling, **settings):
+    """For each step, whether the network saw the batch twice."""
+    process, space = exact_process(**settings)
+    rows = []
+    process.network.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    process.generate(Rng(0).normal(2, 8, 8), space.blank(1, CPU), Rng(0), sampling)
+    return [count == 2 for count in rows]
+
+
 @pytest.mark.parametrize(
     "sampler, steps, guided", [("euler", 10, 10), ("shifted", 10, 5), ("sde", 10, 5), ("sde", 1, 1)]
 )
-def test_the_shifted_samplers_guide_only_the_steps_that_end_in_light_noise(sampler, steps, guided):
-    process, space = exact_process(prediction="velocity")
-    rows = []
-    process.network.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    process.generate(Rng(0).normal(2, 8, 8), space.blank(1, CPU), Rng(0), Sampling(steps, 2.0, sampler))
-    assert rows == [1] * (steps - guided) + [2] * guided
+def test_with_no_stored_interval_the_shifted_samplers_guide_only_steps_that_end_in_light_noise(sampler, steps, guided):
+    found = guided_steps(Sampling(steps, 2.0, sampler, ()), prediction="velocity", time_shift=0.6)
+    assert found == [False] * (steps - guided) + [True] * guided
+
+
+@pytest.mark.parametrize("sampler", FLOW_STEPS)
+def test_an_interval_guides_the_steps_that_start_inside_it_whatever_the_sampler(sampler):
+    found = guided_steps(Sampling(10, 2.0, sampler, (0.25, 0.75)), prediction="velocity", time_shift=0.0)
+    assert found == [0.25 < t / 10 < 0.75 for t in range(10, 0, -1)]
+
+
+def test_a_ddpm_s_interval_is_in_the_same_noise_levels():
+    from diffusers import DDIMScheduler
+
+    scheduler = DDIMScheduler(timestep_spacing="trailing")
+    scheduler.set_timesteps(20)
+    noise_to_signal = (1 / scheduler.alphas_cumprod[scheduler.timesteps] - 1).sqrt()  # a flow's is t / (1 - t)
+    expected = ((noise_to_signal > 0.25 / 0.75) & (noise_to_signal < 0.75 / 0.25)).tolist()
+    assert guided_steps(Sampling(20, 2.0, "ddim", (0.25, 0.75)), recipe="paper") == expected and 2 < sum(expected) < 18
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4, 32])
+@pytest.mark.parametrize("recipe, sampler", [("modern", s) for s in Flow.samplers] + [("paper", s) for s in SAMPLERS])
+def test_every_sampler_treats_every_channel_alike(recipe, sampler, channels):
+    process, space = exact_process(recipe=recipe, prediction="velocity")
+    rng = Rng(0, positions=range(2))
+    x = process.generate(rng.normal(channels, 48, 48), space.blank(2, CPU), rng, Sampling(100, 1.0, sampler))
+    assert x.mean(dim=(0, 2, 3)).tolist() == pytest.approx([MEAN] * channels, abs=0.04)
+    assert x.std(dim=(0, 2, 3)).tolist() == pytest.approx([STD] * channels, abs=0.05)
+
+
+def test_sde_loses_more_of_a_faint_axis_s_variance_than_of_a_strong_one_s_and_shifted_loses_little():
+    """The closed form behind 'Why not sde' in docs/dit.md."""
+    cfg, space = Config(model="DiT-Nano/1"), Space(KSpace((64, 64)))
+    cfg.network = "whitened"
+    model = DiT(cfg, space).eval()  # untrained, it is the exact flow of its Gaussian
+    model.gaussian.variance.copy_(torch.tensor([1, 0.05**2]))
+    kept = {}
+    for sampler in ("sde", "shifted"):
+        rng, process = Rng(0), make_process(model, cfg, space)
+        with torch.no_grad():
+            x = process.generate(rng.normal(2, 64, 64), space.blank(1, CPU), rng, Sampling(20, 1.0, sampler))
+        kept[sampler] = x.var(dim=(0, 2, 3)) / model.gaussian.variance
+    print(kept)
+    assert kept["sde"][1] < 0.6 * kept["sde"][0] and kept["sde"][1] < 0.7 * kept["shifted"][1]
+
+
+def correlated(count):
+    """Patches of 4 values, whose principal axes differ in variance ten thousandfold."""
+    random = torch.Generator().manual_seed(0)
+    axes = torch.linalg.qr(torch.randn(4, 4, generator=random))[0]
+    return torch.randn(count, 1, 4, generator=random) * torch.tensor([2, 0.5, 0.1, 0.02]) @ axes
+
+
+@pytest.mark.parametrize("t", [0.02, 0.5, 0.95])
+def test_the_gaussian_gives_the_least_squares_velocity_and_leaves_a_target_of_unit_variance(t):
+    x, gaussian = correlated(100_000), Gaussian(4)
+    gaussian.fit(x)
+    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
+    z, v = (1 - t) * x + t * noise, noise - x
+    _, to_velocity = gaussian(z, torch.full((len(x),), t))
+    best = z @ torch.linalg.lstsq(z[:, 0].double(), v[:, 0].double()).solution.float()
+    assert (to_velocity(0 * z) - best).norm() < 0.02 * v.norm()
+    strays = to_velocity(torch.randn_like(z)) - to_velocity(0 * z)
+    assert torch.linalg.svdvals(strays[:, 0]) == pytest.approx(torch.linalg.svdvals((v - best)[:, 0]), rel=0.02)
+
+
+def test_an_untrained_whitened_network_already_samples_the_covariance_of_the_patches():
+    cfg, space, patches = Config(model="DiT-Nano/2"), Space(Pixels((1, 16, 16))), correlated(10_000)
+    model, rng = DiT(cfg, space).eval(), Rng(0, positions=range(32))
+    model.gaussian.fit(patches)
+    with torch.no_grad():
+        x = make_process(model, cfg, space).generate(
+            rng.normal(1, 16, 16), space.blank(32, CPU), rng, Sampling(200, 1.0, "shifted")
+        )
+    ours, theirs = (each.flatten(0, 1).T.cov() for each in (layers.patchify(x, 2), patches))
+    assert torch.linalg.eigvals(ours @ theirs.inverse()).real == pytest.approx(torch.ones(4), abs=0.2)
+
+
+def test_internal_guidance_leads_away_from_an_output_that_sees_only_the_first_blocks():
+    cfg, space = Config(model="DiT-4x32x2/2", internal_guidance=2.5), Space(Pixels((3, 4, 4)))
+    model = randomize(DiT(cfg, space), 0.2)
+    inputs = (torch.randn(2, 3, 4, 4), torch.tensor([100, 600]), *space.blank(2, CPU)[1:])
+    final, early = model.train()(*inputs).chunk(2, dim=1)
+    assert (final - early).std() > 0.1
+    assert torch.allclose(model.eval()(*inputs), 2.5 * final - 1.5 * early, atol=1e-4)
+    early.sum().backward()
+    assert [bool(block.qkv.weight.grad.any()) for block in model.blocks] == [True, False, False, False]
+
+
+def test_the_local_mlp_mixes_a_token_with_its_eight_neighbours_and_no_others():
+    x = torch.randn(1, 4 * 5, 32, requires_grad=True)
+    LocalSwiGLU(32, (4, 5))(x)[0, 1 * 5 + 3].sum().backward()
+    reached = x.grad.abs().sum(dim=-1).reshape(4, 5).nonzero().tolist()
+    assert reached == [[row, column] for row in (0, 1, 2) for column in (2, 3, 4)]
+
+
+@pytest.mark.parametrize("shape, patch", [((4, 32, 32), 2), ((32, 16, 16), 1), ((3, 32, 32), 2), ((3, 256, 256), 16)])
+def test_a_large_preset_cuts_common_shapes_as_the_papers_do(shape, patch):
+    with torch.device("meta"):
+        assert DiT(Config(model="DiT-B", **preset("DiT-B")), Space(Pixels(shape))).embedding.patch == patch
+
+
+def test_attention_in_bf16_agrees_with_float32():
+    q, k, v = torch.randn(3, 2, 30, 2, 8, generator=torch.Generator().manual_seed(0))
+    for window in (0, 4, 40):
+        low = layers.attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), window)
+        assert torch.allclose(low.float(), layers.attention(q, k, v, window), atol=0.04)
 
 
 @pytest.mark.parametrize("settings", [{"prediction": "velocity"}, {"prediction": "sample"}, {"recipe": "paper"}])

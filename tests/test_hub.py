@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT, log, run, sample, steps_saved
+from helpers import NANO, ROOT, log, run, sample, steps_saved
 
 FETCH = "import sys; from common.pretrained import locate; print(locate(sys.argv[1], 'test'))"
 
@@ -26,6 +26,14 @@ def test_a_hub_vision_model_scores_a_run(teacher, name, classifies):
     result = run("common.eval_fid", teacher, "--features", fetch(name), "--num", 7, "--split", "val", "--json").json
     assert result["features"] == name and result["fid"] > 0 and result["num_reference"] == 7
     assert (result["inception_score"] is not None) == classifies
+
+
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "microsoft/resnet-50"])
+def test_a_dit_aligns_to_a_hub_vision_model(images, tmp_path, name):
+    flags = ("--data", images, "--batch_size", 2, "--max_steps", 4, "--log_every", 1, "--output_dir", tmp_path)
+    run(*NANO, *flags, "--align", fetch(name))
+    first, *_, last = log(tmp_path, "align_loss")
+    assert last < first - 0.05
 
 
 def test_a_hub_unet_teaches_a_sampler_that_resumes_and_samples(tmp_path):

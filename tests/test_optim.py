@@ -55,6 +55,7 @@ def test_updates_equal_torch_s_and_a_masked_one_changes_nothing(name, plain, mon
     "name, peer, options",
     [
         ("cosine", "CosineAnnealingLR", {"T_max": 30, "eta_min": 1e-4}),
+        ("linear", "LinearLR", {"start_factor": 1.0, "end_factor": 1e-4, "total_iters": 30}),
         ("step", "StepLR", {"step_size": 10, "gamma": 0.1}),
         ("restarts", "CosineAnnealingWarmRestarts", {"T_0": 10, "eta_min": 1e-4}),
         ("constant", "ConstantLR", {"factor": 1.0}),

@@ -39,6 +39,8 @@ def test_labels_seed_guidance_and_weights_all_take_effect(teacher, tmp_path):
         (("--labels", 7), "0 to 2"),
         (("--sampler", "ddim"), "euler"),
         (("--steps", 0), "--steps"),
+        (("--guidance", 2, "--guidance_interval", 0.7, 0.2), "LOW and HIGH"),
+        (("--guidance", 2, "--guidance_interval", 0, 700), "LOW and HIGH"),
         (("--num", 0), "--num"),
         (("--out", "x.jpg"), ".png"),
         (("--beatmap", "x.osu"), "trained on beatmaps"),
@@ -47,6 +49,14 @@ def test_labels_seed_guidance_and_weights_all_take_effect(teacher, tmp_path):
 def test_a_flag_that_cannot_apply_is_explained(teacher, tmp_path, flags, reason):
     assert reason in refused("common.sample", teacher, "--out", "x.png", *flags, cwd=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_guidance_applies_only_inside_its_interval(teacher, tmp_path):
+    plain, guided = (sample(teacher, tmp_path, "--num", 4, "--guidance", scale) for scale in (1, 3))
+    never, partly = (
+        sample(teacher, tmp_path, "--num", 4, "--guidance", 3, "--guidance_interval", 0, high) for high in (0, 0.5)
+    )
+    assert (never == plain).all() and (partly != plain).any() and (partly != guided).any()
 
 
 def test_guidance_and_labels_need_classes(images, tmp_path):

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from tqdm import tqdm
 
 from common.backend import autocast, to_device
-from common.errors import notice
+from common.errors import UserError, notice
 from common.interfaces import Batch, Space
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
@@ -38,6 +38,7 @@ class Data:
     is_stream = False
     in_memory = False  # reading is too cheap to need workers
     holds_pictures = True  # `read` gives uint8
+    keeps_pixels = False  # `prepare` puts the pictures that it encodes in the batch's context
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
@@ -78,9 +79,7 @@ class Data:
         `limit` takes the first samples, or with `spread` an even selection, as a set sorted by class needs.
         """
         state = PartialState()
-        records = enumerate(itertools.islice(self.records(), limit))
-        if spread and limit and self.size and self.size > limit and not self.is_stream:
-            records = enumerate(i * self.size // limit for i in range(limit))
+        records = enumerate(self._selection(limit, spread))
         while chunk := list(itertools.islice(records, batch_size * state.num_processes)):
             examples = {}
             for position, record in chunk[state.process_index * batch_size :][:batch_size]:
@@ -96,13 +95,27 @@ class Data:
             if batch is not None:
                 yield self.prepare(batch, PartialState().device)
 
-    def head(self, count: int) -> Batch:
-        """The first samples of an indexed set, the same on every process, on the device and in the model's space."""
-        return self.prepare(collate([self.read(i) for i in range(min(count, self.size or 0))]), PartialState().device)
+    def head(self, count: int, spread: bool = False) -> Batch:
+        """The first samples, or with `spread` an even selection: the same on every process, and ready for the model."""
+        examples = []
+        for record in self._selection(count, spread):
+            try:
+                examples.append(self.read(record))
+            except Unreadable as error:
+                self.skip(*error.args)
+        if not examples:
+            raise UserError(f"{self.name}: none of {count} samples could be read. Is the data still there?")
+        return self.prepare(collate(examples), PartialState().device)
+
+    def _selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
+        if spread and limit and self.size and self.size > limit and not self.is_stream:
+            return (i * self.size // limit for i in range(limit))
+        return itertools.islice(self.records(), limit)
 
     def prepare(self, batch: Batch, device: torch.device) -> Batch:
         x, labels, context = (to_device(part, device) for part in batch)
         if x.dtype == torch.uint8:
+            context = x if self.keeps_pixels else context
             with autocast():
                 x = self.space.codec.encode(x / 127.5 - 1)
         return Batch(x, labels, context)

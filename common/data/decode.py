@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from common.data.base import Unreadable
-from common.errors import UserError, brief
+from common.errors import UserError, brief, notice
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif")
 PIXEL_LIMIT = 150_000_000
@@ -26,13 +26,20 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # PI
 warnings.filterwarnings("ignore", message=".*EXIF.*", module="PIL")
 
 
-def parse_resolution(text: str) -> tuple[int, int] | None:
-    if not text:
-        return None
-    match = re.fullmatch(r"([1-9]\d*)(?:\s*[xX×]\s*([1-9]\d*))?", str(text).strip())
-    if not match:
-        raise UserError(f"--resolution {text} must be a size such as 64, or a height and width such as 96x64.")
-    return int(match[1]), int(match[2] or match[1])
+def choose_size(resolution: str, sizes: set[tuple[int, int]], train: bool) -> tuple[int, int]:
+    """The height and width that --resolution asks for, given those that the data has."""
+    if resolution and resolution != "own":
+        if not (match := re.fullmatch(r"([1-9]\d*)(?:\s*[xX×]\s*([1-9]\d*))?", str(resolution).strip())):
+            raise UserError(f"--resolution {resolution} must be a size such as 64, or a height and width: 96x64.")
+        return int(match[1]), int(match[2] or match[1])
+    size = next(iter(sizes))
+    if len(sizes) == 1 and (max(size) <= 256 or not train):
+        return size
+    if resolution == "own":
+        raise UserError("The images are large or of mixed sizes. Choose the size to train at, as in --resolution 256.")
+    side = 64 if train else 256
+    notice(f"The images are large or of mixed sizes: using {side}x{side}. --resolution sets another.")
+    return side, side
 
 
 def _open(source: Source) -> tuple[Image.Image, Image.Transpose | None]:

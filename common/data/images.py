@@ -11,8 +11,8 @@ from common.backend import cores_per_process
 from common.codecs import Pixels
 from common.config import ImageConfig
 from common.data.base import Data, Example, Unreadable
-from common.data.decode import Decoder, Source, parse_resolution, probe
-from common.errors import UserError, notice, progress
+from common.data.decode import Decoder, Source, choose_size, probe
+from common.errors import UserError, progress
 from common.interfaces import Space
 
 _SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # limits for decoding a set once, into memory
@@ -21,12 +21,7 @@ PROBES = 256
 
 def make_decoder(shapes: Sequence[tuple[int, int, int]], cfg: ImageConfig, train: bool) -> Decoder:
     """Settle the shape from the flags, or else from the (channels, height, width) of some of the pictures."""
-    size, sizes = parse_resolution(cfg.resolution), {shape[1:] for shape in shapes}
-    if size is None:
-        size = next(iter(sizes))
-        if len(sizes) > 1 or (train and max(size) > 256):
-            size = (64, 64) if train else (256, 256)
-            notice(f"The images are large or of mixed sizes: using {size[0]}x{size[1]}. --resolution sets another.")
+    size = choose_size(cfg.resolution, {shape[1:] for shape in shapes}, train)
     channels = cfg.channels or max(shape[0] for shape in shapes)
     return Decoder((channels, *size), cfg.crop, cfg.flip, quick=train)
 

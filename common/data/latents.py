@@ -1,5 +1,6 @@
 """Training on an autoencoder's latents: from a cache where that is possible, and otherwise encoded on the fly."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -19,13 +20,17 @@ from common.errors import UserError, notice
 FORMAT_VERSION = 1
 
 
-def encode_data(data: Data, vae: str, script: Sequence[str] = ()) -> Data:
-    """`data` in the latent space of `vae`: a train_tae.py run or a diffusers autoencoder."""
+def encode_data(data: Data, vae: str, script: Sequence[str] = (), keep_pixels: bool = False) -> Data:
+    """`data` in the latent space of `vae`: a train_tae.py run or a diffusers autoencoder.
+
+    With `keep_pixels`, a batch's context is the uint8 pictures that its latents stand for.
+    """
     if not data.space.codec.bounded:
         raise UserError("--vae encodes pictures. It does not combine with beatmaps or k-space.")
     codec = Latents(pretrained.locate(vae, "--vae"), data.space.shape, script, PartialState().device)
     data.space = dataclasses.replace(data.space, codec=codec)
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
+    data.keeps_pixels = keep_pixels
     return _Cached(data) if isinstance(data, Images) and data.decoder.crop == "center" else data
 
 
@@ -36,6 +41,9 @@ class _Cached(Data):
         super().__init__()
         self.name, self.size, self.space, self.skipped = pictures.name, pictures.size, pictures.space, pictures.skipped
         self.flip = pictures.decoder.flip
+        self.pictures = copy.copy(pictures) if pictures.keeps_pixels else None
+        if self.pictures:
+            del self.pictures.space  # which holds the autoencoder, and reading does not need
         per_shard = rows_per_shard(math.prod(self.space.shape) * (1 + self.flip))
         manifest = {
             "format_version": FORMAT_VERSION, "data": backend.on_main(pictures.fingerprint), "flip": self.flip,
@@ -72,6 +80,7 @@ class _Cached(Data):
         label = int(self.store.read("labels", record))
         if label < 0:
             raise Unreadable(f"image {record} of {self.name}", "it was unreadable when the cache was made")
-        return Example(
-            self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)], label
-        )
+        latents = self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)]
+        if self.pictures:  # the same chance mirrors the picture too
+            return Example(latents, label, self.pictures.read(record, chance).x)
+        return Example(latents, label)

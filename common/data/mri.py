@@ -10,9 +10,9 @@ from common import files
 from common.codecs import KSpace
 from common.config import DataConfig
 from common.data.base import Data, Example, Unreadable
-from common.data.decode import parse_resolution
+from common.data.decode import choose_size
 from common.data.images import nothing_readable
-from common.errors import brief, notice, require
+from common.errors import brief, require
 from common.interfaces import Space
 
 
@@ -62,10 +62,7 @@ class Slices(Data):
                 self.skip(str(path), brief(error))
         if not self.volumes:
             raise nothing_readable(self)
-        size, sides = parse_resolution(cfg.resolution), {min(view) for _, view in self.volumes}
-        if size is None:
-            size = (min(sides),) * 2 if len(sides) == 1 and max(sides) <= 256 else (64, 64)
-            notice(f"Using {size[0]}x{size[1]}. --resolution sets another.")
+        size = choose_size(cfg.resolution, {(min(view), min(view)) for _, view in self.volumes}, train=True)
         self._size, self._firsts, self.size = size, np.cumsum([0, *counts]), sum(counts)
         self.space = Space(KSpace(size))
 

@@ -1,6 +1,5 @@
 """Pairs of noise and a teacher's sample: making them, and reading ours or GET's published layout."""
 
-import dataclasses
 import functools
 import math
 import os
@@ -36,9 +35,11 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
     generator, space, device = teacher.generator(), teacher.space, PartialState().device
     steps = asked.steps or (10 if generator.samplers[0] == "multistep" else 50)
     sampling = generate.resolve(generator, space, Sampling(steps, asked.guidance, generator.samplers[0]))
+    recorded = {"steps": sampling.steps, "guidance": sampling.guidance, "sampler": sampling.sampler}
+    sampling = Sampling(sampling.steps, sampling.guidance, sampling.sampler)  # guided at every noise level
 
     def settle() -> dict[str, Any]:
-        wanted = {"teacher": teacher.fingerprint(), "sampling": dataclasses.asdict(sampling)}
+        wanted = {"teacher": teacher.fingerprint(), "sampling": recorded}
         if (folder / "pairs.json").exists():
             manifest = _read_manifest(folder)
             for key, flags in (("teacher", "--teacher"), ("sampling", "--guidance or --teacher_steps")):
