@@ -23,12 +23,12 @@ from torch import Tensor, nn
 from common import layers
 from common.backend import command, flush, inference, start, tune
 from common.checkpoint import Checkpoint
-from common.config import DataConfig, RunConfig, Schedule, parse
+from common.config import DataConfig, Fraction, NonNegativeFloat, NonNegativeInt, RunConfig, Schedule, parse
 from common.data import Data, open_data
 from common.data.latents import encode_data
 from common.ema import EMA
 from common.errors import UserError, notice
-from common.features import Features, load_features
+from common.evaluation.features import Features, load_features
 from common.interfaces import Batch, Denoiser, Generator, Sampling, Space
 from common.layers import per_sample
 from common.optim import learning_rate, make_optimizer
@@ -50,14 +50,15 @@ class Config(DataConfig, RunConfig):
     """Train on the latents of this autoencoder: a train_tae.py run or a diffusers model."""
     script: tuple[str, ...] = ()
     """The file to rebuild that autoencoder from, if its own script is gone."""
-    label_dropout: float = 0.1
+    label_dropout: Fraction = 0.1
     """Share of labels replaced by the null class, which guidance needs."""
     loss: Literal["mse", "l1"] = "mse"
     """Distance between prediction and target."""
     prediction: Literal["auto", "velocity", "sample"] = "auto"
     """modern: what the network outputs. 'auto' is the clean sample if it is plain, and a patch is large for it."""
-    time_shift: float = 0.0
-    """modern: mean of the logit of training times. Higher trains on more noise, and samples more finely there."""
+    time_shift: tyro.conf.DisallowNone[float | None] = None
+    """modern: mean of the logit of training times. Higher trains on more noise, and samples more finely there.
+    Unset, it suits the network and the size of a sample."""
     qk_norm: tyro.conf.DisallowNone[bool | None] = None
     """Normalise queries and keys, which keeps attention steady at high learning rates. Unset, on for modern."""
     beta_schedule: Literal["linear", "cosine"] = "linear"
@@ -71,11 +72,11 @@ class Config(DataConfig, RunConfig):
     network: Literal["auto", "whitened", "plain"] = "auto"
     """modern: 'whitened' adds the Gaussian fit, a convolution in each MLP and an early output. 'auto' takes it for
     pictures and latents."""
-    tokens: int = 0
+    tokens: NonNegativeInt = 0
     """If --model has no patch size, take one that gives about this many tokens. 0 is 16 or 64, for a laptop."""
     align: str = ""
     """Align the hidden tokens with this network's features (REPA): a Hub vision model or a classifier run."""
-    align_weight: float = 0.1
+    align_weight: NonNegativeFloat = 0.1
     """Weight of that loss."""
     internal_guidance: float = 1.3
     """whitened: samples follow early + this * (final - early) of the network's two outputs. 1 is the final alone."""
@@ -88,7 +89,7 @@ class Config(DataConfig, RunConfig):
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
         optimizer="adamw", lr=1e-4, lr_schedule="constant", warmup_steps=0, beta2=0.999, max_grad_norm=0.0, flip=True
-    ),
+    )
 }
 
 PRESETS = {  # depth, width, heads
@@ -120,7 +121,7 @@ def preset(model: str) -> dict[str, Any]:
     return dict(
         lr=1e-3 if width < 768 else 5e-4 if width < 1024 else 3e-4, warmup_steps=1000, weight_decay=0.01,
         lr_schedule="wsd", batch_size=256, max_steps=200_000 if width < 768 else 400_000, save_every=5000,
-        sample_every=5000, tokens=256, time_shift=0.0, qk_norm=True, resolution="own",
+        sample_every=5000, tokens=256, qk_norm=True, resolution="own",
     )  # fmt: skip
 
 
@@ -134,6 +135,10 @@ def settle(cfg: Config, space: Space) -> None:
         raise UserError("--network whitened does not combine with beatmaps, --recipe paper or --prediction sample.")
     if cfg.qk_norm is None:
         cfg.qk_norm = modern
+    if (
+        cfg.time_shift is None
+    ):  # it takes more noise to drown a large sample, and the Gaussian helps most in heavy noise
+        cfg.time_shift = max(0.0 if cfg.network == "whitened" else 0.6, math.log(math.prod(space.shape) / 4096) / 2)
 
 
 # ------------------------------------------------------------------------------------------------------------- model
@@ -161,22 +166,25 @@ class LocalSwiGLU(layers.SwiGLU):
         return self.down(F.silu(gate) * self.up(x))
 
 
+def make_mlp(width: int, cfg: Config, grid: tuple[int, ...]) -> nn.Module:
+    if cfg.recipe == "paper":
+        return layers.MLP(width, approximate="tanh")
+    return LocalSwiGLU(width, grid) if cfg.network == "whitened" else layers.SwiGLU(width)
+
+
 class Block(nn.Module):
     """Attention and an MLP, each shifted, scaled and gated by the condition (adaLN-Zero)."""
 
     def __init__(self, width: int, heads: int, window: int, cfg: Config, grid: tuple[int, ...] = ()) -> None:
         super().__init__()
-        modern, local = cfg.recipe == "modern", cfg.network == "whitened"
+        modern = cfg.recipe == "modern"
+        rms = modern and cfg.network != "whitened"
         self.heads, self.window = heads, window
-        self.norm = make_norm(width, modern and not local)
-        self.qk_norm = make_norm(width // heads, modern and not local) if cfg.qk_norm else nn.Identity()
+        self.norm = make_norm(width, rms)
+        self.qk_norm = make_norm(width // heads, rms) if cfg.qk_norm else nn.Identity()
         self.qkv = nn.Linear(width, 3 * width, bias=not modern)
         self.projection = nn.Linear(width, width, bias=not modern)
-        self.mlp: nn.Module
-        if local:
-            self.mlp = LocalSwiGLU(width, grid)
-        else:
-            self.mlp = layers.SwiGLU(width) if modern else layers.MLP(width, approximate="tanh")
+        self.mlp = make_mlp(width, cfg, grid)
         self.modulation = nn.Linear(width, 6 * width)
 
     def forward(self, x: Tensor, condition: Tensor, rotary: Tensor | None) -> Tensor:
@@ -198,6 +206,7 @@ class PatchEmbedding(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], patch: int, width: int) -> None:
         super().__init__()
+        self.window = 0  # how far attention reaches; 0 is everywhere
         self.shape, self.patch, self.values = shape, patch, shape[0] * patch**2
         self.grid: tuple[int, ...] = layers.patch_grid(shape, patch)
         self.linear = nn.Linear(self.values, width)
@@ -217,7 +226,7 @@ class PointEmbedding(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], width: int, modern: bool) -> None:
         super().__init__()
-        self.values, self.grid, self.modern = 2, shape[1:], modern
+        self.values, self.grid, self.window, self.modern = 2, shape[1:], shape[1], modern
         self.linear = nn.Linear(4 * 128 + 16 + 3 * modern, width)
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
@@ -230,6 +239,14 @@ class PointEmbedding(nn.Module):
 
     def assemble(self, tokens: Tensor) -> Tensor:
         return tokens.mT
+
+
+def make_embedding(cfg: Config, space: Space) -> PatchEmbedding | PointEmbedding:
+    """All that the network knows of the kind of data."""
+    _, width, _, patch = dimensions(cfg.model)
+    if len(space.shape) == 2:
+        return PointEmbedding(space.shape, width, cfg.recipe == "modern")
+    return PatchEmbedding(space.shape, patch or layers.suitable_patch(space.shape, width, cfg.tokens), width)
 
 
 class Gaussian(nn.Module):
@@ -271,38 +288,37 @@ def in_float32(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 class DiT(nn.Module):
+    """One of three networks: the paper's, modern's plain one with RMSNorm and rotary positions, or the whitened one."""
+
     rotary: Tensor | None
 
     def __init__(self, cfg: Config, space: Space) -> None:
         super().__init__()
-        depth, width, heads, patch = dimensions(cfg.model)
         settle(cfg, space)
-        modern, whitened, is_sequence = cfg.recipe == "modern", cfg.network == "whitened", len(space.shape) == 2
-        self.cfg, self.head_width, self.early_depth = cfg, width // heads, max(1, round(0.3 * depth))
+        depth, width, heads, _ = dimensions(cfg.model)
+        paper, whitened = cfg.recipe == "paper", cfg.network == "whitened"
+        plain = not paper and not whitened
+        self.cfg, self.head_width = cfg, width // heads
 
-        self.embedding: PatchEmbedding | PointEmbedding
-        if is_sequence:
-            self.embedding = PointEmbedding(space.shape, width, modern)
-        else:
-            patch = patch or layers.suitable_patch(space.shape, width, cfg.tokens)
-            self.embedding = PatchEmbedding(space.shape, patch, width)
-        values, grid = self.embedding.values, self.embedding.grid
+        self.embedding = make_embedding(cfg, space)
+        values, grid, window = self.embedding.values, self.embedding.grid, self.embedding.window
         if cfg.prediction == "auto":  # a narrow plain network cannot carry a large patch's noise through to its output
             cfg.prediction = "sample" if 4 * values >= width and not whitened else "velocity"
         self.time_embedding = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.label_embedding = nn.Embedding(space.num_classes + 1, width)  # the last is the null class
-        window = space.shape[1] if is_sequence else 0
-        self.blocks = nn.ModuleList(Block(width, heads, window, cfg, grid) for _ in range(depth))
-        self.norm, self.modulation = make_norm(width, modern and not whitened), nn.Linear(width, 2 * width)
-        self.output = nn.Linear(width, values * (1 if modern else 2))  # paper: noise and variance
-        if whitened:
-            self.gaussian = Gaussian(values)
-            self.early_modulation, self.early_output = nn.Linear(width, 2 * width), nn.Linear(width, values)
-        rotary = layers.rotary_positions(grid, self.head_width) if modern and not whitened else None
+        rotary = layers.rotary_positions(grid, self.head_width) if plain else None
         self.register_buffer("rotary", rotary, persistent=False)
 
+        self.blocks = nn.ModuleList(Block(width, heads, window, cfg, grid) for _ in range(depth))
+        self.norm, self.modulation = make_norm(width, plain), nn.Linear(width, 2 * width)
+        self.output = nn.Linear(width, 2 * values if paper else values)  # paper: noise and variance
+        if whitened:
+            self.gaussian = Gaussian(values)
+            self.early_depth = max(1, round(0.3 * depth))
+            self.early_modulation, self.early_output = nn.Linear(width, 2 * width), nn.Linear(width, values)
+
         layers.xavier(self)
-        if not modern:  # embeddings this small make a short run slow to heed the class
+        if paper:  # embeddings this small make a short run slow to heed the class
             for matrix in (self.label_embedding.weight, *(p for p in self.time_embedding.parameters() if p.ndim == 2)):
                 nn.init.normal_(matrix, std=0.02)
         layers.zero(*(module for name, module in self.named_modules() if name.endswith(("modulation", "output"))))
@@ -326,6 +342,7 @@ class DiT(nn.Module):
 
     def whitened(self, z: Tensor, t: Tensor, condition: Tensor) -> Tensor:
         """The velocity. In training, the early output's follows as more channels; otherwise it guides the final one."""
+        assert isinstance(self.embedding, PatchEmbedding)
         estimate, to_velocity = self.gaussian(layers.patchify(z, self.embedding.patch), t)
         tokens = self.embedding.linear(estimate) + self.embedding.positions
         for depth, block in enumerate(self.blocks, 1):
@@ -379,6 +396,23 @@ class Diffusion(nn.Module, Generator, Denoiser):
         return torch.cat([(free + guidance * (wanted - free))[:, :channels], wanted[:, channels:]], dim=1)
 
 
+SHIFTED, SECOND_ORDER = ("shifted", "sde"), ("multistep", "shifted", "sde")  # among the flow's samplers
+
+
+def guidance_at(t: float, t_next: float, sampling: Sampling) -> float | None:
+    if sampling.guidance_interval:
+        guided = sampling.guidance_interval[0] <= t <= sampling.guidance_interval[1]
+    else:  # the rule of checkpoints that store no interval
+        guided = t_next <= 0.6 or sampling.sampler not in SHIFTED
+    return sampling.guidance if guided else 1.0
+
+
+def renew(noise: Tensor, t: float, t_next: float, rng: Rng) -> Tensor:
+    """Replace as much of the noise as DDPM's posterior does between these two times."""
+    kept = t_next * (1 - t) / (t * (1 - t_next))
+    return kept * noise + math.sqrt(1 - kept**2) * rng.normal(*noise.shape[1:])
+
+
 class Flow(Diffusion):
     """The modern recipe: z = (1 - t) x + t noise moves with the velocity v = noise - x."""
 
@@ -386,7 +420,8 @@ class Flow(Diffusion):
 
     def __init__(self, network: nn.Module, cfg: Config, space: Space) -> None:
         super().__init__(network, cfg, space)
-        if abs(cfg.time_shift) > 10:
+        self.shift = 0.6 if cfg.time_shift is None else cfg.time_shift  # a network other than DiT leaves it unset
+        if abs(self.shift) > 10:
             raise UserError(f"--time_shift {cfg.time_shift} leaves only one noise level. Use -10 to 10.")
         interval = cfg.guidance_interval
         if interval and not (len(interval) == 2 and 0 <= interval[0] <= interval[1] <= 1):
@@ -401,7 +436,7 @@ class Flow(Diffusion):
 
     def loss(self, batch: Batch, rng: Rng) -> Tensor:
         x, noise = batch.x, rng.normal(*batch.x.shape[1:])
-        t = torch.sigmoid(rng.normal() + self.cfg.time_shift)
+        t = torch.sigmoid(rng.normal() + self.shift)
         z = x + per_sample(t, x) * (noise - x)
         output = self.velocity(z, t, batch._replace(labels=self.drop_labels(batch.labels, rng)))
         error = output.unflatten(1, (-1, x.shape[1])) - (noise - x)[:, None]
@@ -410,26 +445,22 @@ class Flow(Diffusion):
         final, *early = (self.distance(each) for each in error.unbind(1))  # a whitened network has two outputs
         return (final + 0.5 * sum(early)).mean()
 
-    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        steps, shifted = sampling.steps or 1, sampling.sampler in ("shifted", "sde")
-        odds = math.exp(self.cfg.time_shift) if shifted else 1  # short steps where training spent its time
-        times = [odds * (steps - i) / (odds * (steps - i) + i) for i in range(steps + 1)]
-        z = v_before = noise
-        for i, (t, t_next) in enumerate(itertools.pairwise(times)):
-            if sampling.guidance_interval:
-                guided = sampling.guidance_interval[0] <= t <= sampling.guidance_interval[1]
-            else:  # the rule of checkpoints that store no interval
-                guided = t_next <= 0.6 or not shifted
-            v = self.velocity(z, torch.full((len(z),), t).to(z.device), batch, sampling.guidance if guided else 1.0)
+    def times(self, sampling: Sampling) -> list[float]:
+        """From 1 down to 0. The shifted samplers take short steps where training spent its time."""
+        steps, odds = sampling.steps or 1, math.exp(self.shift) if sampling.sampler in SHIFTED else 1
+        return [odds * (steps - i) / (odds * (steps - i) + i) for i in range(steps + 1)]
 
-            slope = v
-            if (shifted or sampling.sampler == "multistep") and 0 < i < steps - 1:
-                slope = v + (v - v_before) * ((t - t_next) / (times[i - 1] - t) / 2)  # at mid-step (Adams-Bashforth)
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        z, t_before, v_before = noise, 1.0, noise
+        for t, t_next in itertools.pairwise(self.times(sampling)):
+            v = self.velocity(z, torch.full((len(z),), t).to(z.device), batch, guidance_at(t, t_next, sampling))
+            slope = v  # Euler's
+            if sampling.sampler in SECOND_ORDER and t < 1 and t_next > 0:  # Adams-Bashforth: v as it will be mid-step
+                slope = v + (v - v_before) * ((t - t_next) / (t_before - t) / 2)
             x, noise = z - t * slope, z + (1 - t) * slope  # the two ends of the line through z
-            if sampling.sampler == "sde":  # renew the share of the noise that DDPM's posterior does
-                kept = t_next * (1 - t) / (t * (1 - t_next))
-                noise = kept * noise + math.sqrt(1 - kept**2) * rng.normal(*z.shape[1:])
-            z, v_before = x + t_next * (noise - x), v
+            if sampling.sampler == "sde":
+                noise = renew(noise, t, t_next, rng)
+            z, t_before, v_before = x + t_next * (noise - x), t, v
             flush()
         return z
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from common import layers
 from common.backend import command, inference, start, tune
 from common.checkpoint import Checkpoint
-from common.config import RunConfig, parse
+from common.config import NonNegativeInt, PositiveInt, RunConfig, parse
 from common.data import Data
 from common.data.pairs import make_pairs, open_pairs
 from common.ema import EMA
@@ -48,16 +48,16 @@ class Config(RunConfig):
     """The file to rebuild the teacher from, if its own script is gone."""
     guidance: float = 1.0
     """The teacher's classifier-free guidance. It is folded in: the student needs none."""
-    teacher_steps: int | None = None
+    teacher_steps: PositiveInt | None = None
     """Steps of the teacher's deterministic sampler. Unset, 10 of a flow model's multistep, or 50 of DDIM."""
     pairs: str = ""
     """A folder of pairs to train on, or with --teacher to make them in. Unset, <output_dir>/pairs."""
-    num_pairs: int | None = None
+    num_pairs: PositiveInt | None = None
     """Unset, all that the folder has, or 20,000 new ones."""
 
     loss: str = "l1"
     """l1, l2, lpips or dists; or a network that --features takes, for l1 plus a distance in its features."""
-    iterations: int = 2
+    iterations: PositiveInt = 2
     """Of the equilibrium blocks, in training and by default in sampling."""
     start: Literal["injection", "noise"] = "injection"
     """The first state: the injection blocks' output, or unit noise."""
@@ -65,7 +65,7 @@ class Config(RunConfig):
     """Each iteration's loss is weighted by this, to the power of the iterations left."""
     solver: Literal["unroll", "fixed_point_iter", "anderson", "broyden"] = "unroll"
     """Any but 'unroll' is torchdeq's, with implicit gradients. Those read from the device at each iteration."""
-    eval_every: int = 500
+    eval_every: NonNegativeInt = 500
     """Steps between measures of the error on held-out pairs."""
 
     max_steps: int = 2000
@@ -185,24 +185,23 @@ class GET(nn.Module, Generator):
 
     def forward(self, noise: Tensor, labels: Tensor, start: Tensor | None, iterations: int) -> list[Tensor]:
         """The sample after each iteration in training, and after the last otherwise."""
-        h, function = self.inject(noise, labels)
-        states = [h if start is None else start]
-        if not self.equilibrium_blocks:
-            states = [h]
-        elif self.cfg.solver == "unroll":
-            for _ in range(iterations):
-                states.append(function(states[-1]))
-            states = states[1:] if self.training else states[-1:]
-        else:
-            deq = require("torchdeq", f"--solver {self.cfg.solver}").get_deq(
-                f_solver=self.cfg.solver,
-                f_max_iter=iterations,
-                b_solver=self.cfg.solver,
-                b_max_iter=iterations,
-                ift=True,
-            )
-            states = deq(function, states[0].float())[0]  # in its training mode, so that sampling takes the same steps
+        h, f = self.inject(noise, labels)
+        states = self.iterate(f, h if start is None else start, iterations) if self.equilibrium_blocks else [h]
         return [layers.unpatchify(self.decoder(z).float(), self.patch, self.shape) for z in states]
+
+    def iterate(self, f: Callable[[Tensor], Tensor], z: Tensor, iterations: int) -> list[Tensor]:
+        """Approach the fixed point z* = f(z*), and return the states to decode."""
+        if (solver := self.cfg.solver) != "unroll":
+            if solver == "anderson":  # it spends two iterations on starting, and until then returns its input
+                iterations = max(3, iterations)
+            options = dict(f_solver=solver, f_max_iter=iterations, b_solver=solver, b_max_iter=iterations, ift=True)
+            deq = require("torchdeq", f"--solver {solver}").get_deq(**options)
+            return deq(f, z.float())[0]  # in its training mode, so that sampling takes the same steps
+        states = []
+        for _ in range(iterations):
+            z = f(z)
+            states.append(z)
+        return states if self.training else states[-1:]
 
     def draw_start(self, rng: Rng) -> Tensor | None:
         return rng.normal(*self.positions.shape) if self.cfg.start == "noise" and self.equilibrium_blocks else None
@@ -221,13 +220,14 @@ def load(checkpoint: Checkpoint) -> GET:
 
 def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Perceptual | None) -> Tensor:
     """The weighted mean over iterations."""
-    weights = [cfg.correction**left for left in reversed(range(len(outputs)))]
     replaces_l1 = cfg.loss in ("lpips", "dists")
-    distance: Any = perceptual if replaces_l1 else F.mse_loss if cfg.loss == "l2" else F.l1_loss
-    loss = torch.stack([w * distance(output, target) for w, output in zip(weights, outputs, strict=True)]).sum()
+    distance: Any = F.mse_loss if cfg.loss == "l2" else F.l1_loss
+    distances = [(perceptual if perceptual and replaces_l1 else distance)(output, target) for output in outputs]
+    weights = [cfg.correction**left for left in reversed(range(len(outputs)))]  # the last iteration counts most
+    loss = torch.stack([w * d for w, d in zip(weights, distances, strict=True)]).sum() / sum(weights)
     if perceptual and not replaces_l1:  # on the last iteration alone, since it is costly
-        return loss / sum(weights) + 0.1 * perceptual(outputs[-1], target)
-    return loss / sum(weights)
+        loss = loss + 0.1 * perceptual(outputs[-1], target)
+    return loss
 
 
 @inference()

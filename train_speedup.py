@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from common import layers
 from common.backend import command, flush, inference, start, tune
 from common.checkpoint import Checkpoint
-from common.config import RunConfig, parse
+from common.config import NonNegativeFloat, PositiveInt, RunConfig, parse
 from common.ema import EMA
 from common.errors import UserError, notice
 from common.generate import resolve
@@ -42,7 +42,7 @@ class Config(RunConfig):
     """The file to rebuild the teacher from, if its own script is gone."""
     guidance: float = 1.0
     """The teacher's classifier-free guidance. It is folded in: the student needs none."""
-    nfe: int = 5
+    nfe: PositiveInt = 5
     """Network evaluations per sample."""
     grid: Literal["auto", "quadratic", "uniform"] = "uniform"
     """Spacing of the timesteps. 'auto' is uniform if the quadratic grid would not start from nearly pure noise."""
@@ -50,11 +50,11 @@ class Config(RunConfig):
     """Noise in each layer, as in DDIM. Training needs some."""
     noise_scale: Literal["scalar", "pixel", "layer", "layer_pixel"] = "pixel"
     """The learned factor on that noise: one number or one per pixel, shared or for each layer."""
-    critic_steps: int = 10
+    critic_steps: PositiveInt = 10
     """Critic updates per sampler update. A step is a critic update."""
     lr: float = 3e-4
     """The critic's peak learning rate."""
-    sampler_lr: float = 2e-5
+    sampler_lr: NonNegativeFloat = 2e-5
     """The sampler's peak learning rate. It follows the same schedule."""
 
     max_steps: int = 2000
@@ -119,13 +119,14 @@ class Sampler(nn.Module, Generator):
 
     def forward(self, x: Tensor, layer: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and deviation of each sample's next x. `layer` is (B,)."""
-        e = self.phi(x, self.alpha[layer], self.sigma[layer], labels)
-        alpha, sigma, alpha_next, sigma_next = (
-            per_sample(table[i], x) for i in (layer, layer + 1) for table in (self.alpha, self.sigma)
-        )
-        c = self.eta * sigma_next / sigma * (1 - (alpha / alpha_next) ** 2).sqrt()
-        mean = alpha_next * (x - sigma * e) / alpha + (sigma_next**2 - c**2).clamp_min(0).sqrt() * e
-        return mean, c * (self.g[layer] if len(self.g) > 1 else self.g).exp()
+        alpha, sigma = per_sample(self.alpha[layer], x), per_sample(self.sigma[layer], x)
+        alpha_next, sigma_next = per_sample(self.alpha[layer + 1], x), per_sample(self.sigma[layer + 1], x)
+        e = self.phi(x, self.alpha[layer], self.sigma[layer], labels)  # the noise in x
+        c = self.eta * sigma_next / sigma * (1 - (alpha / alpha_next) ** 2).sqrt()  # DDIM's deviation
+        signal = alpha_next * (x - sigma * e) / alpha  # the estimate of x0, at the next level
+        kept_noise = (sigma_next**2 - c**2).clamp_min(0).sqrt() * e  # new noise makes up the rest of sigma_next
+        g = self.g[layer] if len(self.g) > 1 else self.g  # the logarithm of a learned factor on the new noise
+        return signal + kept_noise, c * g.exp()
 
     def roll_out(self, x: Tensor, labels: Tensor, rng: Rng) -> tuple[Tensor, Tensor, Tensor]:
         """Every layer's input, mean and deviation, each as (B, nfe, ...)."""
@@ -167,6 +168,16 @@ class Visit:
     sigma: Tensor
 
 
+@dataclass
+class Chain:
+    """One run of the sampler for each sample of a microbatch."""
+
+    born: int  # the first step that it serves
+    labels: Tensor
+    turns: list[Tensor]  # for each step from then on, the layer that each sample visits
+    states: tuple[Tensor, Tensor, Tensor]  # as `roll_out` returns them
+
+
 class Rollouts:
     """Chains shared among steps.
 
@@ -177,44 +188,53 @@ class Rollouts:
 
     def __init__(self, sampler: Sampler, space: Space, critic_steps: int) -> None:
         self.sampler, self.space, self.critic_steps = sampler, space, critic_steps
-        self.chains: dict[int, tuple[int, Tensor, list[Tensor], tuple[Tensor, ...]]] = {}  # by microbatch
+        self.chains: dict[int, Chain] = {}  # by the microbatch's first position
+
+    def make_chain(self, born: int, rng: Rng) -> Chain:
+        rng, nfe = rng.at("rollout", born), self.sampler.nfe
+        labels = self.space.labels_at(rng.uniform())
+        first = rng.integers(nfe)  # each sample starts at a layer of its own, and then takes them in turn
+        with inference():
+            states = self.sampler.roll_out(rng.normal(*self.space.shape), labels, rng)
+        chain = Chain(born, labels, [(first + turn) % nfe for turn in range(nfe + 1)], states)
+        flush()
+        return chain
 
     def visit(self, step: int, rng: Rng, ahead: int = 0) -> Visit:
+        """This step's layer of each chain, or the one `ahead` turns later."""
         sampler, microbatch = self.sampler, rng.positions[0]
-        age = (step - 1) % self.critic_steps % sampler.nfe
-        if microbatch not in self.chains or self.chains[microbatch][0] != step - age:
-            own = rng.at("rollout", step - age)
-            labels, first = self.space.labels_at(own.uniform()), own.integers(sampler.nfe)
-            with inference():
-                made = sampler.roll_out(own.normal(*self.space.shape), labels, own)
-            turns = [(first + turn) % sampler.nfe for turn in range(sampler.nfe + 1)]
-            self.chains[microbatch] = (step - age, labels, turns, made)
-            flush()
-        _, labels, turns, chain = self.chains[microbatch]
-        layer = turns[age + ahead]
-        x, mean, s = (part[torch.arange(len(rng), device=rng.device), layer] for part in chain)
-        return Visit(layer, labels, x, mean, s, sampler.alpha[layer + 1], sampler.sigma[layer + 1])
+        age = (step - 1) % self.critic_steps % sampler.nfe  # 0 after a sampler update, and once all layers are used
+        if microbatch not in self.chains or self.chains[microbatch].born != step - age:
+            self.chains[microbatch] = self.make_chain(step - age, rng)
+        chain = self.chains[microbatch]
+        rows, layer = torch.arange(len(rng), device=rng.device), chain.turns[age + ahead]
+        x, mean, s = (state[rows, layer] for state in chain.states)
+        return Visit(layer, chain.labels, x, mean, s, sampler.alpha[layer + 1], sampler.sigma[layer + 1])
 
 
 def weighted(values: Tensor, sigma: Tensor) -> Tensor:
     return (sigma**2 * values.flatten(1).sum(dim=1)).mean()
 
 
+def perturb(mean: Tensor, s: Tensor, sigma: Tensor, rng: Rng) -> tuple[Tensor, Tensor]:
+    """A layer's output x, and u: the score of N(mean, s^2) at x, times -sigma so that it compares with a noise."""
+    n = rng.normal(*mean.shape[1:])
+    return mean + s * n, per_sample(sigma, n) * n / s
+
+
 def critic_loss(critic: nn.Module, at: Visit, rng: Rng) -> Tensor:
-    """Denoising score matching: u is the layer's own score at x, times -sigma."""
-    n = rng.normal(*at.x.shape[1:])
-    x, u = at.mean + at.s * n, per_sample(at.sigma, n) * n / at.s
+    """Denoising score matching. The mean of u, given x, is the score of the sampler's own samples."""
+    x, u = perturb(at.mean, at.s, at.sigma, rng)
     return weighted((critic(x, at.alpha, at.sigma, at.labels) - u).square(), at.sigma)
 
 
 def sampler_loss(sampler: nn.Module, critic: nn.Module, teacher: nn.Module, at: Visit, rng: Rng) -> Tensor:
     """The Fisher divergence from the teacher, when the critic is right. Gradients pass through both their inputs."""
-    mean, s = sampler(at.x, at.layer, at.labels)
-    n = rng.normal(*at.x.shape[1:])
-    x, u = mean + s * n, per_sample(at.sigma, n) * n / s
+    mean, s = sampler(at.x, at.layer, at.labels)  # the layer once more, now with gradients
+    x, u = perturb(mean, s, at.sigma, rng)
     target = teacher(x, at.alpha, at.sigma, at.labels)
-    d = critic(x, at.alpha, at.sigma, at.labels) - target
-    return weighted(2 * d * (u - target) - d.square(), at.sigma)
+    f = critic(x, at.alpha, at.sigma, at.labels) - target  # the estimated gap between the two scores
+    return weighted(2 * f * (u - target) - f.square(), at.sigma)  # its mean is |f|^2 if f is the true gap
 
 
 # ---------------------------------------------------------------------------------------------------------- training

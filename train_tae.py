@@ -19,7 +19,7 @@ from common import layers
 from common.backend import command, inference, start, tune
 from common.checkpoint import Checkpoint
 from common.codecs import psnr
-from common.config import ImageConfig, RunConfig, parse
+from common.config import ImageConfig, NonNegativeInt, PositiveInt, RunConfig, parse
 from common.data import Data, open_data, open_validation
 from common.ema import EMA
 from common.errors import UserError
@@ -38,13 +38,13 @@ class Config(ImageConfig, RunConfig):
 
     model: str = "tae_mini"
     """tae_nano, tae_mini, or a published preset such as tae_patch16_vocab64_px256."""
-    patch_size: int | None = None
+    patch_size: PositiveInt | None = None
     """Unset, the preset's, or one that suits the data."""
-    latent_dim: int | None = None
+    latent_dim: PositiveInt | None = None
     """Values per patch. Unset, the preset's, or a third of a patch's values, up to 32."""
     val_data: str = ""
     """Images to validate on. Unset, the held-out split of --data."""
-    eval_every: int = 500
+    eval_every: NonNegativeInt = 500
     """Steps between validations. The best checkpoint is kept as checkpoints/best."""
 
     max_steps: int = 2200

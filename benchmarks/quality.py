@@ -16,6 +16,7 @@ import tyro
 
 from benchmarks.harness import Row, in_turns, print_table, python
 from common import backend, checkpoint, files, generate, pretrained
+from common.interfaces import Request
 
 # Beside its rate and decay, the peer gets the warm-up and clipping that a high rate needs, and loses its flips, which
 # would turn shoes the wrong way.
@@ -168,7 +169,7 @@ def sampling(data: str, features: str, runs: tuple[Path, ...], num: int = 2000, 
 
     def make(loaded: pretrained.Pretrained) -> None:
         generator = loaded.generator()
-        list(generate.pictures(generator, loaded.space, 500, seed=0, sampling=generator.defaults, batch_size=250))
+        list(generate.pictures(Request(generator, loaded.space, generator.defaults), 500, batch_size=250))
 
     seconds = [taken[1:] for taken in in_turns(turns + 1, *(partial(make, pretrained.load(run)) for run in runs))]
     notes = [

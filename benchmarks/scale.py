@@ -33,7 +33,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 _SCORE = """
 import torch
-from common import metrics
+from common.evaluation import metrics
 def statistics(count):
     accumulator = metrics.Accumulator()
     for _ in range(count // 1000):

@@ -20,8 +20,7 @@ import train_tae
 from benchmarks.harness import Row, python, race
 from common import layers, pretrained
 from common.codecs import Pixels
-from common.data.base import Data, Example
-from common.interfaces import Space
+from common.interfaces import Data, Example, Space
 from common.optim import make_optimizer
 from common.rng import Rng
 from common.run import Run
@@ -98,7 +97,7 @@ def dit(on_cpu: bool, turns: int) -> Iterator[Row]:
             turns,
             **data,
         )
-        rate = f"{run._flops * batch / np.median(ours) / 1e12:.3g} TFLOP/s, mixed precision {run.cfg.mixed_precision}"
+        rate = f"{run._reporter.flops * batch / np.median(ours) / 1e12:.3g} TFLOP/s, mixed precision {run.cfg.mixed_precision}"
         yield Row(f"{model} step, batch {batch}", "diffusers, AdamW, EMAModel", ours, theirs, f"{rate}; {profile}")
 
 

@@ -1,4 +1,4 @@
-"""Codecs for pictures: plain pixels, an autoencoder's latents, and k-space."""
+"""Codecs for pictures: plain pixels, and an autoencoder's latents."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import files
+from common.backend import device_of
 from common.errors import UserError, brief
 from common.interfaces import Codec
 
@@ -33,123 +34,69 @@ class Pixels(Codec):
         return {"kind": "pixels", "shape": list(self.shape)}
 
 
-class KSpace(Codec):
-    """The centred orthonormal 2-D Fourier transform, as real and imaginary channels. Magnitudes of 0 to 1 are
-    black to white.
-
-    A picture's mean would make the centre of k-space sqrt(H * W) times larger than a pixel, so pictures are shifted
-    to [-1, 1] first, which changes only that one entry. The transform keeps white noise white, so diffusion here
-    is diffusion on the complex image.
-    """
-
-    def __init__(self, size: Sequence[int]) -> None:
-        self.shape, self.image_shape = (2, *size), (1, *size)
-
-    def encode(self, x: Tensor) -> Tensor:
-        """From (B, 1, H, W), real or complex. The transform runs on the host, since XLA and mps lack parts of it."""
-        image = torch.fft.ifftshift(x[:, 0].cpu(), dim=(-2, -1))
-        k = torch.fft.fftshift(torch.fft.fft2(image, norm="ortho"), dim=(-2, -1))
-        return torch.stack([k.real, k.imag], dim=1).to(x.device)
-
-    def decode(self, x: Tensor) -> Tensor:
-        k = torch.complex(*x.float().cpu().unbind(1))
-        image = torch.fft.fftshift(torch.fft.ifft2(torch.fft.ifftshift(k, dim=(-2, -1)), norm="ortho"), dim=(-2, -1))
-        return ((image + 1).abs() - 1)[:, None].to(x.device)
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "kspace", "shape": list(self.shape)}
-
-
 class Latents(Codec):
-    """One of our autoencoders, or one of diffusers', with latents of about unit scale."""
+    """An autoencoder's latents. `model` has `encode` and `decode`, and gives them about unit scale."""
 
-    def __init__(
-        self, folder: Path, image_shape: Sequence[int], scripts: Sequence[str] = (), device: torch.device | str = "cpu"
-    ) -> None:
-        from common import pretrained
+    def __init__(self, model: Any, image_shape: Sequence[int], fingerprint: str, carried: dict[str, Path]) -> None:
+        self._model, self._fingerprint, self._carried = model.eval().requires_grad_(False), fingerprint, carried
+        self.image_shape = tuple(image_shape)
+        self.shape = tuple(self.encode(torch.zeros(1, *image_shape).to(device_of(model))).shape[1:])
 
-        self.image_shape, self._ours = tuple(image_shape), pretrained.is_ours(folder)
-        self._model: Any
-        if self._ours:
-            loaded = pretrained.load(folder, script=scripts, device=device, flag="--vae")
-            if not hasattr(loaded.model, "encode") or not loaded.checkpoint:
-                raise UserError(
-                    f"--vae {folder} is no autoencoder. Give a train_tae.py run or a diffusers autoencoder."
-                )
-            if loaded.space.shape != self.image_shape:
-                raise UserError(
-                    f"--vae {folder} takes images of {size_text(loaded.space.shape)}, and the data is "
-                    f"{size_text(image_shape)}. Set --resolution and --channels to match, or use another autoencoder."
-                )
-            self._model, self._files = loaded.model, loaded.checkpoint.carried("autoencoder")
-            self._fingerprint = loaded.fingerprint()
-        else:
-            self._load_diffusers(folder / "vae" if (folder / "vae").is_dir() else folder, device)
-        self.shape = tuple(self.encode(torch.zeros(1, *image_shape).to(device)).shape[1:])
-
-    def _load_diffusers(self, folder: Path, device: torch.device | str) -> None:
-        import diffusers
-
-        weights = folder / "diffusion_pytorch_model.safetensors"
-        kind = files.read_json(folder / "config.json").get("_class_name")
-        if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
-            raise UserError(
-                f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read."
-            )
-        try:
-            model = getattr(diffusers, kind).from_pretrained(folder, use_safetensors=True, low_cpu_mem_usage=False)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise UserError(f"--vae: {weights} is missing or damaged ({brief(error)}).") from None
-        config = model.config
-        factor = 2 ** (len(config.get("encoder_block_out_channels") or config["block_out_channels"]) - 1)
-        channels, height, width = self.image_shape
-        if channels != config["in_channels"] or height % factor or width % factor:
-            raise UserError(
-                f"--vae {folder} takes images with {config['in_channels']} channels and sides that are multiples of "
-                f"{factor}, and the data is {size_text(self.image_shape)}. Set --resolution and --channels to match."
-            )
-        self._model = model.to(device).eval().requires_grad_(False)
-        shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0).reshape(-1, 1, 1)
-        scale = config["scaling_factor"] / torch.tensor(config.get("latents_std") or 1.0).reshape(-1, 1, 1)
-        self._shift, self._scale = shift.to(device), scale.to(device)
-        self._files = {f"autoencoder/{path.name}": path for path in (folder / "config.json", weights)}
-        self._fingerprint = files.digest(files.digest_contents([weights]), shift.tolist(), scale.tolist())
-
+    @torch.no_grad()
     def encode(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            if self._ours:
-                return self._model.encode(x).float()
-            output = self._model.encode(x, return_dict=False)[0]
-            latents = output if isinstance(output, Tensor) else output.mode()
-            return (latents.float() - self._shift) * self._scale
+        return self._model.encode(x).float()
 
     def decode(self, x: Tensor) -> Tensor:
-        if self._ours:
-            return self._model.decode(x).float()
-        return self._model.decode(x / self._scale + self._shift, return_dict=False)[0].float()
+        return self._model.decode(x).float()
 
     def describe(self) -> dict[str, Any]:
         shapes = {"shape": list(self.shape), "image_shape": list(self.image_shape)}
         return {"kind": "latents", **shapes, "autoencoder": self._fingerprint}
 
     def files(self) -> dict[str, Path]:
-        return self._files
+        return self._carried
 
 
-def restore(description: dict[str, Any], folder: Path, scripts: Sequence[str], device: torch.device | str) -> Codec:
-    """The codec that `describe` described, with its files in `folder`."""
-    kind, shape = description["kind"], description["shape"]
-    if kind == "pixels":
-        return Pixels(shape)
-    if kind == "kspace":
-        return KSpace(shape[1:])
-    if kind == "latents":
-        return Latents(folder / "autoencoder", description["image_shape"], scripts, device)
-    if kind == "beatmap":
-        from common.beatmaps.codec import Playfield
+class _Standardised(nn.Module):
+    """A diffusers autoencoder, with the shift and scale that its config asks for."""
 
-        return Playfield(shape[1])
-    raise UserError(f"{folder} uses the codec '{kind}', which this release does not have. Upgrade to open it.")
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        config, self.vae = vae.config, vae
+        shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
+        scale = config["scaling_factor"] / torch.tensor(config.get("latents_std") or 1.0)
+        self.shift, self.scale = nn.Buffer(shift.reshape(-1, 1, 1)), nn.Buffer(scale.reshape(-1, 1, 1))
+
+    def encode(self, x: Tensor) -> Tensor:
+        output = self.vae.encode(x, return_dict=False)[0]
+        return ((output if isinstance(output, Tensor) else output.mode()).float() - self.shift) * self.scale
+
+    def decode(self, x: Tensor) -> Tensor:
+        return self.vae.decode(x / self.scale + self.shift, return_dict=False)[0]
+
+
+def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.device | str = "cpu") -> Latents:
+    import diffusers
+
+    weights = folder / "diffusion_pytorch_model.safetensors"
+    kind = files.read_json(folder / "config.json").get("_class_name")
+    if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
+        raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
+    try:
+        vae = getattr(diffusers, kind).from_pretrained(folder, use_safetensors=True, low_cpu_mem_usage=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"--vae: {weights} is missing or damaged ({brief(error)}).") from None
+    factor = 2 ** (len(vae.config.get("encoder_block_out_channels") or vae.config["block_out_channels"]) - 1)
+    channels, height, width = image_shape
+    if channels != vae.config["in_channels"] or height % factor or width % factor:
+        raise UserError(
+            f"--vae {folder} takes images with {vae.config['in_channels']} channels and sides that are multiples of "
+            f"{factor}, and the data is {size_text(image_shape)}. Set --resolution and --channels to match."
+        )
+    model = _Standardised(vae)
+    fingerprint = files.digest(files.digest_contents([weights]), model.shift.tolist(), model.scale.tolist())
+    carried = {f"autoencoder/{path.name}": path for path in (folder / "config.json", weights)}
+    return Latents(model.to(device), image_shape, fingerprint, carried)
 
 
 def psnr(mean_squared_error: float) -> float:

@@ -12,14 +12,14 @@ from typing import Any, Literal
 
 from common import backend, generate, pretrained
 from common.codecs import Pixels
-from common.config import DataConfig, parse
+from common.config import DataConfig, PositiveInt, parse
 from common.data import open_data
-from common.data.base import Data
+from common.domains import domain_of
 from common.errors import UserError
-from common.features import load_features
-from common.interfaces import Sampling, Space
+from common.evaluation.features import load_features
+from common.evaluation.scoring import Scorer, default_count, read_statistics, refuse_trained_against
+from common.interfaces import Data, Sampling, Space
 from common.sample import SamplingConfig
-from common.scoring import Scorer, default_count, read_statistics, refuse_trained_against
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Config(SamplingConfig):
     """inception, inception-tf, dinov2, a Hub vision model or a classifier run."""
     inception_file: str = ""
     """A local copy of inception-2015-12-05.pt."""
-    num: int | None = None
+    num: PositiveInt | None = None
     """Unset, all of a folder or file; for a model, 50,000 on an accelerator and 1,000 on a CPU."""
     resolution: str = ""
     """For a folder or file of pictures: N or HxW to bring both sides to. Unset, the pictures' own size."""
@@ -67,23 +67,23 @@ def evaluate(cfg: Config) -> dict[str, Any]:
         return scorer.of_data(data) | vars(Sampling())
 
     loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script)
-    generator, space = loaded.generator(), loaded.space
-    sampling = generate.resolve(generator, space, cfg.sampling)
-    described = {"source": str(loaded.path), "weights": cfg.weights}
-    if len(space.shape) == 2:
-        from common.beatmaps.sampling import score_maps
+    space, domain, num = loaded.space, domain_of(loaded.space), cfg.num or default_count()
+    request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}
+    if domain and domain.score:
+        ref = cfg.ref or cfg.data
+        try:
+            held_out = generate.source_data(space, ref, "--ref", None if ref else "val")
+        except UserError as error:
+            raise error if ref else UserError(f"Name held-out data with --ref. ({error})") from None
+        return domain.score(request, held_out, cfg.num) | described
 
-        labels = generate.choose_labels(space, cfg.labels, len(cfg.labels))
-        return score_maps(loaded, cfg.ref or cfg.data, cfg.num, cfg.seed, sampling, labels) | described
-
-    num, inputs = cfg.num or default_count(), None
-    if generator.reads_data:  # reconstructions are compared with the set that they come from
+    inputs = None
+    if request.generator.reads_data:  # reconstructions are compared with the set that they come from
         from_ref = cfg.data is None and cfg.ref is not None and read_statistics(cfg.ref) is None
         inputs = generate.source_data(space, *((cfg.ref, "--ref") if from_ref else (cfg.data, "--data")), cfg.split)
     trained_against = loaded.checkpoint.trained_against if loaded.checkpoint else []
     scorer = _scorer(cfg, space, num, trained_against, inputs if cfg.ref is None or cfg.data is None else None)
-    labels = generate.choose_labels(space, cfg.labels, num)
-    return scorer.of_generator(generator, space, inputs, cfg.batch_size, sampling, labels, cfg.seed) | described
+    return scorer.of_generator(request, inputs, cfg.batch_size) | described
 
 
 @backend.command

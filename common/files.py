@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,15 @@ def cache_folder(kind: str) -> Path:
     return Path(os.environ.get("GENERATIVE_SCRIPTS_CACHE") or default) / kind
 
 
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name.split("/")[0]).exists()
+
+
 def locate(source: str, flag: str) -> Path:
     """The folder that a path or a Hub id stands for."""
     path = Path(source).expanduser()
     if not source or not path.exists():
-        first = source.split("/")[0]
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or first == "runs" or Path(first).exists():
+        if not is_hub_id(source) or source.startswith("runs/"):
             raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
         path = _download(source, flag)
     if not path.is_dir():
@@ -108,6 +111,14 @@ def link(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def stage(folder: Path, carried: Mapping[str, Path]) -> dict[str, Path]:
+    """Copy files into `folder` under the given names, since the originals may go while they are still needed."""
+    for name, source in carried.items():
+        with atomic(folder / name) as partial:
+            shutil.copyfile(source, partial)
+    return {name: folder / name for name in carried}
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
@@ -139,8 +150,7 @@ def digest_contents(paths: Iterable[Path]) -> str:
     hasher = hashlib.sha256()
     for path in paths:
         with open(path, "rb") as file:
-            while chunk := file.read(1 << 22):
-                hasher.update(chunk)
+            hashlib.file_digest(file, lambda: hasher)
     return hasher.hexdigest()[:20]
 
 

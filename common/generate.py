@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
-from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -15,9 +14,8 @@ from torch import Tensor
 from common import backend
 from common.config import DataConfig, from_dict
 from common.data import open_data, open_held_out
-from common.data.base import Data, shares
 from common.errors import UserError, notice
-from common.interfaces import Batch, Generator, Sampling, Space
+from common.interfaces import Batch, Data, Generator, Request, Sampling, Space
 from common.rng import Rng
 
 
@@ -89,31 +87,20 @@ def source_data(space: Space, data: str | None, flag: str = "--data", split: str
     return opened
 
 
-def device_of(generator: Any) -> torch.device:
-    return next(generator.parameters()).device if isinstance(generator, torch.nn.Module) else PartialState().device
-
-
 def samples(
-    generator: Generator,
-    space: Space,
-    num: int,
-    *,
-    seed: int,
-    sampling: Sampling,
-    labels: Tensor | None = None,
-    data: Data | None = None,
-    batch_size: int = 64,
-    spread: bool = False,
+    request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False
 ) -> Iterator[tuple[Tensor, Batch] | None]:
     """This process's (samples, batch they were made for) in each round, or None when a round has nothing for it."""
-    device = device_of(generator)
-    requests: Iterator[tuple[Sequence[int], Batch | None]]
+    generator, space, sampling, seed, labels = request
+    device = backend.device_of(generator)
+    rounds: Iterator[tuple[Sequence[int], Batch | None]]
     if generator.reads_data:
         assert data is not None
-        requests = data.shares(batch_size, num, spread)
+        rounds = data.shares(batch_size, num, spread)
     else:
-        requests = ((rows, space.blank(len(rows), device) if rows else None) for rows in shares(num, batch_size))
-    for rows, batch in requests:
+        parts = backend.shares(num, batch_size)
+        rounds = ((rows, space.blank(len(rows), device) if rows else None) for rows in parts)
+    for rows, batch in rounds:
         if batch is None:
             yield None
             continue
@@ -137,10 +124,12 @@ def draw(space: Space, x: Tensor, batch: Batch) -> Tensor:
         return space.codec.draw(x, batch.context)
 
 
-def pictures(generator: Generator, space: Space, num: int, **options: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each round's uint8 pictures and labels from all processes, in order. It takes the options of `samples`."""
-    for made in samples(generator, space, num, **options):
-        own = (draw(space, *made).numpy(), made[1].labels.cpu().numpy()) if made else None
+def pictures(
+    request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each round's uint8 pictures and labels from all processes, in order."""
+    for made in samples(request, num, data, batch_size, spread):
+        own = (draw(request.space, *made).numpy(), made[1].labels.cpu().numpy()) if made else None
         if parts := [part for part in backend.gather(own) if part]:
             images, labels = (torch.cat([torch.from_numpy(part[i]) for part in parts]) for i in (0, 1))
             yield images, labels
@@ -166,20 +155,16 @@ def preview(
         jobs.insert(0, (_Originals(), Sampling()))
     panels = []
     for generator, sampling in jobs:
-        rounds = pictures(
-            generator, space, num, seed=0, sampling=sampling, data=data, batch_size=batch_size, spread=True
-        )
+        rounds = pictures(Request(generator, space, sampling), num, data, batch_size, spread=True)
         panels.append(torch.cat([images for images, _ in rounds]))
     return side_by_side(panels, columns)
 
 
 def _quick(generator: Generator) -> Sampling:
     sampling = generator.defaults
-    return (
-        dataclasses.replace(sampling, steps=min(sampling.steps, 50))
-        if sampling.steps and generator.samplers
-        else sampling
-    )
+    if sampling.steps and generator.samplers:
+        return dataclasses.replace(sampling, steps=min(sampling.steps, 50))
+    return sampling
 
 
 def side_by_side(panels: Sequence[Tensor], columns: int) -> tuple[Tensor, int]:

@@ -23,8 +23,8 @@ from common.errors import UserError, brief, notice, progress, require
 class Meters:
     """Means over microbatches, processes and steps. Sums stay on the device until they are asked for."""
 
-    def __init__(self) -> None:
-        self.totals: dict[str, list[float]] = {}  # name -> [sum, count], over all processes
+    def __init__(self, totals: dict[str, list[float]]) -> None:
+        self.totals = totals  # name -> [sum, count], over all processes
         self._on_device: dict[str, Tensor] = {}
 
     def add(self, name: str, value: Tensor) -> None:
@@ -45,8 +45,9 @@ class Meters:
 
     def pop_means(self) -> dict[str, float | None]:
         """None stands for a value that was never finite."""
-        totals, self.totals = self.totals, {}
-        return {name: total / count if count else None for name, (total, count) in totals.items()}
+        means = {name: total / count if count else None for name, (total, count) in self.totals.items()}
+        self.totals.clear()
+        return means
 
 
 def exact_mean(batches: Iterable[Tensor]) -> Tensor:

@@ -60,12 +60,14 @@ def make_optimizer(model: nn.Module, cfg: RunConfig) -> torch.optim.Optimizer:
 
 def _orthogonalize(x: Tensor) -> Tensor:
     """Push the singular values of a stack of matrices towards 1, by five Newton-Schulz steps."""
+    a, b, c = 3.4445, -4.7750, 2.0315  # each step takes a singular value s to a s + b s^3 + c s^5
     tall = x.shape[1] > x.shape[2]
-    x = x.mT if tall else x
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    x = x.mT if tall else x  # so that A is the smaller Gram matrix
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)  # now every s is at most 1
     for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        A = x @ x.mT
+        B = torch.baddbmm(A, A, A, beta=b, alpha=c)  # b A + c A A
+        x = torch.baddbmm(x, B, x, beta=a)  # a x + B x
     return x.mT if tall else x
 
 
@@ -96,23 +98,26 @@ class MaskedOptimizer(torch.optim.Optimizer):
         return [self.state[p][name] for p in parameters]
 
     def _muon(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
-        on = finite.float()
+        on = finite.float()  # 0 masks the update
         lr = scalar(group["lr"], on.device) * on
         by_shape = defaultdict(list)
         for p in parameters:
             by_shape[p.shape].append(p)
-        for shape, alike in by_shape.items():
-            slots = self._slots(alike, "momentum")
-            gradient = torch.where(finite, torch.stack([p.grad for p in alike]).div_(divisor), 0.0)
-            momentum = torch.stack(slots)
-            momentum.addcmul_(gradient - momentum, (1 - _MOMENTUM) * on)
-            torch._foreach_copy_(slots, momentum.unbind())
-            nesterov = gradient.lerp_(momentum, _MOMENTUM)
-            update = _orthogonalize(nesterov.bfloat16() if group["bf16"] else nesterov).float()
+        for shape, weights in by_shape.items():  # matrices of one shape go through as one stack
+            G = torch.where(finite, torch.stack([p.grad for p in weights]).div_(divisor), 0.0)
+
+            slots = self._slots(weights, "momentum")
+            M = torch.stack(slots)
+            M.addcmul_(G - M, (1 - _MOMENTUM) * on)  # a moving average of the gradients
+            torch._foreach_copy_(slots, M.unbind())
+
+            direction = G.lerp_(M, _MOMENTUM)  # Nesterov's look ahead
+            U = _orthogonalize(direction.bfloat16() if group["bf16"] else direction).float()
+            size = lr * 0.2 * math.sqrt(max(shape))  # that of AdamW's typical update, so that one rate serves both
+
             if group["weight_decay"]:
-                torch._foreach_mul_(alike, 1 - lr * group["weight_decay"])
-            # This scale gives the update AdamW's typical size, so that one learning rate serves both.
-            torch._foreach_sub_(alike, (update * (lr * 0.2 * math.sqrt(max(shape)))).contiguous().unbind())
+                torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
+            torch._foreach_sub_(weights, (U * size).contiguous().unbind())
 
     def _fused_adamw(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
         adamw(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from common.backend import autocast
 from common.errors import UserError, brief, require
-from common.features import load_features
+from common.evaluation.features import load_features
 from common.interfaces import Space
 
 
@@ -40,6 +40,5 @@ class Perceptual:
             with torch.no_grad():
                 goal = self.network(wanted)[0].float()
             error = self.network(images)[0].float() - goal
-        return (
-            error.abs().mean(dim=1) / (goal.abs().mean(dim=1) + 1e-6)
-        ).mean()  # relative, so any network's scale will do
+        relative = error.abs().mean(dim=1) / (goal.abs().mean(dim=1) + 1e-6)  # so any network's scale will do
+        return relative.mean()

@@ -5,13 +5,11 @@ accelerate launch -m common.sample runs/dit --out samples.npz --num 50000 --guid
 """
 
 import math
-import shutil
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,9 +17,10 @@ import tyro
 from torch import Tensor
 
 from common import backend, files, generate, pretrained
-from common.config import Precision, parse
+from common.config import NonNegativeInt, PositiveInt, Precision, parse
+from common.domains import domain_of
 from common.errors import UserError, progress
-from common.interfaces import Sampling
+from common.interfaces import Request, Sampling
 from common.logs import grid
 
 _GRID_LIMIT = 4096
@@ -31,11 +30,11 @@ _GRID_LIMIT = 4096
 class SamplingConfig:
     source: tyro.conf.Positional[str]
     """A run, a checkpoint, a diffusers pipeline, or a Hub id."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """Sample i of a seed is the same at any batch size or process count."""
     labels: tuple[str, ...] = ()
     """Classes to cycle through, by index or name."""
-    steps: int | None = None
+    steps: PositiveInt | None = None
     """Sampler steps, or an equilibrium model's iterations. Unset, the model's default."""
     guidance: float | None = None
     """Classifier-free guidance; 1 is none."""
@@ -43,7 +42,7 @@ class SamplingConfig:
     """LOW HIGH: the noise levels, from 0 (clean) to 1, at which to guide. Unset, the model's default."""
     sampler: str | None = None
     """sde, shifted, multistep or euler for flow models; ddpm, ddim or dpm for the others."""
-    batch_size: int = 64
+    batch_size: PositiveInt = 64
     """Samples at a time on each process."""
     weights: Literal["ema", "raw"] = "ema"
     """Which of the checkpoint's weights to use."""
@@ -53,19 +52,22 @@ class SamplingConfig:
     """Files to rebuild the model from, in place of the scripts of the same names."""
     mixed_precision: Precision = "auto"
     """As in training."""
-    threads: int | None = None
+    threads: PositiveInt | None = None
     """CPU threads per process. Unset, the processes share all cores."""
 
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.steps, self.guidance, self.sampler, self.guidance_interval)
+    def request(self, loaded: pretrained.Pretrained, num: int) -> Request:
+        """What these flags ask of a model, which must make sense for it."""
+        generator, space = loaded.generator(), loaded.space
+        asked = Sampling(self.steps, self.guidance, self.sampler, self.guidance_interval)
+        labels = generate.choose_labels(space, self.labels, num)
+        return Request(generator, space, generate.resolve(generator, space, asked), self.seed, labels)
 
 
 @dataclass(kw_only=True)
 class Config(SamplingConfig):
     out: str
     """x.png for a grid, x.npz for arrays, or a new folder for one file per sample."""
-    num: int | None = None
+    num: PositiveInt | None = None
     """How many samples. Unset, 64, or 1 with --beatmap."""
     beatmap: str = ""
     """For a beatmap model: the .osu file whose objects get new positions."""
@@ -96,19 +98,11 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) 
             for images, some_labels in rounds:
                 raw.write(images.permute(0, 2, 3, 1).numpy().tobytes())
                 labels += some_labels.tolist()
-            raw.seek(0)
-            header = {
-                "descr": "|u1",
-                "fortran_order": False,
-                "shape": (len(labels), *images.shape[2:], images.shape[1]),
-            }
-            with zipfile.ZipFile(partial, "w") as archive:
-                with archive.open("arr_0.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array_header_1_0(member, header)
-                    shutil.copyfileobj(raw, member)
-                if num_classes:
-                    with archive.open("labels.npy", "w") as member:
-                        np.save(member, np.array(labels))
+            raw.flush()
+            pixels = np.memmap(raw, np.uint8, "r", shape=(len(labels), *images.shape[2:], images.shape[1]))
+            arrays: dict[str, Any] = {"labels": labels} if num_classes else {}
+            with open(partial, "wb") as file:
+                np.savez(file, pixels, **arrays)
     else:
         try:
             out.mkdir(parents=True, exist_ok=True)
@@ -127,22 +121,18 @@ def main() -> None:
     if out.suffix.lower() == ".png" and num > _GRID_LIMIT:
         raise UserError(f"--num {num} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
     loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script)
-    generator, space = loaded.generator(), loaded.space
-    sampling = generate.resolve(generator, space, cfg.sampling)
-    labels = generate.choose_labels(space, cfg.labels, num)
-
-    if cfg.beatmap or (len(space.shape) == 2 and out.suffix.lower() != ".png"):
-        from common.beatmaps.sampling import sample_maps
-
-        sample_maps(loaded, cfg.beatmap, out, num, cfg.seed, sampling, labels)
+    request, space, domain = cfg.request(loaded, num), loaded.space, domain_of(loaded.space)
+    if domain and domain.write and (cfg.beatmap or out.suffix.lower() != ".png"):
+        domain.write(request, cfg.beatmap, out, num)
         return
-    data = generate.source_data(space, cfg.data) if generator.reads_data else None
+    if cfg.beatmap:
+        raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
+    data = generate.source_data(space, cfg.data) if request.generator.reads_data else None
     total = min(num, data.size or num) if data else num
 
     def rounds() -> Iterator[tuple[Tensor, Tensor]]:
-        options = {"seed": cfg.seed, "sampling": sampling, "labels": labels, "data": data, "batch_size": cfg.batch_size}
         with progress("sampling", total) as bar:
-            for made in generate.pictures(generator, space, num, **options):
+            for made in generate.pictures(request, num, data, cfg.batch_size):
                 bar.update(len(made[0]))
                 yield made
 

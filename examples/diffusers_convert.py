@@ -21,9 +21,10 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from a clone, uninstalled
 
 import train_dit
-from common import checkpoint, files, pretrained, scripts
+from common import checkpoint, files, pretrained
 from common.backend import command
-from common.codecs import Latents, Pixels
+from common.checkpoint import scripts
+from common.codecs import Pixels, diffusers_latents
 from common.config import parse
 from common.errors import UserError, brief, notice
 from common.interfaces import Codec, Space
@@ -155,8 +156,6 @@ def export(source: str, out: Path) -> None:
 def bring_in(source: str, out: Path, scratch: Path) -> None:
     import diffusers
 
-    from common.codecs import restore
-
     try:  # diffusers reads .bin files with weights_only=True
         folder = Path(source if Path(source).is_dir() else diffusers.DiffusionPipeline.download(source))
         transformer = diffusers.DiTTransformer2DModel.from_pretrained(folder / "transformer")
@@ -187,12 +186,12 @@ def bring_in(source: str, out: Path, scratch: Path) -> None:
     if (folder / "vae").is_dir():
         vae = files.read_json(scratch / "config.json")
         side = config.sample_size * 2 ** (len(vae["block_out_channels"]) - 1)
-        codec = Latents(scratch, (vae["in_channels"], side, side))
+        codec = diffusers_latents(scratch, (vae["in_channels"], side, side))
     index = files.read_json(folder / "model_index.json") if (folder / "model_index.json").is_file() else {}
     space = Space(codec, [(index.get("id2label") or {}).get(str(i), str(i)) for i in range(config.num_embeds_ada_norm)])
     if (folder / NOTES).is_file():
         notes = files.read_json(folder / NOTES)["space"]
-        codec = codec if (folder / "vae").is_dir() else restore(notes["codec"], folder, (), "cpu")
+        codec = codec if (folder / "vae").is_dir() else checkpoint.restore_space(notes, folder, (), "cpu").codec
         space = Space(codec, notes["classes"], notes["class_counts"], notes["source"])
 
     size = (config.num_layers, config.num_attention_heads * config.attention_head_dim, config.num_attention_heads)
@@ -208,7 +207,8 @@ def bring_in(source: str, out: Path, scratch: Path) -> None:
         "script": "train_dit.py", "script_digest": scripts.fingerprint(text), "step": 0,
         "settings": dataclasses.asdict(cfg), "space": checkpoint.describe_space(space),
     }  # fmt: skip
-    checkpoint.write(out, described, {"model": weights, "ema": weights}, {"train_dit.py": text, **codec.files()})
+    extras: dict[str, Path | bytes] = {"train_dit.py": text, **codec.files()}
+    checkpoint.Snapshot(described, {"model": weights, "ema": weights}, extras).write(out)
     flags = f" --vae {out}/autoencoder" if codec.files() else ""
     print(
         f"To fine-tune: train_dit.py --recipe paper --model {cfg.model} --resolution "
@@ -222,7 +222,7 @@ def main() -> None:
     out, source = Path(cfg.out), Path(cfg.source)
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise UserError(f"{out} already holds files. Choose a new folder.")
-    if not (source / "transformer").is_dir() and pretrained.is_ours(pretrained.locate(cfg.source, "SOURCE")):
+    if not (source / "transformer").is_dir() and checkpoint.is_ours(pretrained.locate(cfg.source, "SOURCE")):
         export(cfg.source, out)
     else:
         with tempfile.TemporaryDirectory() as scratch:

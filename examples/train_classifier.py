@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs 
 
 from common.backend import command, inference, start, tune
 from common.checkpoint import Checkpoint
-from common.config import ImageConfig, RunConfig, parse
+from common.config import ImageConfig, NonNegativeInt, RunConfig, parse
 from common.data import open_data, open_validation
 from common.ema import EMA
 from common.errors import UserError
@@ -32,7 +32,7 @@ from common.run import Run
 class Config(ImageConfig, RunConfig):
     val_data: str = ""
     """Images to measure accuracy on. Unset, the held-out split of --data."""
-    eval_every: int = 500
+    eval_every: NonNegativeInt = 500
     """Steps between validations. The best checkpoint is kept as checkpoints/best."""
 
     max_steps: int = 1500

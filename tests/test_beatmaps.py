@@ -7,12 +7,12 @@ import pytest
 import slider
 import torch
 
-from common.beatmaps import paths, points
-from common.beatmaps.codec import Playfield, features
-from common.beatmaps.sampling import measure
-from common.beatmaps.writer import rewrite
 from common.config import DataConfig, ImageConfig
 from common.data import open_data
+from common.domains.beatmaps import paths, points
+from common.domains.beatmaps.codec import Playfield, features
+from common.domains.beatmaps.sampling import measure
+from common.domains.beatmaps.writer import rewrite
 from common.errors import UserError
 
 from helpers import NANO, ROOT, osu_text, put, refused, run

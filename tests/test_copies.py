@@ -34,22 +34,15 @@ def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(i
     assert_identical(tmp_path / "runs/my_idea", tmp_path / "unbroken")
     run("train_dit.py", *flags, cwd=tmp_path)
     assert log(tmp_path / "unbroken", "loss") != log(tmp_path / "runs/dit", "loss")
-    assert sample("runs/my_idea", tmp_path, "--num", 3, "--steps", 2, cwd=tmp_path).shape == (3, 8, 8, 1)
-    assert (
-        run(
-            "common.eval_fid",
-            "runs/my_idea",
-            "--features",
-            classifier,
-            "--num",
-            6,
-            "--steps",
-            2,
-            "--json",
-            cwd=tmp_path,
-        ).json["fid"]
-        > 0
+
+    asked = ("--num", 6, "--steps", 2, "--labels", 0, 1, 2, "--mixed_precision", "no")
+    run("common.sample", "runs/my_idea", *asked, "--out", "made.npz", cwd=tmp_path)
+    assert (np.load(tmp_path / "made.npz")["arr_0"] != sample("runs/dit", tmp_path, *asked, cwd=tmp_path)).any()
+    scoring = ("--features", classifier, "--ref", images, "--json", *asked)
+    of_run, of_file = (
+        run("common.eval_fid", each, *scoring, cwd=tmp_path).json for each in ("runs/my_idea", "made.npz")
     )
+    assert of_run["fid"] == pytest.approx(of_file["fid"], rel=1e-5)
 
 
 def test_a_copy_with_dropout_and_a_torch_optimizer_resumes_exactly(images, tmp_path):

@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 from common import layers
-from common.codecs import KSpace, Pixels
+from common.codecs import Pixels
+from common.domains.mri.codec import KSpace
 from common.interfaces import Sampling, Space
 from common.rng import Rng
 from common.schedulers import SAMPLERS
@@ -226,10 +227,14 @@ def test_the_local_mlp_mixes_a_token_with_its_eight_neighbours_and_no_others():
     assert reached == [[row, column] for row in (0, 1, 2) for column in (2, 3, 4)]
 
 
-@pytest.mark.parametrize("shape, patch", [((4, 32, 32), 2), ((32, 16, 16), 1), ((3, 32, 32), 2), ((3, 256, 256), 16)])
-def test_a_large_preset_cuts_common_shapes_as_the_papers_do(shape, patch):
+@pytest.mark.parametrize(
+    "shape, patch, shift",
+    [((4, 32, 32), 2, 0), ((32, 16, 16), 1, 0.35), ((3, 32, 32), 2, 0), ((3, 256, 256), 16, 1.94)],
+)
+def test_a_large_preset_cuts_common_shapes_as_the_papers_do_and_shifts_time_with_their_size(shape, patch, shift):
     with torch.device("meta"):
-        assert DiT(Config(model="DiT-B", **preset("DiT-B")), Space(Pixels(shape))).embedding.patch == patch
+        model = DiT(Config(model="DiT-B", **preset("DiT-B")), Space(Pixels(shape)))
+    assert model.embedding.patch == patch and model.cfg.time_shift == pytest.approx(shift, abs=0.01)
 
 
 def test_attention_in_bf16_agrees_with_float32():

@@ -10,7 +10,7 @@ from PIL import Image
 
 from common import pretrained
 from common.data.pairs import open_pairs
-from common.features import load_features
+from common.evaluation.features import load_features
 from common.rng import Rng
 
 from helpers import ROOT, log, run

@@ -16,7 +16,20 @@ from common.interfaces import Sampling, Space
 from common.rng import Rng
 from train_get import GET, Config, pair_loss
 
-from helpers import QUIET, assert_identical, config, last, log, randomize, refused, run, sample, snapshot, write_unet
+from helpers import (
+    QUIET,
+    assert_identical,
+    config,
+    last,
+    log,
+    randomize,
+    refused,
+    run,
+    sample,
+    snapshot,
+    tensors,
+    write_unet,
+)
 
 GET_NANO = ("train_get.py", "--model", "GET-Nano", *QUIET, "--max_steps", 2)
 COUNTS = {"T/2": 8_492_556, "M/2": 19_079_436, "S/2": 37_042_188, "B/2": 62_010_636, "B/2+": 83_285_004}
@@ -150,31 +163,31 @@ torch.hub.load_state_dict_from_url = weights
 """
 
 
+@pytest.fixture(scope="module")
+def plain(pairs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    assert "multiply-adds" in run(*GET_NANO, "--pairs", pairs, "--output_dir", folder, "--log_every", 1).err
+    return folder
+
+
 @pytest.mark.parametrize(
     "flags",
     [("--loss", "l2"), ("--loss", "lpips"), ("--loss", "dists"), ("--solver", "anderson"), ("--solver", "broyden"),
      ("--model", "ViT-Mini"), ("--recipe", "paper")],
 )  # fmt: skip
-def test_every_loss_solver_and_baseline_trains_on_pairs_alone(pairs, tmp_path, flags):
-    result = run(
-        *GET_NANO,
-        "--pairs",
-        pairs,
-        "--output_dir",
-        tmp_path,
-        "--log_every",
-        1,
-        *flags,
-        before=RANDOM_PIQ * (flags[1] in ("lpips", "dists")),
-    )
-    assert "multiply-adds" in result.err and min(log(tmp_path, "grad_norm")) > 0 and log(tmp_path, "held_out_l1")[0] > 0
+def test_every_loss_solver_and_baseline_takes_effect_and_trains_every_weight(pairs, plain, tmp_path, flags):
+    before = RANDOM_PIQ * (flags[1] in ("lpips", "dists"))
+    run(*GET_NANO, "--pairs", pairs, "--output_dir", tmp_path, "--log_every", 1, *flags, before=before)
+    assert log(tmp_path, "loss") != log(plain, "loss")
+    moments = {key: value for key, value in tensors(tmp_path).items() if key.endswith(("momentum", "exp_avg"))}
+    weights = [key for key in tensors(tmp_path) if key.startswith("model/")]
+    assert len(moments) == len(weights) and [key for key, value in moments.items() if not value.any()] == []
 
 
-def test_a_student_is_never_scored_with_the_network_in_its_loss(pairs, classifier, tmp_path):
+def test_a_student_is_never_scored_with_the_network_in_its_loss(pairs, plain, classifier, tmp_path):
     flags = (*GET_NANO, "--pairs", pairs, "--log_every", 1)
-    run(*flags, "--output_dir", tmp_path / "plain")
     run(*flags, "--output_dir", tmp_path / "run", "--loss", classifier)
-    assert log(tmp_path / "run", "loss")[0] > log(tmp_path / "plain", "loss")[0]
+    assert log(tmp_path / "run", "loss")[0] > log(plain, "loss")[0]
     moved = shutil.copytree(last(classifier), tmp_path / "renamed")
     assert "flatter" in refused("common.eval_fid", tmp_path / "run", "--features", moved, "--num", 4)
     assert "flatter" in refused(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from common.codecs import KSpace
 from common.config import DataConfig
 from common.data import open_data
+from common.domains.mri.codec import KSpace
 from common.errors import UserError
 
 from helpers import NANO, centred_fft, pictures, run, sample, write_h5

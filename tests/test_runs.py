@@ -86,12 +86,23 @@ def test_a_log_line_is_the_mean_since_the_last_even_across_a_kill(command, runs,
     assert log(tmp_path, "loss") == pytest.approx(np.reshape(log(runs / "whole", "loss"), (2, 6)).mean(axis=1))
 
 
-def test_a_half_written_checkpoint_is_ignored_and_pruning_is_numeric(command, runs, paused):
+def test_a_half_written_checkpoint_is_cleared_away_and_kept_steps_stay(command, runs, paused):
     half = shutil.copytree(last(paused), paused / "checkpoints/.partial-0-step_0000011")
     (half / "config.json").unlink()
     assert "step_0000010" in run(*command, "--output_dir", paused, "--keep_every", 9).err
     assert sorted(path.name[5:] for path in (paused / "checkpoints").iterdir()) == ["0000009", "0000011", "0000012"]
     assert_identical(paused, runs / "whole")
+
+
+def test_steps_are_ordered_as_numbers_when_they_gain_a_digit(command, paused):
+    for step, late in ((9, 9_999_999), (10, 10_000_000)):
+        folder = (paused / f"checkpoints/step_{step:07d}").rename(paused / f"checkpoints/step_{late}")
+        stored = config(folder) | {"step": late}
+        stored["settings"]["seed"] = step
+        (folder / "config.json").write_text(json.dumps(stored))
+    message = run(*command, "--output_dir", paused, "--max_steps", 10_000_001).err
+    assert re.search("Resuming from .*step_10000000", message) and config(paused)["seed"] == 10
+    assert {path.name for path in (paused / "checkpoints").iterdir()} == {"step_10000000", "step_10000001"}
 
 
 @pytest.mark.parametrize("name", ["optimizer.safetensors", "config.json"])

@@ -29,7 +29,7 @@ def test_a_grid_arrays_a_folder_and_python_give_the_same_pictures(teacher, tmp_p
 def test_labels_seed_guidance_and_weights_all_take_effect(teacher, tmp_path):
     plain = sample(teacher, tmp_path, "--num", 4, "--labels", 2, 0)
     assert plain.mean(axis=(1, 2, 3)) == pytest.approx([210, 40, 210, 40], abs=25)
-    for flags in (("--seed", 1), ("--guidance", 3), ("--weights", "raw"), ("--sampler", "multistep")):
+    for flags in (("--seed", 1), ("--guidance", 3), ("--weights", "raw"), ("--sampler", "euler")):
         assert (sample(teacher, tmp_path, "--num", 4, "--labels", 2, 0, *flags) != plain).any()
 
 

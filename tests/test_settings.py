@@ -1,6 +1,7 @@
 """Which source of a setting wins: the default, the preset, the recipe, the stored run, or the command line."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -10,6 +11,7 @@ import train_dit
 import train_get
 import train_tae
 from common.config import parse
+from common.errors import UserError
 
 from helpers import NANO, ROOT, assert_identical, config, last, pictures, put, refused, run, tensors, write_folder
 
@@ -62,6 +64,21 @@ def test_settings_of_the_launch_are_never_inherited(settings, tmp_path):
     assert settings(train_dit, "") == fresh
 
 
+@pytest.mark.parametrize(
+    "script, flags, rule",
+    [
+        (train_dit, "--max_steps 0", "at least 1"),  # the script gives it another default
+        (train_dit, "--label_dropout 1", "below 1"),
+        (train_dit, "--lr=-1", "negative"),
+        (train_tae, "--patch_size 0", "at least 1"),  # it may also be unset
+        (train_get, "--eval_every=-1", "negative"),
+    ],
+)
+def test_a_value_outside_the_range_beside_its_flag_is_refused(settings, script, flags, rule):
+    with pytest.raises(UserError, match=f"{re.match(r'[-a-z_]+', flags)[0]} .*{rule}"):
+        settings(script, flags)
+
+
 def test_a_typed_length_replaces_stored_epochs(settings, tmp_path):
     store(tmp_path / "runs/dit", epochs=2.0, max_steps=10)
     assert settings(train_dit, "").epochs == 2 and settings(train_dit, "--max_steps 30").epochs == 0
@@ -78,7 +95,7 @@ def test_a_run_goes_on_with_no_flags_after_the_defaults_have_changed(images, tmp
     script = put(tmp_path / "my_idea.py", text.encode())
     run(script, *flags, "--output_dir", "unbroken", cwd=tmp_path)
     run(script, *flags, "--stop_at", 3, cwd=tmp_path)
-    script.write_text(text.replace("label_dropout: float = 0.1", "label_dropout: float = 0.9"))
+    script.write_text(text.replace("label_dropout: Fraction = 0.1", "label_dropout: Fraction = 0.9"))
     message = run(script, "--threads", 1, "--mixed_precision", "no", cwd=tmp_path).err
     assert "--label_dropout 0.1 (the default is 0.9)" in message
     assert_identical(tmp_path / "runs/my_idea", tmp_path / "unbroken")

@@ -90,9 +90,10 @@ def test_latents_are_standardised_and_samples_are_reconstructions_in_order(autoe
         latents.mean(dim=(0, 2, 3)).abs().max() < 1e-3
         and (latents.std(dim=(0, 2, 3), correction=0) - 1).abs().max() < 1e-3
     )
-    assert (
-        np.abs(sample(autoencoder, tmp_path, "--num", 16) - pictures(20)[0][:16]).mean() < 25
-    )  # the noise alone gives 20
+    expected = (model(x[:16]).clamp(-1, 1) * 127.5 + 127.5).permute(0, 2, 3, 1).numpy()
+    assert np.abs(sample(autoencoder, tmp_path, "--num", 16) - expected).max() <= 1
+    assert np.abs(expected[1:] - expected[:-1]).max(axis=(1, 2, 3)).min() > 4  # so another order would show
+    assert np.abs(expected - pictures(20)[0][:16]).mean() < 25  # the noise alone gives 20
 
 
 def test_the_paper_recipe_trains_from_jpeg_shards(tmp_path):

@@ -1,6 +1,14 @@
 """Settings: the flags that the scripts share, and where each setting's value comes from."""
 
-from common.config.flags import DataConfig, ImageConfig, Precision, RunConfig, Schedule
+from common.config.flags import (
+    DataConfig,
+    Fraction,
+    ImageConfig,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    Precision,
+    RunConfig,
+    Schedule,
+)
 from common.config.parsing import from_dict, parse
-
-__all__ = ["DataConfig", "ImageConfig", "Precision", "RunConfig", "Schedule", "from_dict", "parse"]

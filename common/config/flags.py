@@ -1,10 +1,25 @@
 """The flags that the scripts share."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import tyro
 
+
+@dataclass(frozen=True)
+class Range:
+    """The values that a flag may take. A script that gives a shared flag another default keeps its range."""
+
+    rule: str
+    least: float
+    below: float = math.inf
+
+
+PositiveInt = Annotated[int, Range("must be at least 1", 1)]
+NonNegativeInt = Annotated[int, Range("cannot be negative", 0)]
+NonNegativeFloat = Annotated[float, Range("cannot be negative", 0)]
+Fraction = Annotated[float, Range("must be at least 0 and below 1", 0, 1)]
 Precision = Literal["auto", "no", "fp16", "bf16"]
 Schedule = Literal["constant", "cosine", "linear", "restarts", "step", "wsd"]
 
@@ -20,40 +35,40 @@ class RunConfig:
     """The run's folder, by default runs/<script name without train_>. A run found there is resumed."""
     recipe: Literal["modern", "paper"] = "modern"
     """'paper' is the published method and settings; 'modern' is the best we measure. Your flags win over either."""
-    max_steps: int = 1000
+    max_steps: PositiveInt = 1000
     """Optimizer updates in the whole run."""
-    stop_at: int = 0
+    stop_at: NonNegativeInt = 0
     """Pause at this step, with the schedule unchanged."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """Decides the initial weights, the data order and all noise."""
     init_from: str = ""
     """Start a new run from this checkpoint's EMA weights."""
 
-    batch_size: int = 64
+    batch_size: PositiveInt = 64
     """Samples per update, over all processes and accumulation."""
-    gradient_accumulation_steps: int | None = None
+    gradient_accumulation_steps: PositiveInt | None = None
     """Microbatches per update on each process. Unset, it follows the launcher."""
     optimizer: Literal["muon", "adamw", "amsgrad"] = "muon"
     """'muon' is Muon for the blocks' matrices and AdamW for the rest, at one learning rate."""
-    lr: float = 2e-3
+    lr: NonNegativeFloat = 2e-3
     """Peak learning rate."""
-    min_lr: float = 0.0
+    min_lr: NonNegativeFloat = 0.0
     """Where decay ends."""
     lr_schedule: Schedule = "wsd"
     """'restarts' is a cosine every --lr_period; 'step' multiplies by --lr_factor then; 'wsd' is plateau, then decay."""
-    lr_period: int = 0
+    lr_period: NonNegativeInt = 0
     """Steps between restarts or drops; 0 is a third of the run."""
-    lr_factor: float = 0.1
+    lr_factor: NonNegativeFloat = 0.1
     """Size of each drop of the 'step' schedule."""
-    warmup_steps: int = 50
+    warmup_steps: NonNegativeInt = 50
     """Steps of linear warm-up."""
-    beta2: float = 0.95
+    beta2: Fraction = 0.95
     """Adam's decay of squared gradients."""
-    weight_decay: float = 0.0
+    weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay, on matrices only."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 does not clip."""
-    ema_decay: float = 0.9999
+    ema_decay: Fraction = 0.9999
     """Upper limit of the EMA's decay, whose horizon grows with the step until it gets there."""
 
     mixed_precision: Precision = "auto"
@@ -62,24 +77,24 @@ class RunConfig:
     """Compile each block. Unset, it is on for GPUs."""
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
-    num_workers: int | None = None
+    num_workers: NonNegativeInt | None = None
     """Data-loading workers per process. Unset, it suits the data and the machine."""
-    threads: int | None = None
+    threads: PositiveInt | None = None
     """CPU threads per process. Unset, the processes share all cores."""
 
-    log_every: int = 50
+    log_every: NonNegativeInt = 50
     """Steps between lines of log.jsonl."""
-    sample_every: int = 500
+    sample_every: NonNegativeInt = 500
     """Steps between sample grids."""
-    save_every: int = 500
+    save_every: NonNegativeInt = 500
     """Steps between checkpoints."""
-    keep: int = 3
+    keep: NonNegativeInt = 3
     """Keep this many of the newest checkpoints; 0 keeps all."""
-    keep_every: int = 0
+    keep_every: NonNegativeInt = 0
     """Also keep, for good, a checkpoint at every multiple of this step."""
-    fid_every: int = 0
+    fid_every: NonNegativeInt = 0
     """Steps between FID scores. The best checkpoint is kept as checkpoints/best."""
-    fid_num: int | None = None
+    fid_num: PositiveInt | None = None
     """Samples per score. Unset, 50,000 on an accelerator and 1,000 on a CPU."""
     fid_ref: str | None = None
     """Reference data or statistics. Unset, the training data."""
@@ -101,7 +116,7 @@ class ImageConfig:
     """N or HxW. Unset, the images' own size if they share one of at most 256, else 64; 'own' stops in that case."""
     channels: Literal[1, 3] | None = None
     """Unset, 1 if the images are gray, else 3."""
-    epochs: float = 0
+    epochs: NonNegativeFloat = 0
     """Passes over the data, in place of --max_steps."""
     crop: Literal["center", "random", "resized"] = "center"
     """'random' slides the crop; 'resized' takes 20-100% of the area."""
@@ -109,7 +124,7 @@ class ImageConfig:
     """Mirror half of the images."""
     conditional: bool = True
     """Use the data's labels, if it has any."""
-    num_classes: int = 0
+    num_classes: NonNegativeInt = 0
     """For streams: the class count, when a look at the first samples would miss some."""
     image_column: str = ""
     """For `datasets`: the column of images. Unset, found from the features."""
@@ -117,7 +132,7 @@ class ImageConfig:
     """For `datasets`: the column of labels. Unset, found from the features."""
     streaming: bool = False
     """For `datasets`: read as a stream, without a local copy."""
-    shuffle_buffer: int = 2000
+    shuffle_buffer: PositiveInt = 2000
     """For streams: samples that each worker holds for shuffling."""
 
 
@@ -127,9 +142,9 @@ class DataConfig(ImageConfig):
 
     kspace: bool = False
     """Train on the Fourier transform of gray images, as is done with MRI files."""
-    seq_len: int = 64
+    seq_len: PositiveInt = 64
     """For beatmaps: points per window, and the reach of attention on each side."""
-    stride: int = 16
+    stride: PositiveInt = 16
     """For beatmaps: points between the starts of windows."""
     tracks: str = ""
     """For beatmaps in TrackNNNNN folders: FIRST-LAST, both included."""

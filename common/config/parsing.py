@@ -11,14 +11,14 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import tyro
 
 from common import files
-from common.config.flags import DataConfig, RunConfig
+from common.config.flags import Range, RunConfig
 from common.errors import UserError, notice
 
 C = TypeVar("C")
@@ -31,33 +31,28 @@ _LAUNCH = {
     "script",
 }  # fmt: skip
 
-_POSITIVE = {
-    "max_steps", "batch_size", "gradient_accumulation_steps", "threads", "fid_num", "shuffle_buffer", "seq_len",
-    "stride", "num", "steps", "patch_size", "latent_dim", "nfe", "critic_steps", "num_pairs", "iterations",
-    "teacher_steps",
-}  # fmt: skip
-_BELOW_ONE = {"beta2", "ema_decay", "label_dropout"}
-_NOT_NEGATIVE = {field.name for cls in (RunConfig, DataConfig) for field in dataclasses.fields(cls)}
-_NOT_NEGATIVE |= {"eval_every", "tokens", "align_weight"}
-
 
 def parse(
     cls: type[C], recipes: Mapping[str, Settings] | None = None, preset: Callable[[str], Settings] | None = None
 ) -> C:
     """Read the command line. `recipes` has the settings of each --recipe, and `preset` gives those of a --model."""
     cfg: Any = _parse_run(cls, recipes or {}, preset) if issubclass(cls, RunConfig) else _read_flags(cls, {})
+    ranges = dict(_ranges(cls))
     for name, value in vars(cfg).items():
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            continue
-        if not math.isfinite(value):
+        if isinstance(value, float) and not math.isfinite(value):
             raise UserError(f"--{name} must be a finite number, not {value}.")
-        if name in _POSITIVE and value < 1:
-            raise UserError(f"--{name} must be at least 1, not {value}.")
-        if name in _BELOW_ONE and not 0 <= value < 1:
-            raise UserError(f"--{name} must be at least 0 and below 1, not {value}.")
-        if name in _NOT_NEGATIVE and value < 0:
-            raise UserError(f"--{name} cannot be negative, and is {value}.")
+        valid = ranges.get(name)
+        if valid and isinstance(value, int | float) and not valid.least <= value < valid.below:
+            raise UserError(f"--{name} {valid.rule}, and is {value}.")
     return cfg
+
+
+def _ranges(cls: type) -> Iterator[tuple[str, Range]]:
+    """Those in the annotations of a dataclass, after those of its bases."""
+    for base in reversed(cls.__mro__):
+        for name, kind in inspect.get_annotations(base).items():
+            for option in (kind, *get_args(kind)):  # as in `PositiveInt | None`
+                yield from ((name, note) for note in getattr(option, "__metadata__", ()) if isinstance(note, Range))
 
 
 def from_dict(cls: type[C], values: Settings) -> C:
@@ -113,7 +108,8 @@ def _peek(*names: str) -> dict[str, str]:
 
 def _settings_in(folder: Path, cls: Any, script: Path) -> dict[str, Any]:
     """Those of a checkpoint, or of the newest readable one in a folder of them, if this kind of script wrote it."""
-    for path in [*sorted(folder.glob("step_*/config.json"), reverse=True), folder / "config.json"]:
+    newest_first = sorted(folder.glob("step_*/config.json"), key=lambda path: (len(str(path)), path), reverse=True)
+    for path in [*newest_first, folder / "config.json"]:
         try:
             config = files.read_json(path)
             settings, name = _as_stored(cls, config["settings"]), Path(config["script"]).name

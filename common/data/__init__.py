@@ -6,14 +6,13 @@ import os
 import re
 from pathlib import Path
 
-from common.codecs import KSpace, size_text
+from common.codecs import size_text
 from common.config import DataConfig, ImageConfig, from_dict
 from common.data import arrays, hub, shards, tree
-from common.data.base import Data
 from common.data.decode import EXTENSIONS
+from common.domains import DOMAINS
 from common.errors import UserError, notice, require
-
-__all__ = ["Data", "open_data", "open_held_out", "open_validation"]
+from common.interfaces import Data
 
 
 def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data") -> Data:
@@ -54,7 +53,7 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str) -> Data | None
     if cfg.kspace and data.holds_pictures:
         if data.space.shape[0] != 1:
             raise UserError(f"--kspace takes gray images, and {data.name} is in colour. Add --channels 1.")
-        data.space.codec = KSpace(data.space.shape[1:])
+        data.space.codec = DOMAINS["kspace"].codec(data.space.shape)
     local = bool(cfg.data) and not shards.is_url(cfg.data) and (os.path.exists(cfg.data) or _is_pattern(cfg.data))
     data.space.source = dataclasses.asdict(cfg) | {"data": os.path.abspath(cfg.data) if local else cfg.data}
 
@@ -71,58 +70,52 @@ def _is_pattern(name: str) -> bool:
 
 def _recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
     name = cfg.data or str(arrays.BUNDLED)
-    root = Path(name)
     if shards.is_url(name):
         return shards.Shards(name.partition("?")[0], _expand_braces(name), cfg, train) if split == "train" else None
-    if root.is_dir():
-        if (root / "dataset_dict.json").is_file() or (root / "state.json").is_file():
-            return hub.open_dataset(name, [], split, cfg, train, flag)
-        names = tree.walk(root)
-    elif root.is_file():
-        root, names = root.parent, [root.name]
-    elif _is_pattern(name) and not name.startswith("pipe:"):
-        root, names = Path(), []
-        for pattern in _expand_braces(name):
-            matches = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
-            if not matches:
-                raise UserError(f"{flag} {name}: nothing matches {pattern}.")
-            names += matches
-        root = Path(os.path.commonpath([os.path.dirname(os.path.abspath(match)) for match in names]))
-        names = [os.path.relpath(match, root) for match in names]
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(name.split("/")[0]).exists():
+    if hub.is_dataset(name):
         return hub.open_dataset(name, [], split, cfg, train, flag)
-    else:
-        raise UserError(f"{flag} {name} does not exist. Give a path, a URL of shards, or a Hub id such as owner/name.")
+    root, names = _list_files(name, flag)
 
     def ending(*suffixes: str) -> list[str]:
         return [file for file in names if file.lower().endswith(suffixes)]
 
     # Other kinds come first: a folder of beatmaps or shards often holds a few pictures too.
+    parquet, tars, pictures = ending(".parquet"), ending(*shards.SUFFIXES), ending(*EXTENSIONS)
     if idx := [root / file for file in names if "ubyte" in file and arrays.IDX_IMAGES.search(file)]:
         return arrays.open_idx(idx, split, cfg, train)
-    parquet, pictures = ending(".parquet"), ending(*EXTENSIONS)
-    if parquet and 10 * len(parquet) >= len(pictures) and not ending(*shards.SUFFIXES):
+    if parquet and 10 * len(parquet) >= len(pictures) and not tars:
         return hub.open_dataset(name, [root / file for file in parquet], split, cfg, train, flag)
     if len(names) == 1 and ending(".npz"):
         return arrays.open_npz(root / names[0], cfg, train) if split == "train" else None
-    kinds = {"osu": ending(".osu", ".osz"), "h5": ending(".h5", ".hdf5"), "tar": ending(*shards.SUFFIXES)}
-    kind = next((k for k, found in kinds.items() if found and (k == "osu" or 10 * len(found) >= len(pictures))), "")
-    if not (kind or pictures):
+    for domain in DOMAINS.values():
+        if (found := ending(*domain.suffixes)) and domain.pictures_per_file * len(found) >= len(pictures):
+            root, names = tree.choose_split(root, found, split)
+            return domain.reader(root, names, cfg) if names else None
+    if tars and 10 * len(tars) >= len(pictures):
+        root, names = tree.choose_split(root, tars, split)
+        paths = [str(root / file) for file in names]
+        return shards.Shards(name if split == "train" else str(root), paths, cfg, train) if names else None
+    if not pictures:
         raise UserError(f"{flag} {name} holds no images, IDX or Parquet files, shards, beatmaps or .h5 files.")
-    root, names = tree.choose_split(root, kinds[kind] if kind else pictures, split)
-    if not names:
-        return None
-    if kind == "osu":
-        from common.beatmaps.windows import Windows
+    root, names = tree.choose_split(root, pictures, split)
+    return tree.ImageFolder(root, names, cfg, train) if names else None
 
-        return Windows(root, names, cfg)
-    if kind == "h5":
-        from common.data.mri import Slices
 
-        return Slices(root, names, cfg)
-    if kind == "tar":
-        return shards.Shards(name if split == "train" else str(root), [str(root / file) for file in names], cfg, train)
-    return tree.ImageFolder(root, names, cfg, train)
+def _list_files(name: str, flag: str) -> tuple[Path, list[str]]:
+    """The folder that holds all that a path or a pattern names, and those files' paths within it."""
+    if Path(name).is_dir():
+        return Path(name), tree.walk(Path(name))
+    if Path(name).is_file():
+        return Path(name).parent, [Path(name).name]
+    if not _is_pattern(name) or name.startswith("pipe:"):
+        raise UserError(f"{flag} {name} does not exist. Give a path, a URL of shards, or a Hub id such as owner/name.")
+    found = []
+    for pattern in _expand_braces(name):
+        if not (matches := [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))):
+            raise UserError(f"{flag} {name}: nothing matches {pattern}.")
+        found += matches
+    root = Path(os.path.commonpath([os.path.dirname(os.path.abspath(match)) for match in found]))
+    return root, [os.path.relpath(match, root) for match in found]
 
 
 def _expand_braces(pattern: str) -> list[str]:

@@ -3,15 +3,14 @@
 import contextlib
 import io
 import math
-import re
 import warnings
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
-from common.data.base import Unreadable
-from common.errors import UserError, brief, notice
+from common.errors import brief
+from common.interfaces import Unreadable
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif")
 PIXEL_LIMIT = 150_000_000
@@ -24,22 +23,6 @@ _UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _
             7: _T.TRANSVERSE, 8: _T.ROTATE_90}  # fmt: skip
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # PIXEL_LIMIT replaces it
 warnings.filterwarnings("ignore", message=".*EXIF.*", module="PIL")
-
-
-def choose_size(resolution: str, sizes: set[tuple[int, int]], train: bool) -> tuple[int, int]:
-    """The height and width that --resolution asks for, given those that the data has."""
-    if resolution and resolution != "own":
-        if not (match := re.fullmatch(r"([1-9]\d*)(?:\s*[xX×]\s*([1-9]\d*))?", str(resolution).strip())):
-            raise UserError(f"--resolution {resolution} must be a size such as 64, or a height and width: 96x64.")
-        return int(match[1]), int(match[2] or match[1])
-    size = next(iter(sizes))
-    if len(sizes) == 1 and (max(size) <= 256 or not train):
-        return size
-    if resolution == "own":
-        raise UserError("The images are large or of mixed sizes. Choose the size to train at, as in --resolution 256.")
-    side = 64 if train else 256
-    notice(f"The images are large or of mixed sizes: using {side}x{side}. --resolution sets another.")
-    return side, side
 
 
 def _open(source: Source) -> tuple[Image.Image, Image.Transpose | None]:

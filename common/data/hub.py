@@ -5,19 +5,24 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common import files
 from common.config import ImageConfig
-from common.data.base import Data
 from common.data.decode import Source
 from common.data.images import Images
 from common.data.stream import LOOK_AHEAD, Record, Stream
 from common.data.tree import HELD_OUT
 from common.errors import UserError, brief, require
+from common.interfaces import Data
 from common.rng import mix
+
+
+def is_dataset(name: str) -> bool:
+    """Whether `name` is a Hub id, or a folder that `datasets` saved."""
+    return files.is_hub_id(name) or any(Path(name, mark).is_file() for mark in ("dataset_dict.json", "state.json"))
 
 
 def _pick_split(available: Iterable[str], split: str) -> str | None:
@@ -89,7 +94,16 @@ def open_dataset(
     rows = rows.select_columns([image, label] if label else [image])
     classes = getattr(features[label], "names", []) if label else []
     reader = _Streamed if cfg.streaming else _Table
-    return reader(f"{name} ({chosen})", rows, image, label, classes, paths, cfg, train)
+    return reader(_Split(f"{name} ({chosen})", rows, image, label, classes, paths), cfg, train)
+
+
+class _Split(NamedTuple):
+    name: str
+    rows: Any
+    image: str  # the columns
+    label: str
+    classes: list[str]
+    paths: list[Path]
 
 
 def _source(cell: Any) -> Source:
@@ -99,19 +113,10 @@ def _source(cell: Any) -> Source:
 
 
 class _Table(Images):
-    def __init__(
-        self,
-        name: str,
-        rows: Any,
-        image: str,
-        label: str,
-        classes: list[str],
-        paths: list[Path],
-        cfg: ImageConfig,
-        train: bool,
-    ) -> None:
+    def __init__(self, split: _Split, cfg: ImageConfig, train: bool) -> None:
         super().__init__()
-        self.name, self.rows, self.image, self.paths = name, rows, image, paths
+        name, rows, self.image, label, classes, self.paths = split
+        self.name, self.rows = name, rows
         labels, self.kept = None, np.arange(len(rows))
         if label:
             values = rows.with_format("arrow")[:][label].to_pylist()
@@ -140,20 +145,11 @@ class _Table(Images):
 
 
 class _Streamed(Stream):
-    def __init__(
-        self,
-        name: str,
-        rows: Any,
-        image: str,
-        label: str,
-        classes: list[str],
-        paths: list[Path],
-        cfg: ImageConfig,
-        train: bool,
-    ) -> None:
+    def __init__(self, split: _Split, cfg: ImageConfig, train: bool) -> None:
         super().__init__()
-        self.name, self.rows, self.image, self.label, self.paths = name, rows, image, label, paths
-        self.open(itertools.islice(self.records(), 256 if classes or not label else LOOK_AHEAD), classes, cfg, train)
+        self.name, self.rows, self.image, self.label, classes, self.paths = split
+        count = 256 if classes or not self.label else LOOK_AHEAD
+        self.open(itertools.islice(self.records(), count), classes, cfg, train)
 
     def records(self) -> Iterable[Record]:
         return self._convert(self.rows)

@@ -10,10 +10,9 @@ from common import files
 from common.backend import cores_per_process
 from common.codecs import Pixels
 from common.config import ImageConfig
-from common.data.base import Data, Example, Unreadable
-from common.data.decode import Decoder, Source, choose_size, probe
-from common.errors import UserError, progress
-from common.interfaces import Space
+from common.data.decode import Decoder, Source, probe
+from common.errors import progress
+from common.interfaces import Data, Example, Space, Unreadable, choose_size
 
 _SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # limits for decoding a set once, into memory
 PROBES = 256
@@ -24,11 +23,6 @@ def make_decoder(shapes: Sequence[tuple[int, int, int]], cfg: ImageConfig, train
     size = choose_size(cfg.resolution, {shape[1:] for shape in shapes}, train)
     channels = cfg.channels or max(shape[0] for shape in shapes)
     return Decoder((channels, *size), cfg.crop, cfg.flip, quick=train)
-
-
-def nothing_readable(data: Data) -> UserError:
-    example = "".join(f" For example, {name}: {reason}." for name, reason in list(data.skipped.items())[:1])
-    return UserError(f"{data.name} holds no readable {data.noun}.{example}")
 
 
 class Images(Data):
@@ -50,7 +44,7 @@ class Images(Data):
         self._pixels: np.ndarray | None = None
         shapes = self._probe(count)
         if not shapes:
-            raise nothing_readable(self)
+            raise self.nothing_readable()
         self.decoder = make_decoder(shapes, cfg, train)
         self._pixels = self._as_stored()
         small = count <= _SMALL_COUNT and count * np.prod(self.decoder.shape) <= _SMALL_BYTES
@@ -104,5 +98,5 @@ class Images(Data):
                 if bar is not None:
                     bar.update()
         if not readable.any():
-            raise nothing_readable(self)
+            raise self.nothing_readable()
         self._pixels, self._labels = pixels if readable.all() else pixels[readable], self._labels[readable]

@@ -11,11 +11,11 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, files, pretrained
-from common.codecs import Latents
-from common.data.base import Data, Example, Unreadable, collate
+from common.checkpoint import open_autoencoder
 from common.data.images import Images
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, notice
+from common.interfaces import Data, Example, Unreadable, collate
 
 FORMAT_VERSION = 1
 
@@ -27,7 +27,7 @@ def encode_data(data: Data, vae: str, script: Sequence[str] = (), keep_pixels: b
     """
     if not data.space.codec.bounded:
         raise UserError("--vae encodes pictures. It does not combine with beatmaps or k-space.")
-    codec = Latents(pretrained.locate(vae, "--vae"), data.space.shape, script, PartialState().device)
+    codec = open_autoencoder(pretrained.locate(vae, "--vae"), data.space.shape, script, PartialState().device)
     data.space = dataclasses.replace(data.space, codec=codec)
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
     data.keeps_pixels = keep_pixels

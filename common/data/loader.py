@@ -13,9 +13,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from common.backend import cores_per_process
 from common.config import RunConfig
-from common.data.base import Data, Example, Unreadable, collate
 from common.errors import UserError
-from common.interfaces import Batch
+from common.interfaces import Batch, Data, Example, Unreadable, collate
 from common.rng import Rng, mix
 
 _PATIENCE = 1000  # unreadable samples in a row that end a run

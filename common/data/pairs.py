@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,10 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, codecs, files, generate
-from common.checkpoint import describe_space
-from common.data.base import Data, Example
+from common.checkpoint import describe_space, restore_space
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, brief, notice
-from common.folder import stage
-from common.interfaces import Sampling, Space
+from common.interfaces import Data, Example, Sampling, Space
 from common.pretrained import Pretrained
 from common.rng import Rng
 
@@ -55,7 +54,7 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
                 f"{folder} holds other files. Give --pairs a new folder, or leave out --teacher to read it."
             )
         else:
-            stage(folder, space.codec.files())
+            files.stage(folder, space.codec.files())
             manifest = {
                 "format_version": FORMAT_VERSION, **wanted, "seed": seed, "count": 0, "space": describe_space(space),
                 "rows_per_shard": rows_per_shard(math.prod(space.shape)),
@@ -75,11 +74,9 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
         for first in range(0, len(rows), batch_size):
             part = slice(first, first + batch_size)
             batch = space.blank(len(rows[part]), device)._replace(labels=labels[part].to(device))
+            noise = _noise(seed, rows[part], space.shape).to(device)
+            rng = Rng(seed, positions=rows[part], device=device)
             with backend.inference():
-                noise, rng = (
-                    _noise(seed, rows[part], space.shape).to(device),
-                    Rng(seed, positions=rows[part], device=device),
-                )
                 samples.append(generator.generate(noise, batch, rng, sampling).cpu().half())
         if not all(sample.isfinite().all() for sample in samples):
             raise UserError("The teacher's samples are not finite. Try --mixed_precision no, or less --guidance.")
@@ -119,13 +116,8 @@ class _Part(Data):
 
     def __init__(self, reader: "_Ours | _Published", rows: range) -> None:
         super().__init__()
-        self.reader, self.rows, self.size, self.space, self.name = (
-            reader,
-            rows,
-            len(rows),
-            reader.space,
-            str(reader.folder),
-        )
+        self.reader, self.rows, self.size = reader, rows, len(rows)
+        self.space, self.name = reader.space, str(reader.folder)
 
     def read(self, record: int, chance: np.ndarray | None = None) -> Example:
         return self.reader.read(self.rows[record])
@@ -145,11 +137,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 class _Ours:
     def __init__(self, folder: Path, count: int | None, script: Sequence[str], space: Space | None) -> None:
         manifest = _read_manifest(folder)
-        stored = manifest["space"]
-        self.space = space or Space(
-            codecs.restore(stored["codec"], folder, script, PartialState().device),
-            stored["classes"], stored["class_counts"], stored["source"],
-        )  # fmt: skip
+        self.space = space or restore_space(manifest["space"], folder, script, PartialState().device)
         self.folder, self.seed, self.count, self.shape = folder, manifest["seed"], manifest["count"], self.space.shape
         self.store = Store(folder, min(count or self.count, self.count), manifest["rows_per_shard"])
         if (shard := next(self.store.missing(), None)) is not None:
@@ -191,10 +179,8 @@ class _Published:
             )
         self.count = self.per_file * (len(latents) - 1) + len(_load_pair(*self._paths(-1))[0])
         self.space = Space(codecs.Pixels(self.shape), [str(label) for label in range(self.classes)])
-        for row in np.linspace(
-            0, self.count - 1, min(64, len(latents)), dtype=int
-        ):  # the rest are checked as they are read
-            self.read(int(row))
+        for row in np.linspace(0, self.count - 1, min(64, len(latents)), dtype=int):
+            self.read(int(row))  # the rest are checked as they are read
 
     def _numbers(self, side: str) -> np.ndarray:
         self.digits, found = getattr(self, "digits", {}), []
@@ -225,9 +211,7 @@ class _Published:
 
 def _load_tensors(path: Path) -> list[Tensor]:
     try:
-        with open(path, "rb") as file:
-            zipped = file.read(2) == b"PK"
-        value = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+        value = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # the restricted unpickler raises many unrelated types
         reason = "holds more than tensors" if "eights only" in str(error) else f"cannot be read ({brief(error)})"
         raise UserError(f"{path} {reason}. Nothing in it was run. Remove that pair of files.") from None

@@ -9,11 +9,10 @@ import numpy as np
 
 from common.codecs import Pixels
 from common.config import ImageConfig
-from common.data.base import Data, Example, Unreadable
 from common.data.decode import Source, probe
-from common.data.images import PROBES, make_decoder, nothing_readable
+from common.data.images import PROBES, make_decoder
 from common.errors import UserError, notice
-from common.interfaces import Space
+from common.interfaces import Data, Example, Space, Unreadable
 from common.rng import mix
 
 LOOK_AHEAD = 8192  # samples read at the start, to find the shape and the classes
@@ -46,7 +45,7 @@ class Stream(Data):
                 except Unreadable as error:
                     self.skip(*error.args)
         if not shapes:
-            raise nothing_readable(self)
+            raise self.nothing_readable()
         labels = [label for label in counts if label is not None]
         if not cfg.conditional or not labels:
             classes = []
@@ -93,4 +92,4 @@ class Stream(Data):
                 yield buffer[slot]
                 buffer[slot] = record
             number += 1
-        raise nothing_readable(self)
+        raise self.nothing_readable()

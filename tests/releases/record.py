@@ -3,6 +3,7 @@
 python tests/releases/record.py CHECKOUT tests/releases/COMMIT
 """
 
+import hashlib
 import importlib
 import inspect
 import json
@@ -73,6 +74,9 @@ if __name__ == "__main__":
     stored, work = folder / "stored", folder / "work"
     for name in ("images", "teacher"):
         shutil.copytree(checkout / "tests/fixtures/format_1" / name, work / name)
+    teacher = json.loads((work / "teacher/config.json").read_text())  # that fixture is older than the first release
+    teacher["script_digest"] = hashlib.sha256((checkout / "train_dit.py").read_bytes()).hexdigest()[:20]
+    (work / "teacher/config.json").write_text(json.dumps(teacher, indent=2) + "\n")
     commands = {name: f"{command} --output_dir {name} {LAUNCH}" for name, command in RUNS.items()}
     for command in commands.values():
         python(f"{command} --stop_at {PAUSE}", work)

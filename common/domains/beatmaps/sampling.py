@@ -10,27 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import backend, files, generate
-from common.beatmaps import points
-from common.beatmaps.codec import DRAWN, features
-from common.beatmaps.windows import Windows
-from common.beatmaps.writer import rewrite
-from common.data.base import shares
+from common import backend, files
+from common.domains.beatmaps import points
+from common.domains.beatmaps.codec import DRAWN, features
+from common.domains.beatmaps.windows import Windows
+from common.domains.beatmaps.writer import rewrite
 from common.errors import UserError, brief, notice, progress
-from common.interfaces import Batch, Sampling
+from common.interfaces import Batch, Request
 from common.logs import grid
-from common.pretrained import Pretrained
 from common.rng import Rng
 
 
-def _place(
-    loaded: Pretrained, source: np.ndarray, index: int, seed: int, sampling: Sampling, labels: Tensor | None
-) -> Tensor:
+def _place(request: Request, source: np.ndarray, index: int) -> Tensor:
     """Sample number `index` for a map's points, as (1, 2, points). Without labels it takes no style, if it can."""
-    generator, space = loaded.generator(), loaded.space
+    generator, space, sampling, seed, labels = request
     label = space.num_classes if generator.defaults.guidance else index % max(1, space.num_classes)
     label = label if labels is None else int(labels[index % len(labels)])
-    device, context = generate.device_of(generator), torch.from_numpy(features(source)[1])[None]
+    device, context = backend.device_of(generator), torch.from_numpy(features(source)[1])[None]
     batch = Batch(*(part.to(device) for part in (torch.zeros(1, 2, len(source)), torch.tensor([label]), context)))
     rng = Rng(seed, "sample", positions=[index], device=device)
     with backend.inference():
@@ -40,12 +36,8 @@ def _place(
     return x
 
 
-def sample_maps(
-    loaded: Pretrained, file: str, out: Path, num: int, seed: int, sampling: Sampling, labels: Tensor | None
-) -> None:
-    codec = loaded.space.codec
-    if len(codec.shape) != 2:
-        raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
+def sample_maps(request: Request, file: str, out: Path, num: int) -> None:
+    codec = request.space.codec
     if not file or out.suffix.lower() == ".npz":
         raise UserError("A beatmap model writes a folder of maps, given --beatmap MAP.osu, or else a .png.")
     try:
@@ -62,7 +54,7 @@ def sample_maps(
             return
         positions = codec.decode(x)[0].T.double().clamp(-2000, 2000).numpy()
         positions[placed] = positions[placed].clip(0, points.PLAYFIELD)
-        suffix = f"DiT {seed}-{index}"
+        suffix = f"DiT {request.seed}-{index}"
         version = f"{beatmap.setting('Metadata', 'Version')} {suffix}".strip()
         stem = re.sub(r"\s*\[[^\[\]]*\]$", "", Path(file).stem)
         name = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", f"{stem[:100]} [{version[-60:]}].osu")
@@ -70,8 +62,8 @@ def sample_maps(
             partial.write_bytes(rewrite(beatmap, positions, version))
 
     with progress("sampling", num, "maps") as bar:
-        for rows in shares(num, 1):
-            own = [(index, _place(loaded, beatmap.points, index, seed, sampling, labels)) for index in rows]
+        for rows in backend.shares(num, 1):
+            own = [(index, _place(request, beatmap.points, index)) for index in rows]
             for index, x in itertools.chain(*backend.gather(own)):
                 backend.on_main(functools.partial(keep, index, x))
                 bar.update()
@@ -89,27 +81,21 @@ def measure(source: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return np.array([*errors, len(source), ((placed < 0) | (placed > points.PLAYFIELD)).any(axis=1).sum(), len(placed)])
 
 
-def score_maps(
-    loaded: Pretrained, ref: str | None, num: int | None, seed: int, sampling: Sampling, labels: Tensor | None
-) -> dict[str, Any]:
+def score_maps(request: Request, data: Windows, num: int | None) -> dict[str, Any]:
     notice("FID does not apply to beatmaps. Measuring spacing, and objects off the playfield, on held-out maps.")
-    try:
-        data = generate.source_data(loaded.space, ref, "--ref", None if ref else "val")
-    except UserError as error:
-        raise error if ref else UserError(f"Name held-out maps with --ref. ({error})") from None
-    assert isinstance(data, Windows)
-    if seen := {Path(name).name for name in data.maps} & {Path(name).name for name in loaded.space.classes}:
+    if seen := {Path(name).name for name in data.maps} & {Path(name).name for name in request.space.classes}:
         notice(f"warning: {len(seen)} of these maps have the names of training maps, so they may not be held out.")
     count, totals = min(num or len(data.maps), len(data.maps)), np.zeros(5)
     with progress("sampling", count, "maps") as bar:
-        for rows in shares(count, 1):
+        for rows in backend.shares(count, 1):
             for index in rows:
-                x = _place(loaded, data.points(index), index, seed, sampling, labels)
-                totals += measure(data.points(index), loaded.space.codec.decode(x)[0].T.numpy())
+                x = _place(request, data.points(index), index)
+                totals += measure(data.points(index), request.space.codec.decode(x)[0].T.numpy())
             bar.update(sum(backend.gather(len(rows))))
     missed, shuffled, total, strays, objects = np.sum(backend.gather(totals), axis=0).tolist()
     return {
         **dict.fromkeys(("fid", "kid", "precision", "recall", "features")), "spacing_error": missed / total,
         "shuffled_spacing_error": shuffled / total, "off_playfield": strays / objects if objects else None,
-        "num_samples": count, "num_reference": len(data.maps), "reference": data.name, **vars(sampling), "seed": seed,
+        "num_samples": count, "num_reference": len(data.maps), "reference": data.name, **vars(request.sampling),
+        "seed": request.seed,
     }  # fmt: skip

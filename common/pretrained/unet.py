@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from common import files
@@ -62,12 +63,13 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
 
         self.unet: Any
         try:
-            if with_weights:
-                self.unet = UNet2DModel.from_pretrained(
-                    model_file.parent, use_safetensors=True, low_cpu_mem_usage=False
-                )
-            else:
-                self.unet = UNet2DModel.from_config(config)
+            with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
+                if with_weights:
+                    self.unet = UNet2DModel.from_pretrained(
+                        model_file.parent, use_safetensors=True, low_cpu_mem_usage=False
+                    )
+                else:
+                    self.unet = UNet2DModel.from_config(config)
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(f"{flag}: {self.weights_file} is missing or damaged ({brief(error)}).") from None
         scheduler: Any = DDPMScheduler.from_config(self.schedule)

@@ -1,4 +1,4 @@
-"""What scripts and plumbing agree on: batches, the space a model works in, and three protocols."""
+"""Batches, the space that a model works in, and the three protocols that join the scripts."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +29,7 @@ class Codec(Protocol):
     def decode(self, x: Tensor) -> Tensor: ...
 
     def describe(self) -> dict[str, Any]:
-        """JSON from which `common.codecs.restore` makes this codec again."""
+        """JSON from which a checkpoint makes this codec again."""
 
     def draw(self, x: Tensor, context: Tensor) -> Tensor:
         """uint8 pictures of samples, on the host."""
@@ -100,3 +100,13 @@ class Denoiser(Protocol):
 
     def denoise(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, guidance: float = 1.0) -> Tensor:
         """x0 from x = alpha * x0 + sigma * noise, where alpha and sigma are (B,) and alpha^2 + sigma^2 = 1."""
+
+
+class Request(NamedTuple):
+    """What a command asks of a generator, apart from how many samples."""
+
+    generator: Generator
+    space: Space
+    sampling: Sampling
+    seed: int = 0
+    labels: Tensor | None = None  # of each sample; None cycles through the classes

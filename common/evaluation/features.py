@@ -14,6 +14,7 @@ from accelerate import PartialState
 from torch import Tensor, nn
 
 from common import files, pretrained
+from common.checkpoint import is_ours
 from common.errors import UserError, brief, notice, require
 
 _INCEPTION = "inception-2015-12-05.pt"
@@ -54,7 +55,7 @@ def load_features(name: str, inception_file: str = "", flag: str = "--features")
             folder = pretrained.locate("facebook/dinov2-large" if name == "dinov2" else name, flag)
         except UserError as error:
             raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {_OFFLINE}") from None
-        network = _Classifier(folder, flag) if pretrained.is_ours(folder) else _VisionModel(folder, flag)
+        network = _Classifier(folder, flag) if is_ours(folder) else _VisionModel(folder, flag)
     network.name = name
     return network.to(PartialState().device).eval().requires_grad_(False)
 

@@ -13,14 +13,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from common import backend, files, generate, metrics
+from common import backend, files, generate
 from common.codecs import psnr
 from common.config import RunConfig
-from common.data.base import Data
 from common.errors import UserError, brief, notice, progress
-from common.features import Features, load_features
-from common.interfaces import Generator, Sampling, Space
-from common.metrics import Statistics
+from common.evaluation import metrics
+from common.evaluation.features import Features, load_features
+from common.evaluation.metrics import Statistics
+from common.interfaces import Data, Request, Space
 
 FORMAT_VERSION = 1  # of cached statistics
 Round = tuple[Tensor, Tensor | None] | None  # a process's uint8 pictures and the classes asked of them
@@ -77,25 +77,15 @@ class Scorer:
     def of_data(self, data: Data) -> dict[str, Any]:
         return self._score(self._rounds(data, self.num), min(self.num, data.size or self.num))
 
-    def of_generator(
-        self,
-        generator: Generator,
-        space: Space,
-        data: Data | None,
-        batch_size: int,
-        sampling: Sampling | None = None,
-        labels: Tensor | None = None,
-        seed: int = 0,
-    ) -> dict[str, Any]:
-        sampling = sampling or generator.defaults
+    def of_generator(self, request: Request, data: Data | None, batch_size: int) -> dict[str, Any]:
+        generator, space, sampling, seed, labels = request
         if labels is None and not generator.reads_data:
-            labels = space.labels_at((torch.arange(self.num) + 0.5) / self.num)
+            request = request._replace(labels=space.labels_at((torch.arange(self.num) + 0.5) / self.num))
         comparable = bool(space.classes) and self.features.classes == tuple(space.classes)
         errors: list[Tensor] = []
 
         def rounds() -> Iterator[Round]:
-            options: dict[str, Any] = {"labels": labels, "data": data, "batch_size": batch_size}
-            for made in generate.samples(generator, space, self.num, seed=seed, sampling=sampling, **options):
+            for made in generate.samples(request, self.num, data, batch_size):
                 if made is None:
                     yield None
                     continue

@@ -1,7 +1,7 @@
 """Reading an .osu file as a sequence of points."""
 
-import codecs
 import itertools
+import json
 import math
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from common.beatmaps import paths
+from common.domains.beatmaps import paths
 from common.errors import brief, require
 
 PLAYFIELD = np.array([512.0, 384.0])
@@ -54,10 +54,7 @@ def curve_kind(line: str) -> str:
 def parse(content: bytes) -> Beatmap:
     """Raises ValueError, with the reason, for anything but a whole osu!standard map."""
     slider = require("slider", "Reading beatmaps").beatmap
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = re.split(
-        r"\r+\n|\r|\n", content.decode("utf-16" if wide else "utf-8-sig", "replace" if wide else "surrogateescape")
-    )
+    lines = re.split(r"\r+\n|\r|\n", content.decode(json.detect_encoding(content), "surrogateescape"))
     if not re.match(r"osu file format v\d+", "\n".join(lines[:50]).lstrip("\ufeff \t\n")):
         raise ValueError("it does not start with 'osu file format v...'")
     beatmap, section = Beatmap(lines, {}, [], [], np.zeros(0)), ""

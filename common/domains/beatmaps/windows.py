@@ -13,13 +13,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from common import backend, files
-from common.beatmaps import points
-from common.beatmaps.codec import Playfield, features
 from common.config import DataConfig
-from common.data.base import Data, Example
-from common.data.images import nothing_readable
+from common.domains.beatmaps import points
+from common.domains.beatmaps.codec import Playfield, features
 from common.errors import UserError, brief, notice, progress, require
-from common.interfaces import Space
+from common.interfaces import Data, Example, Space
 
 FORMAT_VERSION = 1
 _SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
@@ -81,7 +79,7 @@ class Windows(Data):
         for name, reason in json.loads(stored.metadata()["skipped"]).items():
             self.skip(str(root / name), reason)
         if not self.maps:
-            raise nothing_readable(self)
+            raise self.nothing_readable()
         self._points, self._bounds = stored.get_tensor("points"), stored.get_tensor("bounds")
         self._stride, spare = cfg.stride, (np.diff(self._bounds) - cfg.seq_len).clip(min=0)
         counts = -(-spare // cfg.stride) + 1  # the last window ends with the map

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from common.beatmaps import paths
-from common.beatmaps.points import Beatmap, control_slots, curve_kind, fields, milliseconds
+from common.domains.beatmaps import paths
+from common.domains.beatmaps.points import Beatmap, control_slots, curve_kind, fields, milliseconds
 
 
 def rewrite(beatmap: Beatmap, positions: np.ndarray, version: str) -> bytes:

@@ -7,13 +7,10 @@ import numpy as np
 import torch
 
 from common import files
-from common.codecs import KSpace
 from common.config import DataConfig
-from common.data.base import Data, Example, Unreadable
-from common.data.decode import choose_size
-from common.data.images import nothing_readable
+from common.domains.mri.codec import KSpace
 from common.errors import brief, require
-from common.interfaces import Space
+from common.interfaces import Data, Example, Space, Unreadable, choose_size
 
 
 def _transform(x: np.ndarray, function: Any) -> np.ndarray:
@@ -61,7 +58,7 @@ class Slices(Data):
             except (OSError, ValueError, AttributeError, IndexError, KeyError) as error:
                 self.skip(str(path), brief(error))
         if not self.volumes:
-            raise nothing_readable(self)
+            raise self.nothing_readable()
         size = choose_size(cfg.resolution, {(min(view), min(view)) for _, view in self.volumes}, train=True)
         self._size, self._firsts, self.size = size, np.cumsum([0, *counts]), sum(counts)
         self.space = Space(KSpace(size))

@@ -6,13 +6,14 @@ import importlib.util
 import shlex
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from types import ModuleType
+from typing import Any
 
-from common.checkpoint import Checkpoint
 from common.errors import UserError, brief, notice
 
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(__file__).resolve().parents[2]
 _importing = threading.Lock()
 _RELEASED = {  # fingerprints of the scripts of earlier releases, whose checkpoints today's scripts load unchanged
     "70ed76a3089a29e2ba50", "a8443ea641b0c22a7180", "f79a33b83b7c944eafe1", "c30db328338bf93fbac9",
@@ -24,9 +25,9 @@ def fingerprint(text: bytes) -> str:
     return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()[:20]
 
 
-def edited_since(checkpoint: Checkpoint, script: Path) -> bool:
+def edited_since(config: Mapping[str, Any], script: Path) -> bool:
     """Whether a script is neither the text that made a checkpoint, nor a later release of that text."""
-    made_by = checkpoint.config.get("script_digest")
+    made_by = config.get("script_digest")
     return fingerprint(script.read_bytes()) != made_by and not (made_by in _RELEASED and _is_packaged(script.resolve()))
 
 
@@ -40,17 +41,17 @@ def recorded_name(script: Path) -> str:
     return script.name
 
 
-def find(checkpoint: Checkpoint) -> tuple[ModuleType, str]:
+def find_script(folder: Path, config: Mapping[str, Any], given: Sequence[str]) -> tuple[ModuleType, str]:
     """The imported script, and a hint to add to any error if it is not the text that made the checkpoint."""
-    name = PurePosixPath(str(checkpoint.config["script"]))
+    name = PurePosixPath(str(config["script"]))
     if name.is_absolute() or ".." in name.parts or name.suffix != ".py" or "\\" in str(name):
         raise UserError(
-            f"{checkpoint.path} names the script '{name}', which is not a Python file within the working directory "
+            f"{folder} names the script '{name}', which is not a Python file within the working directory "
             "or the package. It is refused, and nothing was run."
         )
-    saved = shlex.quote(str(checkpoint.path / name.name))
+    saved = shlex.quote(str(folder / name.name))
     hint = f"To use the copy saved with it, read that file and pass: --script {saved}"
-    chosen = [Path(path) for path in checkpoint.scripts]
+    chosen = [Path(path) for path in given]
     if missing := [path for path in chosen if not path.is_file()]:
         raise UserError(f"--script {missing[0]} does not exist.")
     named = [path for path in chosen if path.name == name.name]
@@ -62,14 +63,12 @@ def find(checkpoint: Checkpoint) -> tuple[ModuleType, str]:
         path = (place / name).resolve()
         if path.is_file() and path.is_relative_to(place) and (_is_packaged(path) or not _is_stored(path)):
             module = _import(path)
-            if edited_since(checkpoint, path):
-                notice(f"{name} has been edited since it made {checkpoint.path}. {hint}")
-            return module, "" if fingerprint(path.read_bytes()) == checkpoint.config.get("script_digest") else hint
+            if edited_since(config, path):
+                notice(f"{name} has been edited since it made {folder}. {hint}")
+            return module, "" if fingerprint(path.read_bytes()) == config.get("script_digest") else hint
     if len(chosen) == 1:  # the script under a new name
         return _import(chosen[0]), hint
-    raise UserError(
-        f"{checkpoint.path} was made by {name}, which is not in the working directory or the package. {hint}"
-    )
+    raise UserError(f"{folder} was made by {name}, which is not in the working directory or the package. {hint}")
 
 
 def _is_packaged(path: Path) -> bool:

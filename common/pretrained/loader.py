@@ -1,4 +1,4 @@
-"""A path or a Hub id -> a generator, denoiser or autoencoder, ready to use."""
+"""Finding a model, ours or one of diffusers', and loading it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import torch
 from accelerate import PartialState
 from PIL import Image
 
-from common import checkpoint as checkpoints
-from common import files, scripts
-from common.checkpoint import Checkpoint
+from common import files, generate
+from common.checkpoint import Checkpoint, is_ours, latest
 from common.errors import UserError
-from common.interfaces import Denoiser, Generator, Sampling, Space
+from common.interfaces import Denoiser, Generator, Request, Sampling, Space
+from common.pretrained.unet import UNetTeacher
 
 
 @dataclass
@@ -38,20 +38,11 @@ class Pretrained:
         guidance_interval: tuple[float, float] | None = None,
     ) -> list[Image.Image]:
         """The pictures that `python -m common.sample` gives for the same flags."""
-        from common import generate
-
         generator = self.generator()
         sampling = generate.resolve(generator, self.space, Sampling(steps, guidance, sampler, guidance_interval))
-        rounds = generate.pictures(
-            generator,
-            self.space,
-            num,
-            seed=seed,
-            sampling=sampling,
-            labels=generate.choose_labels(self.space, labels, num),
-            data=generate.source_data(self.space, data) if generator.reads_data else None,
-        )
-        return [generate.to_pil(image) for images, _ in rounds for image in images]
+        request = Request(generator, self.space, sampling, seed, generate.choose_labels(self.space, labels, num))
+        inputs = generate.source_data(self.space, data) if generator.reads_data else None
+        return [generate.to_pil(image) for images, _ in generate.pictures(request, num, inputs) for image in images]
 
     def generator(self) -> Generator:
         if not isinstance(self.model, Generator):
@@ -73,16 +64,10 @@ def locate(source: str, flag: str) -> Path:
     """The folder that a path or Hub id stands for. A run folder stands for its latest checkpoint."""
     path = files.locate(source, flag)
     if (path / "checkpoints").is_dir() or (path / "log.jsonl").is_file():
-        if not (newest := checkpoints.latest(path)):
+        if not (newest := latest(path)):
             raise UserError(f"{flag} {source} is a run that has not saved a checkpoint yet.")
         return newest
     return path
-
-
-def is_ours(folder: Path) -> bool:
-    if (folder / "ema.safetensors").exists():
-        return True
-    return (folder / "config.json").is_file() and "format_version" in files.read_json(folder / "config.json")
 
 
 def open_checkpoint(source: str, flag: str) -> Checkpoint:
@@ -103,8 +88,14 @@ def load(
     """Load a run, a checkpoint or a diffusers UNet pipeline. `flag` names the argument in error messages."""
     if weights not in ("ema", "raw"):
         raise UserError(f"weights must be 'ema' or 'raw', not {weights!r}.")
-    loaded = _build(locate(str(source), flag), weights, tuple(script), device or PartialState().device, flag)
-    loaded.model.to(device or PartialState().device).eval().requires_grad_(False)
+    folder, device = locate(str(source), flag), device or PartialState().device
+    if is_ours(folder):
+        checkpoint = Checkpoint(folder, weights, tuple(script), device)
+        loaded = Pretrained(checkpoint.build(), checkpoint.space, folder, checkpoint)
+    else:
+        unet = UNetTeacher(folder, flag)
+        loaded = Pretrained(unet, unet.space, folder)
+    loaded.model.to(device).eval().requires_grad_(False)
     return loaded
 
 
@@ -125,28 +116,8 @@ def load_teacher(source: str, script: Sequence[str] = ()) -> Pretrained:
 
 def load_architecture(student: Checkpoint) -> Any:
     """A new model of the teacher's kind, without its weights, from the files in a student's checkpoint."""
-    return _build(student.path / "teacher", None, student.scripts, student.device, "The teacher", student.space).model
-
-
-def _build(
-    folder: Path,
-    weights: str | None,
-    script: tuple[str, ...],
-    device: torch.device | str,
-    flag: str,
-    space: Space | None = None,
-) -> Pretrained:
-    with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
-        if not is_ours(folder):
-            from common.outside import UNetTeacher
-
-            unet = UNetTeacher(folder, flag, with_weights=weights is not None)
-            return Pretrained(unet, unet.space, folder)
-        checkpoint = Checkpoint(folder, weights, script, device)
-        module, hint = scripts.find(checkpoint)
-        if space:
-            checkpoint.space = space
-        try:
-            return Pretrained(module.load(checkpoint), checkpoint.space, folder, checkpoint)
-        except UserError as error:
-            raise UserError(f"{error} {hint}".strip()) from None
+    if not is_ours(folder := student.path / "teacher"):
+        return UNetTeacher(folder, "The teacher", with_weights=False)
+    teacher = Checkpoint(folder, None, student.scripts, student.device)
+    teacher.space = student.space  # the student carries the autoencoder for both
+    return teacher.build()

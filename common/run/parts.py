@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common import files
-from common.checkpoint import Checkpoint, mismatch, read_tensors
+from common.checkpoint.reading import Checkpoint, mismatch, read_tensors
 from common.ema import EMA
 from common.errors import UserError, notice
-from common.folder import refusal
 from common.interfaces import Space
+from common.run.folder import refusal
 
 
 def bare(optimizer: Optimizer) -> Optimizer:
@@ -32,6 +32,10 @@ class Parts:
             if not isinstance(part, Optimizer)
         }
         self._names: dict[Tensor, str] = {p: name for m in self.modules.values() for name, p in m.named_parameters()}
+
+    def size(self) -> int:
+        """The main model's number of parameters."""
+        return sum(p.numel() for p in self.modules.get("model", next(iter(self.modules.values()))).parameters())
 
     def pack(self) -> tuple[dict[str, Mapping[str, Tensor]], dict[str, bytes]]:
         """Each part's tensors, and JSON files for the rest of the optimizers' state."""

@@ -7,8 +7,8 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from common.beatmaps import paths
-from common.beatmaps.points import PLACED, PLAYFIELD, Kind
+from common.domains.beatmaps import paths
+from common.domains.beatmaps.points import PLACED, PLAYFIELD, Kind
 from common.interfaces import Codec
 
 DRAWN = 32  # points in one picture

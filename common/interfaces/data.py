@@ -1,6 +1,7 @@
 """What every kind of data offers: examples by index or as a stream, and one ordered pass shared among processes."""
 
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 from common.backend import autocast, to_device
 from common.errors import UserError, notice
-from common.interfaces import Batch, Space
+from common.interfaces.models import Batch, Space
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
 
@@ -71,6 +72,10 @@ class Data:
             else:
                 notice(message)
 
+    def nothing_readable(self) -> UserError:
+        example = "".join(f" For example, {name}: {reason}." for name, reason in list(self.skipped.items())[:1])
+        return UserError(f"{self.name} holds no readable {self.noun}.{example}")
+
     def shares(
         self, batch_size: int, limit: int | None = None, spread: bool = False
     ) -> Iterator[tuple[Sequence[int], Batch | None]]:
@@ -81,12 +86,7 @@ class Data:
         state = PartialState()
         records = enumerate(self._selection(limit, spread))
         while chunk := list(itertools.islice(records, batch_size * state.num_processes)):
-            examples = {}
-            for position, record in chunk[state.process_index * batch_size :][:batch_size]:
-                try:
-                    examples[position] = self.read(record)
-                except Unreadable as error:
-                    self.skip(*error.args)
+            examples = self._readable(chunk[state.process_index * batch_size :][:batch_size])
             yield list(examples), collate(list(examples.values())) if examples else None
 
     def batches(self, batch_size: int, limit: int | None = None, spread: bool = False) -> Iterator[Batch]:
@@ -97,15 +97,18 @@ class Data:
 
     def head(self, count: int, spread: bool = False) -> Batch:
         """The first samples, or with `spread` an even selection: the same on every process, and ready for the model."""
-        examples = []
-        for record in self._selection(count, spread):
+        if not (examples := self._readable(enumerate(self._selection(count, spread)))):
+            raise UserError(f"{self.name}: none of {count} samples could be read. Is the data still there?")
+        return self.prepare(collate(list(examples.values())), PartialState().device)
+
+    def _readable(self, records: Iterable[tuple[int, Any]]) -> dict[int, Example]:
+        examples = {}
+        for position, record in records:
             try:
-                examples.append(self.read(record))
+                examples[position] = self.read(record)
             except Unreadable as error:
                 self.skip(*error.args)
-        if not examples:
-            raise UserError(f"{self.name}: none of {count} samples could be read. Is the data still there?")
-        return self.prepare(collate(examples), PartialState().device)
+        return examples
 
     def _selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
         if spread and limit and self.size and self.size > limit and not self.is_stream:
@@ -126,9 +129,17 @@ def collate(examples: Sequence[Example]) -> Batch:
     return Batch(*(torch.from_numpy(part) for part in (np.array(x), np.array(labels, np.int64), np.array(context))))
 
 
-def shares(count: int, batch_size: int) -> Iterator[range]:
-    """This process's part of range(count) in each round. It may be empty in the last."""
-    state = PartialState()
-    for start in range(0, count, batch_size * state.num_processes):
-        first = start + state.process_index * batch_size
-        yield range(min(first, count), min(first + batch_size, count))
+def choose_size(resolution: str, sizes: set[tuple[int, int]], train: bool) -> tuple[int, int]:
+    """The height and width that --resolution asks for, given those that the data has."""
+    if resolution and resolution != "own":
+        if not (match := re.fullmatch(r"([1-9]\d*)(?:\s*[xX×]\s*([1-9]\d*))?", str(resolution).strip())):
+            raise UserError(f"--resolution {resolution} must be a size such as 64, or a height and width: 96x64.")
+        return int(match[1]), int(match[2] or match[1])
+    size = next(iter(sizes))
+    if len(sizes) == 1 and (max(size) <= 256 or not train):
+        return size
+    if resolution == "own":
+        raise UserError("The images are large or of mixed sizes. Choose the size to train at, as in --resolution 256.")
+    side = 64 if train else 256
+    notice(f"The images are large or of mixed sizes: using {side}x{side}. --resolution sets another.")
+    return side, side

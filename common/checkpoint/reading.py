@@ -1,21 +1,22 @@
-"""The checkpoint format: finding, reading, writing and pruning. `docs/checkpoints.md` describes it."""
+"""From a checkpoint's files to its settings, its space and its model."""
 
-import json
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from common import files
+from common.checkpoint.scripts import find_script
+from common.codecs import Latents, Pixels, diffusers_latents, size_text
 from common.config import from_dict
-from common.errors import UserError, brief, notice
-from common.interfaces import Space
+from common.domains import DOMAINS
+from common.errors import UserError, brief
+from common.interfaces import Codec, Space
 
 FORMAT_VERSION = 1
 C = TypeVar("C")
@@ -49,11 +50,7 @@ class Checkpoint:
 
     @cached_property
     def space(self) -> Space:
-        from common.codecs import restore
-
-        stored = self.config["space"]
-        codec = restore(stored["codec"], self.path, self.scripts, self.device)
-        return Space(codec, stored["classes"], stored["class_counts"], stored["source"])
+        return restore_space(self.config["space"], self.path, self.scripts, self.device)
 
     @property
     def weights_file(self) -> Path:
@@ -68,6 +65,15 @@ class Checkpoint:
                 raise UserError(f"{self.weights_file} does not fit the script's model: {difference}.")
             model.load_state_dict(weights)
         return model
+
+    def build(self) -> Any:
+        """What the `load` function of the checkpoint's script makes of it."""
+        script, hint = find_script(self.path, self.config, self.scripts)
+        try:
+            with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
+                return script.load(self)
+        except UserError as error:
+            raise UserError(f"{error} {hint}".strip()) from None
 
     def verify(self) -> None:
         """Raise `Damaged` unless every file has the size that it was written with."""
@@ -90,9 +96,45 @@ class Checkpoint:
         return {f"{folder}/{name}": self.path / name for name in names if (self.path / name).is_file()}
 
 
+def is_ours(folder: Path) -> bool:
+    if (folder / "ema.safetensors").exists():
+        return True
+    return (folder / "config.json").is_file() and "format_version" in files.read_json(folder / "config.json")
+
+
 def describe_space(space: Space) -> dict[str, Any]:
     codec = space.codec.describe()
     return {"codec": codec, "classes": space.classes, "class_counts": space.class_counts, "source": space.source}
+
+
+def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str], device: torch.device | str) -> Space:
+    """The space that `describe_space` described, with its codec's files in `folder`."""
+    kind, shape = stored["codec"]["kind"], stored["codec"]["shape"]
+    codec: Codec
+    if kind == "pixels":
+        codec = Pixels(shape)
+    elif kind == "latents":
+        codec = open_autoencoder(folder / "autoencoder", stored["codec"]["image_shape"], scripts, device)
+    elif kind in DOMAINS:
+        codec = DOMAINS[kind].codec(shape)
+    else:
+        raise UserError(f"{folder} uses the codec '{kind}', which this release does not have. Upgrade to open it.")
+    return Space(codec, stored["classes"], stored["class_counts"], stored["source"])
+
+
+def open_autoencoder(folder: Path, shape: Sequence[int], scripts: Sequence[str], device: torch.device | str) -> Latents:
+    """The codec of one of our checkpoints, or of a diffusers autoencoder, for pictures of that shape."""
+    if not is_ours(folder):
+        return diffusers_latents(folder / "vae" if (folder / "vae").is_dir() else folder, shape, device)
+    source = Checkpoint(folder, "ema", tuple(scripts), device)
+    if not hasattr(model := source.build(), "encode"):
+        raise UserError(f"--vae {folder} is no autoencoder. Give a train_tae.py run or a diffusers autoencoder.")
+    if source.space.shape != tuple(shape):
+        raise UserError(
+            f"--vae {folder} takes images of {size_text(source.space.shape)}, and the data is {size_text(shape)}. "
+            "Set --resolution and --channels to match, or use another autoencoder."
+        )
+    return Latents(model.to(device), shape, files.digest_contents([source.weights_file]), source.carried("autoencoder"))
 
 
 def read_tensors(file: Path) -> dict[str, Tensor]:
@@ -110,77 +152,3 @@ def mismatch(model: nn.Module, weights: Mapping[str, Tensor]) -> str:
         if stored != wanted:
             return f"'{name}' is {stored} in the file and {wanted} in the model"
     return ""
-
-
-def step_folder(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step_{step:07d}"
-
-
-def saved_steps(run: Path) -> list[int]:
-    names = (re.fullmatch(r"step_(\d{7,})", path.name) for path in (run / "checkpoints").glob("step_*"))
-    return sorted(int(match[1]) for match in names if match)
-
-
-def latest(run: Path) -> Path | None:
-    """A run's newest whole checkpoint, or None if it has never saved."""
-    steps = saved_steps(run)
-    for step in reversed(steps):
-        try:
-            Checkpoint(step_folder(run, step)).verify()
-            return step_folder(run, step)
-        except Damaged as error:
-            notice(f"warning: passing over the damaged checkpoint {step_folder(run, step)}: {error}")
-    if steps:
-        raise Damaged(f"Every checkpoint in {run} is damaged. Restore one from a backup, or use another folder.")
-    return None
-
-
-def write(
-    folder: Path,
-    config: dict[str, Any],
-    tensors: Mapping[str, Mapping[str, Tensor]],
-    extras: Mapping[str, Path | bytes],
-) -> None:
-    """Write `<name>.safetensors` for each entry of `tensors`, the extra files, and config.json, all or nothing."""
-    with files.atomic(folder) as partial:
-        partial.mkdir()
-        for name, values in tensors.items():
-            on_host = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in values.items()}
-            for key, value in on_host.items():
-                if value.is_floating_point() and not value.sum().isfinite() and not value.isfinite().all():
-                    raise UserError(
-                        f"'{key}' in {name} is not finite, so {folder} was not written. "
-                        "Earlier checkpoints are intact: resume with a lower --lr."
-                    )
-            save_file(on_host, partial / f"{name}.safetensors", metadata={"format": "pt"})
-            (partial / f"{name}.safetensors").chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
-        for name, content in extras.items():
-            if isinstance(content, bytes):
-                (partial / name).write_bytes(content)
-            else:
-                files.link(content, partial / name)
-        sizes = {p.relative_to(partial).as_posix(): p.stat().st_size for p in sorted(partial.rglob("*")) if p.is_file()}
-        config = {"format_version": FORMAT_VERSION, **config, "files": sizes}
-        (partial / "config.json").write_text(json.dumps(config, indent=2, default=str) + "\n")
-
-
-def mark_best(run: Path, step: int) -> None:
-    """Make checkpoints/best a copy of a step's checkpoint, unless it is one already."""
-    source, best = step_folder(run, step), run / "checkpoints" / "best"
-    if not source.is_dir():
-        return
-    if (best / "config.json").is_file() and (best / "config.json").read_bytes() == (
-        source / "config.json"
-    ).read_bytes():
-        return
-    with files.atomic(best) as partial:
-        for file in source.rglob("*"):
-            if file.is_file():
-                files.link(file, partial / file.relative_to(source))
-        files.discard(best)
-
-
-def prune(run: Path, keep: int, keep_every: int) -> None:
-    for step in saved_steps(run)[:-keep] if keep else []:
-        if not (keep_every and step % keep_every == 0):
-            files.discard(step_folder(run, step))

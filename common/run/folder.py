@@ -5,19 +5,31 @@ import errno
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from common import checkpoint, files
+from common import backend, checkpoint, files
 from common.checkpoint import Checkpoint
 from common.config import RunConfig
 from common.errors import UserError, brief, notice
 from common.interfaces import Space
 
 
-def lock(folder: Path) -> int:
-    """Hold the folder until the returned descriptor closes. A POSIX lock dies with its process, workers or not."""
+def claim(folder: Path) -> Checkpoint | None:
+    """Lock the folder for this job, and find the checkpoint that all its processes resume from."""
+    backend.on_main(lambda: _lock(folder))
+    views = backend.gather(checkpoint.saved_steps(folder))
+    if any(view != views[0] for view in views):
+        raise UserError(
+            f"The processes see different checkpoints in {folder}: steps {views}. "
+            "Give --output_dir a folder that all machines share."
+        )
+    newest = backend.on_main(lambda: checkpoint.latest(folder))
+    return Checkpoint(folder / "checkpoints" / newest.name) if newest else None
+
+
+def _lock(folder: Path) -> None:
+    """Hold the folder until the command ends. A POSIX lock dies with its process, workers or not."""
     config = folder / "config.json"
     if config.exists() and not (folder / "checkpoints").is_dir() and "num_processes" not in files.read_json(config):
         raise UserError(f"--output_dir {folder} holds a config.json that is not a run's. Choose another folder.")
@@ -26,14 +38,13 @@ def lock(folder: Path) -> int:
         descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise UserError(f"--output_dir {folder} cannot be written: {brief(error)}. Choose another folder.") from None
+    backend.at_exit(lambda: os.close(descriptor))
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
-            os.close(descriptor)
             raise UserError(f"{folder} is in use by another run. Stop it, or choose another --output_dir.") from None
         notice(f"warning: {folder} is on a file system without locks. Do not start a second run in it.")
-    return descriptor
 
 
 def check_resumable(saved: Checkpoint, cfg: RunConfig, space: Space, identity: Mapping[str, str]) -> list[str]:
@@ -80,11 +91,3 @@ def tidy(folder: Path, step: int) -> None:
         if later > step:
             damaged = checkpoint.step_folder(folder, later)
             damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{os.urandom(2).hex()}"))
-
-
-def stage(folder: Path, carried: Mapping[str, Path]) -> dict[str, Path]:
-    """Copy into the run what its checkpoints must carry, since the originals may go while it trains."""
-    for name, source in carried.items():
-        with files.atomic(folder / name) as partial:
-            shutil.copyfile(source, partial)
-    return {name: folder / name for name in carried}

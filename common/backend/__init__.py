@@ -1,0 +1,15 @@
+"""Everything that differs between CPUs, GPUs and TPUs, and between one process and many."""
+
+from common.backend.device import autocast, device_of, flush, inference, peak_memory_mb, reseed, scalar, to_device, tune
+from common.backend.launch import connect, start
+from common.backend.processes import (
+    at_exit,
+    average_gradients,
+    broadcast_weights,
+    command,
+    cores_per_process,
+    gather,
+    on_main,
+    on_xla,
+    shares,
+)

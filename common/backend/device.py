@@ -1,0 +1,97 @@
+"""What a step needs from its device, in the same words on CPUs, GPUs and TPUs."""
+
+import contextlib
+import functools
+import random
+import resource
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils.checkpoint
+from accelerate import PartialState
+from accelerate.utils import is_torch_xla_available
+from torch import Tensor, nn
+
+from common.backend.processes import job, on_xla
+from common.config import RunConfig
+
+
+def tune(blocks: Iterable[nn.Module], cfg: RunConfig) -> None:
+    """Apply --compile and --gradient_checkpointing to each block in place. Copy the model for the EMA first."""
+    recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    if on_xla():
+        from torch_xla.utils.checkpoint import checkpoint
+
+        recompute = checkpoint  # it keeps XLA from merging the two passes
+
+    def checkpointed(forward: Callable[..., Any], *args: Any) -> Any:
+        needed = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        return recompute(forward, *args) if needed else forward(*args)
+
+    for block in blocks:
+        if cfg.compile:  # blocks share one compiled graph, so depth adds no compile time
+            block.forward = torch.compile(block.forward, dynamic=False)
+        if cfg.gradient_checkpointing:
+            block.forward = functools.partial(checkpointed, block.forward)
+
+
+def autocast() -> contextlib.AbstractContextManager[Any]:
+    """The job's mixed precision, for models that did not go through `accelerator.prepare`."""
+    return job.accelerator.autocast() if hasattr(job, "accelerator") else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    with torch.no_grad(), autocast():
+        yield
+
+
+def flush() -> None:
+    """End the graph that a lazy backend has traced so far. Call it once per turn of a sampler's loop."""
+    if on_xla():
+        import torch_xla
+
+        torch_xla.sync()
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if device.type == "cpu" and tensor.device.type == "cpu" else tensor.to(device)
+
+
+def scalar(value: float, device: torch.device) -> Any:
+    """A number that changes from step to step. XLA would recompile for some Python floats, so there it is data."""
+    return torch.tensor([value, 0.5]).to(device)[0] if device.type == "xla" else value
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Seed the global generators, for code that draws from them, such as dropout."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "xla":
+        import torch_xla.core.xla_model as xm
+
+        xm.set_rng_state(seed % 2**31)
+    elif device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """Of the GPU or TPU if there is one, else of the process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if device.type == "xla" and is_torch_xla_available(check_is_tpu=True):
+        import torch_xla.core.xla_model as xm
+
+        return xm.get_memory_info(device)["peak_bytes_used"] / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def device_of(model: Any) -> torch.device:
+    return next(model.parameters()).device if isinstance(model, nn.Module) else PartialState().device

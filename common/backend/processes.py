@@ -1,0 +1,113 @@
+"""A command's life on one process or many, and what the processes tell each other."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import psutil
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from torch import Tensor, nn
+
+from common.errors import UserError
+
+T = TypeVar("T")
+job = threading.local()  # XLA replicas can be threads of one process
+
+
+def command(main: Callable[[], None]) -> Callable[[], None]:
+    """Decorates a `main`: a user's mistake ends in one message and status 1, and everything opened is closed."""
+
+    @functools.wraps(main)
+    def wrapped() -> None:
+        job.cleanup = contextlib.ExitStack()
+        try:
+            with job.cleanup:
+                main()
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+            raise SystemExit(1) from None
+        finally:
+            for worker in multiprocessing.active_children():  # loader workers ignore SIGTERM
+                worker.kill()
+        if dist.is_available() and dist.is_initialized():
+            gather(None)
+            dist.destroy_process_group()
+
+    return wrapped
+
+
+def at_exit(close: Callable[[], Any]) -> None:
+    """Run `close` when the command ends, however it ends."""
+    if hasattr(job, "cleanup"):
+        job.cleanup.callback(close)
+
+
+def on_xla() -> bool:
+    return bool(PartialState._shared_state) and PartialState().distributed_type == DistributedType.XLA
+
+
+def gather(value: T) -> list[T]:
+    """Every process's host value, in rank order. It is also a barrier."""
+    state = PartialState()
+    if state.num_processes == 1:
+        return [value]
+    if on_xla():
+        import torch_xla.core.xla_model as xm
+
+        return [pickle.loads(part) for part in xm.rendezvous("gather", pickle.dumps(value))]  # from our own replicas
+    if not hasattr(job, "host_group"):  # over gloo, so that a GPU is never made to wait
+        job.host_group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    values: list[Any] = [None] * state.num_processes
+    dist.all_gather_object(values, value, group=job.host_group)
+    return values
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Do `work` on the main process. Every process gets its result, or its UserError."""
+    result: Any = None
+    if PartialState().is_main_process:
+        try:
+            result = work()
+        except UserError as error:
+            result = error
+    result = gather(result)[0]
+    if isinstance(result, UserError):
+        raise result
+    return result
+
+
+def broadcast_weights(module: nn.Module) -> None:
+    """Give all replicas the first one's weights, where no DDP wrapper has done so."""
+    if on_xla() and PartialState().num_processes > 1:
+        import torch_xla.core.xla_model as xm
+
+        xm.broadcast_master_param(module)
+
+
+def average_gradients(gradients: list[Tensor]) -> None:
+    """Average over replicas, where no DDP wrapper has done so."""
+    if on_xla() and (replicas := PartialState().num_processes) > 1:
+        import torch_xla.core.xla_model as xm
+
+        xm.all_reduce("sum", gradients, scale=1 / replicas, pin_layout=False)
+
+
+def shares(count: int, batch_size: int) -> Iterator[range]:
+    """This process's part of range(count) in each round. It may be empty in the last."""
+    state = PartialState()
+    for start in range(0, count, batch_size * state.num_processes):
+        first = start + state.process_index * batch_size
+        yield range(min(first, count), min(first + batch_size, count))
+
+
+def cores_per_process() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -1,0 +1,54 @@
+"""A checkpoint in memory, and how it gets to the disk."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from common import files
+from common.checkpoint.reading import FORMAT_VERSION
+from common.errors import UserError
+
+
+@dataclass
+class Snapshot:
+    """All that a checkpoint will hold. It keeps copies on the host, so training may go on while it is written."""
+
+    config: dict[str, Any]
+    tensors: Mapping[str, Mapping[str, Tensor]]  # each entry becomes <name>.safetensors
+    extras: Mapping[str, Path | bytes]
+
+    def __post_init__(self) -> None:
+        self.config = json.loads(json.dumps(self.config, default=str))
+        self.tensors = {
+            name: {key: value.detach().to("cpu", copy=True).contiguous() for key, value in values.items()}
+            for name, values in self.tensors.items()
+        }
+
+    def write(self, folder: Path) -> None:
+        """All of it, or nothing."""
+        with files.atomic(folder) as partial:
+            partial.mkdir()
+            for name, values in self.tensors.items():
+                for key, value in values.items():
+                    if value.is_floating_point() and not value.sum().isfinite() and not value.isfinite().all():
+                        raise UserError(
+                            f"'{key}' in {name} is not finite, so {folder} was not written. "
+                            "Earlier checkpoints are intact: resume with a lower --lr."
+                        )
+                file = partial / f"{name}.safetensors"
+                save_file(dict(values), file, metadata={"format": "pt"})
+                file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
+            for name, content in self.extras.items():
+                if isinstance(content, bytes):
+                    (partial / name).write_bytes(content)
+                else:
+                    files.link(content, partial / name)
+            written = [path for path in sorted(partial.rglob("*")) if path.is_file()]
+            sizes = {path.relative_to(partial).as_posix(): path.stat().st_size for path in written}
+            config = {"format_version": FORMAT_VERSION, **self.config, "files": sizes}
+            (partial / "config.json").write_text(json.dumps(config, indent=2) + "\n")

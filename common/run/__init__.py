@@ -1,0 +1,3 @@
+"""A training run. Scripts use `Run`, which hands each job to one module here."""
+
+from common.run.loop import Run

@@ -1,0 +1,238 @@
+"""The step counter, and when to log, save and stop."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from common import backend, logs
+from common.config import RunConfig
+from common.data.loader import Loader
+from common.ema import EMA
+from common.errors import UserError, notice
+from common.evaluation.scoring import Scorer, refuse_trained_against
+from common.generate import preview, side_by_side
+from common.interfaces import Batch, Data, Generator, Request, Sampling, Space
+from common.rng import Rng, mix
+from common.run.parts import Parts, bare
+from common.run.reporting import Reporter
+from common.run.saving import Saver
+from common.run.signals import Signals
+from common.run.update import Updater
+
+_LASTING = 20  # non-finite updates in a row that end a run; fp16 can need a dozen to find its scale
+
+
+class Run:
+    """Resumes from `cfg.output_dir` if it can. Each of `parts` is saved under its keyword.
+
+    `data` is the training data, or just its space for a method that needs none. `flops` is the work per training
+    sample. `carry` maps paths inside each checkpoint to files to put there. `identity` maps flags to fingerprints
+    of what they name, which a resume must find unchanged. `trained_against` is the fingerprint of a feature
+    network in the loss, which is then refused for scores.
+    """
+
+    def __init__(
+        self,
+        cfg: RunConfig,
+        accelerator: Accelerator,
+        data: Data | Space,
+        *,
+        flops: float = 0,
+        carry: Mapping[str, Path] | None = None,
+        identity: Mapping[str, str] | None = None,
+        trained_against: str = "",
+        **parts: nn.Module | EMA | Optimizer,
+    ) -> None:
+        self.cfg, self.accelerator, self.folder = cfg, accelerator, Path(cfg.output_dir)
+        self.space = data if isinstance(data, Space) else data.space
+        self._data = data if isinstance(data, Data) else None
+        if epochs := getattr(cfg, "epochs", 0):
+            if not (self._data and self._data.size):
+                raise UserError("--epochs needs data of a known size, and a stream has none. Use --max_steps.")
+            cfg.max_steps = math.ceil(epochs * self._data.size / cfg.batch_size)
+        microbatch = cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
+        self.inference_batch = max(16, microbatch)
+        logs.check_trackers(cfg.log_with)
+        self._scorer = Scorer.for_training(cfg, self.space) if cfg.fid_every else None
+
+        self._parts = Parts(parts, accelerator)
+        self._saver = Saver(cfg, accelerator, self.space, self._parts, identity or {})
+        self.step, state = self._saver.resume(), self._saver.state
+        state["trained_against"] = sorted({*state["trained_against"], trained_against} - {""})
+        if self._scorer:
+            refuse_trained_against(state["trained_against"], self._scorer.features)
+        for module in self._parts.modules.values():
+            backend.broadcast_weights(module)
+        self._saver.open(self.step, carry or {})
+        notice(
+            f"{self._parts.size():,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
+            f"{accelerator.num_processes} x {accelerator.device.type}, mixed precision {cfg.mixed_precision}."
+        )
+
+        self._reporter = Reporter(cfg, accelerator, state, self.step, flops)
+        optimizers = self._parts.optimizers.items()
+        self._updaters = {name: Updater(each, accelerator.scaler, cfg.max_grad_norm) for name, each in optimizers}
+        self._signals = Signals(cfg.log_every)
+        self._loader: Loader | None = None
+
+    # ---- the loop
+
+    def steps(self) -> Iterator[int]:
+        """Yields the number of each update, from 1. After the loop's body it logs and saves, when those are due."""
+        self._reporter.start()
+        self._signals.catch()
+        backend.flush()
+        while self.step < self._end and not self._signals.agreed:
+            self.step += 1
+            yield self.step
+            self._finish_step()
+        self._close()
+
+    def rngs(self) -> Iterator[Rng]:
+        """The randomness of each of this process's microbatches in this step."""
+        accelerator = self.accelerator
+        count = accelerator.gradient_accumulation_steps
+        size = self.cfg.batch_size // (accelerator.num_processes * count)
+        for index in range(count):
+            first = (accelerator.process_index * count + index) * size
+            backend.reseed(mix(self.cfg.seed, "global", self.step, first), accelerator.device)
+            yield Rng(self.cfg.seed, "step", self.step, positions=range(first, first + size), device=accelerator.device)
+            if index < count - 1:
+                backend.flush()
+
+    def microbatches(self, data: Data) -> Iterator[tuple[Batch, Rng]]:
+        """This process's microbatches in this step, on the device and in the model's space."""
+        if self._loader is None:
+            self._data = data
+            self._loader = Loader(data, self.cfg, range(self.step, self._end + 1))
+            backend.at_exit(self._loader.close)
+        share = self._loader.next()
+        for index, rng in enumerate(self.rngs()):
+            rows = slice(index * len(rng), (index + 1) * len(rng))
+            yield data.prepare(Batch(*(part[rows] for part in share)), self.accelerator.device), rng
+
+    def update(self, optimizer: Optimizer, lr: float) -> None:
+        """Average, unscale and clip the gradients, and step. A non-finite update is skipped on all processes."""
+        name = next(name for name, known in self._parts.optimizers.items() if known is bare(optimizer))
+        is_first = name == next(iter(self._updaters))
+        self._reporter.meters.add("grad_norm" if is_first else f"{name}_grad_norm", self._updaters[name].step(lr))
+
+    def due(self, interval: int) -> bool:
+        """True at every multiple of `interval` and at the end of the run, unless the run is being interrupted."""
+        reached = bool(interval) and (self.step % interval == 0 or self.step == self.cfg.max_steps)
+        return self._settled_if(reached and not self._signals.stopping(self.step))
+
+    @property
+    def saving(self) -> bool:
+        """True if this step will end in a checkpoint."""
+        best = self._saver.state["best"]
+        periodic = any(every and self.step % every == 0 for every in (self.cfg.save_every, self.cfg.keep_every))
+        is_best = bool(best and best["step"] == self.step)
+        return self._settled_if(self._signals.stopping(self.step) or periodic or self.step == self._end or is_best)
+
+    @staticmethod
+    def _settled_if(condition: bool) -> bool:
+        """The caller is about to read the weights. On XLA each read would run the pending all-reduce again, and
+        wait for ever for a replica that reads less often."""
+        if condition:
+            backend.flush()
+        return condition
+
+    # ---- what a script reports
+
+    def log(self, **values: Tensor) -> None:
+        """Add to the means in the next log line. Nothing is read from the device."""
+        for name, value in values.items():
+            self._reporter.meters.add(name, value)
+
+    def report(self, best: str = "", **scores: float | None) -> None:
+        """Put scores in this step's log line. A new low of the one named `best` makes this the best checkpoint."""
+        scores = {name: value if value is not None and math.isfinite(value) else None for name, value in scores.items()}
+        self._reporter.add_scores(self.step, scores)
+        if best and (value := scores[best]) is not None and (best == "fid" or not self.cfg.fid_every):
+            measure, known = self._scorer.description if self._scorer else best, self._saver.state["best"]
+            if known is None or known["measure"] != measure or value < known["value"]:
+                self._saver.state["best"] = {"step": self.step, "measure": measure, "value": value}
+
+    def log_images(self, images: Tensor, columns: int = 8) -> None:
+        """Save uint8 (N, C, H, W) pictures as this step's grid. Every process must call it."""
+        self._reporter.add_picture(self.step, images, columns)
+
+    def log_panels(self, *panels: Tensor) -> None:
+        """Save batches in the model's space, side by side, as this step's grid. Every process must call it."""
+        with backend.inference():
+            pictures = [self.space.codec.draw(x, x.new_zeros(len(x), 0)) for x in panels]
+        self.log_images(*side_by_side(pictures, 8))
+
+    def preview(self, *generators: Generator | tuple[Generator, Sampling], data: Data | None = None) -> None:
+        """A grid from fixed seeds. Several generators stand side by side, with the same noise."""
+        began = time.perf_counter()
+        self.log_images(*preview(generators, self.space, data or self._data, self.inference_batch))
+        self._reporter.pending["sampling_seconds"] = time.perf_counter() - began
+
+    def score(self, generator: Generator, data: Data | None = None) -> None:
+        """FID and its companions, as `common.eval_fid` gives them."""
+        assert self._scorer, "score() needs --fid_every"
+        request = Request(generator, self.space, generator.defaults)
+        result = self._scorer.of_generator(request, data or self._data, self.inference_batch)
+        self.report("fid", **{name: result[name] for name in ("fid", "kid", "precision", "recall")})
+        self._saver.state["scores"]["fid_method"] = self._scorer.description
+
+    # ---- after the loop's body
+
+    @property
+    def _end(self) -> int:
+        return min(self.cfg.max_steps, self.cfg.stop_at or self.cfg.max_steps)
+
+    def _finish_step(self) -> None:
+        backend.flush()
+        reporter, every = self._reporter, self.cfg.log_every
+        saving, last = self.saving, self.step == self._end or self._signals.stopping(self.step)
+        logging = last or bool(reporter.pending) or bool(every and self.step % every == 0)
+        reporter.advance(last)
+        if not (logging or saving):
+            return
+        steps_per_second = reporter.collect(self.step)
+        failing, lasting = self._read_failures()
+        if logging or lasting:
+            lr = next((updater.lr for updater in self._updaters.values()), 0.0)
+            reporter.write_line(self.step, lr, steps_per_second, self._data)
+        if lasting:
+            raise UserError(
+                f"The loss or its gradient has been NaN or infinite for {lasting} updates in a row, up to step "
+                f"{self.step}. None was applied or saved. Check the data, or resume with a lower --lr."
+            )
+        if saving:  # while updates fail, the weights just saved may be the cause, so the way back is kept
+            snapshot = self._saver.snapshot(self.step, reporter.picture)
+            backend.on_main(lambda: self._saver.write(snapshot, prune=not failing))
+            if not last:
+                backend.on_main(reporter.plot)
+
+    def _read_failures(self) -> tuple[bool, int]:
+        """Report skipped updates. Returns whether the last one was, and the length of a streak that ends the run."""
+        # A short run ends before _LASTING is reached. There, fp16 overflow with a finite loss is no failure.
+        overflow = self.accelerator.scaler is not None and self._reporter.meters.totals.get("loss", [0, 0])[1] > 0
+        failing, lasting, skipped = False, 0, 0
+        for updater in self._updaters.values():
+            in_a_row, total = updater.read_failures()
+            at_the_end = self.step == self._end and in_a_row >= min(3, updater.count) and not overflow
+            if in_a_row >= _LASTING or at_the_end:
+                lasting = max(lasting, in_a_row)
+            failing, skipped = failing or in_a_row > 0, skipped + total
+        if skipped:
+            notice(f"warning: skipped {skipped} non-finite update(s) up to step {self.step}.")
+            self._saver.state["skipped_updates"] = self._saver.state.get("skipped_updates", 0) + skipped
+        return failing, lasting
+
+    def _close(self) -> None:
+        if self._loader:
+            self._loader.close()
+        self._reporter.close(self.step, interrupted=bool(self._signals.agreed))
+        if self._signals.agreed and self.step < self._end:
+            backend.gather(None)  # the launcher kills the others as soon as one process exits
+            raise SystemExit(128 + self._signals.agreed)

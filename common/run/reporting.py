@@ -1,0 +1,106 @@
+"""What a run tells its user: log lines, scores and pictures. Every process calls these, and the main one writes."""
+
+import dataclasses
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from torch import Tensor
+
+from common import backend, checkpoint, logs
+from common.config import RunConfig
+from common.errors import notice
+from common.interfaces import Data
+
+
+class Reporter:
+    """`state` is what a checkpoint stores of all this. `flops` is the work for one training sample."""
+
+    def __init__(
+        self, cfg: RunConfig, accelerator: Accelerator, state: dict[str, Any], step: int, flops: float
+    ) -> None:
+        self.cfg, self.accelerator, self.state, self.flops = cfg, accelerator, state, flops
+        self.meters = logs.Meters(state["meters"])
+        self.pending: dict[str, Any] = {}  # host values for this step's log line
+        self.picture: Path | None = None
+        self._clock, self._clock_step, self._plotted = time.perf_counter(), step, -math.inf
+        self._logs: logs.Logs | None = None
+        backend.on_main(lambda: self._open(step))
+
+    def _open(self, step: int) -> None:
+        settings = dataclasses.asdict(self.cfg) | {"num_processes": self.accelerator.num_processes}
+        self._logs = logs.Logs(Path(self.cfg.output_dir), step, self.cfg.max_steps)
+        backend.at_exit(self._logs.close)
+        self._logs.track(self.accelerator, self.cfg.log_with, self.state["id"], settings)
+
+    @property
+    def _writer(self) -> logs.Logs:
+        assert self._logs, "only the main process writes"
+        return self._logs
+
+    def start(self) -> None:
+        self._clock = time.perf_counter()
+        if self._logs:
+            self._logs.open_bar()
+
+    def advance(self, last: bool) -> None:
+        if self._logs:
+            self._logs.advance(last)
+
+    def add_scores(self, step: int, scores: dict[str, float | None]) -> None:
+        self.pending |= scores
+        self.state["scores"] |= scores
+        notice(f"step {step}: " + ", ".join(f"{k} {v:.4g}" for k, v in scores.items() if v is not None))
+
+    def add_picture(self, step: int, images: Tensor, columns: int) -> None:
+        self.picture = backend.on_main(lambda: self._writer.write_picture(logs.grid(images, columns), step))
+
+    def collect(self, step: int) -> float:
+        """Bring the meters and the time up to this step, and return the steps per second since the last call."""
+        self.meters.collect()
+        now = time.perf_counter()
+        seconds, steps = now - self._clock, step - self._clock_step
+        self.state["seconds"] += seconds
+        self._clock, self._clock_step = now, step
+        return steps / seconds
+
+    def write_line(self, step: int, lr: float, steps_per_second: float, data: Data | None) -> None:
+        cfg = self.cfg
+        record: dict[str, Any] = {"step": step, "loss": None, **self.meters.pop_means(), "lr": lr}
+        if data and data.size:
+            record["epoch"] = step * cfg.batch_size / data.size
+        record["samples_per_second"] = steps_per_second * cfg.batch_size
+        if self.flops:
+            record["flops_per_second"] = record["samples_per_second"] * self.flops
+        record |= {"seconds": self.state["seconds"], "seconds_left": (cfg.max_steps - step) / steps_per_second}
+        record["peak_memory_mb"] = backend.peak_memory_mb(self.accelerator.device)
+        if skipped := self.state.pop("skipped_updates", 0):
+            record["skipped_updates"] = skipped
+        if data and (unreadable := set().union(*backend.gather(set(data.skipped)))):
+            record["skipped_files"] = len(unreadable)
+        record, self.pending = record | self.pending, {}
+        self.state["scores"]["loss"] = record["loss"]
+        backend.on_main(lambda: self._writer.write(record))
+
+    def plot(self) -> None:
+        """Draw the loss again, unless that was done a moment ago."""
+        if self._logs and time.monotonic() > self._plotted + 30:
+            self._logs.plot()
+            self._plotted = time.monotonic()
+
+    def close(self, step: int, interrupted: bool) -> None:
+        if not self._logs:
+            return
+        self._logs.close()
+        self._logs.plot()
+        folder = Path(self.cfg.output_dir)
+        print(f"Step {step:,} of {self.cfg.max_steps:,} is in {checkpoint.step_folder(folder, step)}.")
+        if self.picture:
+            print(f"Pictures: {self.picture}")
+        if step < self.cfg.max_steps:
+            print("To go on, run the same command again" + ("." if interrupted else " without --stop_at."))
+        elif self.picture:
+            print(f"Next: python -m common.sample {folder} --out samples.png")
+            print(f"      python -m common.eval_fid {folder}")

@@ -1,0 +1,79 @@
+"""Imports in common/ point one way. The table of layers is the one in CONTRIBUTING.md."""
+
+import ast
+import graphlib
+import importlib.util
+import re
+import shutil
+
+import pytest
+
+from helpers import ROOT
+
+ROWS = re.findall(r"^\| (\d) \| (.*?) \|", (ROOT / "CONTRIBUTING.md").read_text(), re.MULTILINE)
+LAYERS = {
+    "common." + name.strip("/").replace("/", "."): int(layer)
+    for layer, row in ROWS
+    for name in re.findall("`(.*?)`", row)
+}
+
+
+def imports(root):
+    """Each module of common/, and those that it imports anywhere in its text."""
+    paths = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in root.glob("common/**/*.py")
+    }
+    graph = {}
+    for module, path in paths.items():
+        package, named = ".".join(path.relative_to(root).parts[:-1]), set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                named |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                named |= {name if (name := f"{source}.{alias.name}") in paths else source for alias in node.names}
+        assert not [name for name in named if name.startswith("train_")], f"{module} imports a script"
+        graph[module] = named & paths.keys()
+    del graph["common"]
+    return graph
+
+
+def entry(module):
+    """The name in the table that a module falls under."""
+    names = [name for name in LAYERS if f"{module}.".startswith(f"{name}.")]
+    assert names, f"{module} is in no layer"
+    return max(names, key=len)
+
+
+def check(root):
+    graph, between_entries = imports(root), {name: set() for name in LAYERS}
+    for module, targets in graph.items():
+        between_entries[entry(module)] |= {entry(target) for target in targets} - {entry(module)}
+        for target in targets:
+            assert LAYERS[entry(target)] <= LAYERS[entry(module)], f"{module} imports {target} from a higher layer"
+    graphlib.TopologicalSorter(graph).prepare()
+    graphlib.TopologicalSorter(between_entries).prepare()
+    assert LAYERS.keys() <= graph.keys()
+
+
+def test_imports_point_one_way():
+    check(ROOT)
+
+
+@pytest.mark.parametrize(
+    "file, line, error",
+    [
+        ("codecs.py", "from common import pretrained", "higher layer"),
+        ("checkpoint/series.py", "from ..data.pairs import open_pairs", "higher layer"),
+        ("run/signals.py", "import common.run.loop", "cycle"),
+        ("domains/mri/codec.py", "from common.data.tree import walk", "cycle"),
+        ("newcomer.py", "pass", "no layer"),
+    ],
+)
+def test_a_wrong_import_is_noticed_even_inside_a_function(tmp_path, file, line, error):
+    shutil.copytree(ROOT / "common", tmp_path / "common", ignore=shutil.ignore_patterns("*.gz", "*.pyc"))
+    with open(tmp_path / "common" / file, "a") as source:
+        source.write(f"\ndef hidden():\n    {line}\n")
+    with pytest.raises((AssertionError, graphlib.CycleError), match=error):
+        check(tmp_path)
