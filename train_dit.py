@@ -64,7 +64,7 @@ class Config(DataConfig, RunConfig):
     beta_schedule: Literal["linear", "cosine"] = "linear"
     """paper: the DDPM noise schedule."""
 
-    max_steps: int = 2000
+    max_steps: int = 1800
     batch_size: int = 64
     lr: float = 1.2e-2
     lr_schedule: Schedule = "linear"

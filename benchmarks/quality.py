@@ -30,6 +30,10 @@ def _distance(source: Path, data: str, features: str, num: int, flags: str = "")
     return json.loads(python("-m", "common.eval_fid", source, "--ref", data, "--features", features, *options))["fid"]
 
 
+def read_log(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+
+
 class Point(NamedTuple):
     seconds: float
     distance: float
@@ -47,7 +51,7 @@ class Track:
     model: str
 
     def log(self, name: str) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.folder / name / "log.jsonl").read_text().splitlines()]
+        return read_log(self.folder / name)
 
     def train(self, name: str, steps: int, flags: str) -> None:
         if (self.folder / name / "log.jsonl").exists() and self.log(name):
@@ -92,6 +96,7 @@ def race(
     seeds: int = 2,
     num: int = 2000,
     model: str = "DiT-Mini",
+    modern: str = "",
     folder: Path = Path("runs/quality"),
 ) -> list[Row]:
     """How soon the default recipe is as good as the tuned paper recipe after `minutes` (use 5 on a GPU).
@@ -103,6 +108,7 @@ def race(
         rates: The peer tries each for a twentieth of its time, and then the best with another decay.
         stock_share: The share of that time for the paper recipe's stock settings.
         shares: Ours gets these shares in turn, each with a schedule of that length, until all `seeds` are as good.
+        modern: Flags for our runs.
     """
     track, budget = Track(folder.resolve(), data, features, num, model), 60 * minutes
     print("| run | steps | seconds | sampler | FD |\n|---|---|---|---|---|")
@@ -120,13 +126,13 @@ def race(
     goal = peer[-1]
 
     ours: list[list[Point]] = []
-    track.train("pace_modern", 60, "")
+    track.train("pace_modern", 60, modern)
     pace = track.pace("pace_modern")
     for share in shares:
         ours.append([])
         for seed in range(seeds):
             name = f"modern_{share:.3g}_seed{seed}"
-            track.train(name, math.ceil(share * goal.seconds / pace), f"--seed {seed}")
+            track.train(name, math.ceil(share * goal.seconds / pace), f"{modern} --seed {seed}")
             ours[-1].append(track.score(name))
             pace = ours[-1][-1].seconds / ours[-1][-1].steps
             if ours[-1][-1].distance > goal.distance:
@@ -135,25 +141,22 @@ def race(
             break
 
     stock = track.curve("stock", math.ceil(stock_share * goal.steps), "--recipe paper", _PEER_SAMPLERS[1:])
-    plot(stock, peer, ours, folder / "quality.png")
+    curves = {"paper, stock": stock, "paper, tuned": peer, "modern, a run per point": [seeds[0] for seeds in ours]}
+    plot(curves, folder / "quality.png")
     times, distances, _ = zip(*ours[-1], strict=True)
     note = f"FD {', '.join(f'{each:.2f}' for each in distances)} against {goal.distance:.2f}; {folder / 'quality.png'}"
     measure = "time to quality" if max(distances) <= goal.distance else "time to a WORSE quality"
     return [Row(measure, f"--recipe paper {flags}", list(times), [goal.seconds] * len(times), note)]
 
 
-def plot(stock: list[Point], peer: list[Point], ours: list[list[Point]], path: Path) -> None:
+def plot(curves: dict[str, list[Point]], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="training time, s", ylabel="Fréchet distance", xscale="log", yscale="log")
-    curves = {"paper, stock": stock, "paper, tuned": peer, "modern, a run per point": [seeds[0] for seeds in ours]}
     for name, points in curves.items():
-        (line,) = axes.plot([p.seconds for p in points], [p.distance for p in points], marker="o", label=name)
-    others = [point for seeds in ours for point in seeds[1:]]
-    axes.plot([p.seconds for p in others], [p.distance for p in others], "x", c=line.get_color(), label="other seeds")
-    axes.axhline(peer[-1].distance, color="gray", linestyle="--", linewidth=1)
+        axes.plot([p.seconds for p in points], [p.distance for p in points], marker="o", label=name)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.set_major_formatter("{x:g}")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
@@ -112,6 +113,7 @@ class MaskedOptimizer(torch.optim.Optimizer):
             torch._foreach_copy_(slots, M.unbind())
 
             direction = G.lerp_(M, _MOMENTUM)  # Nesterov's look ahead
+            direction = F.hardshrink(direction, 1e-15)  # a dead unit's decays to denormals, which are slow on a CPU
             U = _orthogonalize(direction.bfloat16() if group["bf16"] else direction).float()
             size = lr * 0.2 * math.sqrt(max(shape))  # that of AdamW's typical update, so that one rate serves both
 

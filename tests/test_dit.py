@@ -161,20 +161,19 @@ def test_every_sampler_treats_every_channel_alike(recipe, sampler, channels):
     assert x.std(dim=(0, 2, 3)).tolist() == pytest.approx([STD] * channels, abs=0.05)
 
 
-def test_sde_loses_more_of_a_faint_axis_s_variance_than_of_a_strong_one_s_and_shifted_loses_little():
-    """The closed form behind 'Why not sde' in docs/dit.md."""
-    cfg, space = Config(model="DiT-Nano/1"), Space(KSpace((64, 64)))
-    cfg.network = "whitened"
+@pytest.mark.parametrize("deviation", [1.0, 0.05])
+def test_sde_loses_the_variance_that_the_posterior_mean_leaves_out(deviation):
+    """The account of `sde` in docs/dit.md, for two steps, which have a closed form."""
+    cfg, space, rng, s = Config(model="DiT-Nano/1", network="whitened"), Space(KSpace((64, 64))), Rng(0), deviation**2
     model = DiT(cfg, space).eval()  # untrained, it is the exact flow of its Gaussian
-    model.gaussian.variance.copy_(torch.tensor([1, 0.05**2]))
-    kept = {}
-    for sampler in ("sde", "shifted"):
-        rng, process = Rng(0), make_process(model, cfg, space)
-        with torch.no_grad():
-            x = process.generate(rng.normal(2, 64, 64), space.blank(1, CPU), rng, Sampling(20, 1.0, sampler))
-        kept[sampler] = x.var(dim=(0, 2, 3)) / model.gaussian.variance
-    print(kept)
-    assert kept["sde"][1] < 0.6 * kept["sde"][0] and kept["sde"][1] < 0.7 * kept["shifted"][1]
+    model.gaussian.variance.fill_(s)
+    with torch.no_grad():
+        x = make_process(model, cfg, space).generate(
+            rng.normal(2, 64, 64), space.blank(1, CPU), rng, Sampling(2, 1.0, "sde")
+        )
+    # At t = 0.5, z has the noise's variance of 1/4 and none of the data's. The posterior mean scales it by this:
+    gain = 0.5 * s / (0.25 * s + 0.25)
+    assert x.var().item() == pytest.approx(gain**2 / 4, rel=0.05)
 
 
 def correlated(count):
