@@ -41,7 +41,7 @@ class SamplingConfig:
     guidance_interval: tyro.conf.DisallowNone[tuple[float, float] | None] = None
     """LOW HIGH: the noise levels, from 0 (clean) to 1, at which to guide. Unset, the model's default."""
     sampler: str | None = None
-    """sde, shifted, multistep or euler for flow models; ddpm, ddim or dpm for the others."""
+    """shifted, sde, multistep or euler for flow models; ddpm, ddim or dpm for the others."""
     batch_size: PositiveInt = 64
     """Samples at a time on each process."""
     weights: Literal["ema", "raw"] = "ema"

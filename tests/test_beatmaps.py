@@ -158,7 +158,7 @@ def test_the_measures_are_zero_for_a_map_s_own_positions():
 
 
 def test_a_run_writes_playable_maps_and_is_scored_on_held_out_ones(maps, tmp_path):
-    run(*NANO, "--data", maps, "--seq_len", 16, "--max_steps", 3, "--output_dir", tmp_path / "run")
+    run(*NANO, "--data", maps, "--seq_len", 16, "--max_steps", 3, "--lr", 5e-3, "--output_dir", tmp_path / "run")
     source = put(tmp_path / "Song [Normal].osu", osu_text(40).encode())
     flags = ("common.sample", tmp_path / "run", "--beatmap", source, "--steps", 2, "--num", 2)
     for out, style in (("named", "b [Hard].osu"), ("numbered", 1), ("other", 0)):

@@ -161,19 +161,20 @@ def test_every_sampler_treats_every_channel_alike(recipe, sampler, channels):
     assert x.std(dim=(0, 2, 3)).tolist() == pytest.approx([STD] * channels, abs=0.05)
 
 
-@pytest.mark.parametrize("deviation", [1.0, 0.05])
-def test_sde_loses_the_variance_that_the_posterior_mean_leaves_out(deviation):
-    """The account of `sde` in docs/dit.md, for two steps, which have a closed form."""
-    cfg, space, rng, s = Config(model="DiT-Nano/1", network="whitened"), Space(KSpace((64, 64))), Rng(0), deviation**2
+@pytest.mark.parametrize("sampler, kept", [("shifted", [0.99, 0.87, 0.48, 0.21]), ("sde", [0.87, 0.64, 0.35, 0.20])])
+def test_the_samplers_keep_as_much_of_a_gaussian_s_variance_as_the_docs_say(sampler, kept):
+    """Each step is linear there, so the figures follow from multiplying out the steps' coefficients."""
+    cfg, space, rng = (
+        Config(model="DiT-Nano/1", time_shift=0.6),
+        Space(Pixels((4, 16, 16))),
+        Rng(0, positions=range(16)),
+    )
     model = DiT(cfg, space).eval()  # untrained, it is the exact flow of its Gaussian
-    model.gaussian.variance.fill_(s)
+    model.gaussian.variance.copy_(torch.tensor([1, 0.3, 0.1, 0.05]) ** 2)
     with torch.no_grad():
-        x = make_process(model, cfg, space).generate(
-            rng.normal(2, 64, 64), space.blank(1, CPU), rng, Sampling(2, 1.0, "sde")
-        )
-    # At t = 0.5, z has the noise's variance of 1/4 and none of the data's. The posterior mean scales it by this:
-    gain = 0.5 * s / (0.25 * s + 0.25)
-    assert x.var().item() == pytest.approx(gain**2 / 4, rel=0.05)
+        process = make_process(model, cfg, space)
+        x = process.generate(rng.normal(4, 16, 16), space.blank(16, CPU), rng, Sampling(20, 1.0, sampler))
+    assert (x.var(dim=(0, 2, 3)) / model.gaussian.variance).tolist() == pytest.approx(kept, rel=0.07)
 
 
 def correlated(count):

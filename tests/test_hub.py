@@ -14,7 +14,11 @@ FETCH = "import sys; from common.pretrained import locate; print(locate(sys.argv
 def fetch(name):
     """Downloads through the product, and gives the commands an environment in which the id then resolves."""
     online = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
-    result = subprocess.run([sys.executable, "-c", FETCH, name], cwd=ROOT, env=online, capture_output=True, text=True)
+    command = [sys.executable, "-c", FETCH, name]
+    for _ in range(3):  # a request can fail once
+        result = subprocess.run(command, cwd=ROOT, env=online, capture_output=True, text=True)
+        if not result.returncode:
+            break
     if result.returncode and not os.environ.get("CI"):
         pytest.skip(f"{name} could not be fetched")
     assert result.returncode == 0, result.stderr

@@ -43,7 +43,7 @@ def test_the_readme_s_chain_and_its_python_run_as_printed(tmp_path, monkeypatch)
 
 
 def test_ci_runs_the_readme_s_test_command():
-    assert re.search(r"^python3 -m venv .*pytest$", README, re.MULTILINE)[0] in (ROOT / ".ci/run").read_text()
+    assert re.search(r"^python3 -m venv .*pytest.*$", README, re.MULTILINE)[0] in (ROOT / ".ci/run").read_text()
 
 
 def test_links_in_the_docs_lead_somewhere():

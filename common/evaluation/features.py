@@ -133,21 +133,21 @@ class _Classifier(Features):
         self.network, self.shape, self.classes = loaded.model, loaded.space.shape, tuple(loaded.space.classes)
         self.fingerprint = self.weights = loaded.fingerprint()
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _pixels(self, images: Tensor) -> Tensor:
         if images.shape[1] > self.shape[0]:
             images = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
         if images.shape[2:] != self.shape[1:]:
             images = F.interpolate(images, self.shape[1:], mode="bicubic", antialias=True).clamp(-1, 1)
-        features = self.network.features(images.expand(-1, self.shape[0], -1, -1))
+        return images.expand(-1, self.shape[0], -1, -1)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        features = self.network.features(self._pixels(images))
         return features, self.network.class_head(features)
 
     def patches(self, images: Tensor) -> Tensor:
-        if not hasattr(self.network, "blocks"):
+        if not (hasattr(self.network, "stem") and hasattr(self.network, "blocks")):
             return super().patches(images)
-        seen: list[Tensor] = []
-        with self.network.blocks[-1].register_forward_hook(lambda _, __, output: seen.append(output)):
-            self(images)
-        return _on_a_grid(seen[0])
+        return _on_a_grid(nn.Sequential(self.network.stem, *self.network.blocks)(self._pixels(images)))
 
 
 class _VisionModel(Features):
