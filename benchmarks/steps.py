@@ -97,7 +97,8 @@ def dit(on_cpu: bool, turns: int) -> Iterator[Row]:
             turns,
             **data,
         )
-        rate = f"{run._reporter.flops * batch / np.median(ours) / 1e12:.3g} TFLOP/s, mixed precision {run.cfg.mixed_precision}"
+        teraflops = run._reporter.flops * batch / np.median(ours) / 1e12
+        rate = f"{teraflops:.3g} TFLOP/s, mixed precision {run.cfg.mixed_precision}"
         yield Row(f"{model} step, batch {batch}", "diffusers, AdamW, EMAModel", ours, theirs, f"{rate}; {profile}")
 
 
