@@ -135,9 +135,7 @@ def settle(cfg: Config, space: Space) -> None:
         raise UserError("--network whitened does not combine with beatmaps, --recipe paper or --prediction sample.")
     if cfg.qk_norm is None:
         cfg.qk_norm = modern
-    if (
-        cfg.time_shift is None
-    ):  # it takes more noise to drown a large sample, and the Gaussian helps most in heavy noise
+    if cfg.time_shift is None:  # it takes more noise to drown a large sample
         cfg.time_shift = max(0.0 if cfg.network == "whitened" else 0.6, math.log(math.prod(space.shape) / 4096) / 2)
 
 

@@ -158,7 +158,7 @@ def plot(curves: dict[str, list[Point]], path: Path) -> None:
     for name, points in curves.items():
         axes.plot([p.seconds for p in points], [p.distance for p in points], marker="o", label=name)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+        axis.set_major_locator(LogLocator(subs=(1, 1.2, 1.5, 2, 3, 5, 7)))
         axis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.grid(alpha=0.3)

@@ -34,8 +34,8 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
     generator, space, device = teacher.generator(), teacher.space, PartialState().device
     steps = asked.steps or (10 if generator.samplers[0] == "multistep" else 50)
     sampling = generate.resolve(generator, space, Sampling(steps, asked.guidance, generator.samplers[0]))
-    recorded = {"steps": sampling.steps, "guidance": sampling.guidance, "sampler": sampling.sampler}
-    sampling = Sampling(sampling.steps, sampling.guidance, sampling.sampler)  # guided at every noise level
+    recorded: dict[str, Any] = {"steps": sampling.steps, "guidance": sampling.guidance, "sampler": sampling.sampler}
+    sampling = Sampling(**recorded)  # guided at every noise level
 
     def settle() -> dict[str, Any]:
         wanted = {"teacher": teacher.fingerprint(), "sampling": recorded}
