@@ -15,6 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+
+# isort: split
 import torch
 import torch.nn.functional as F
 import tyro

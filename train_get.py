@@ -13,6 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+
+# isort: split
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -249,7 +252,8 @@ def main() -> None:
     accelerator = start(cfg)
     device, folder = accelerator.device, Path(cfg.pairs or f"{cfg.output_dir}/pairs")
     teacher = load_teacher(cfg.teacher or "runs/dit", cfg.script) if cfg.teacher or not cfg.pairs else None
-    space = teacher.space if teacher else open_pairs(folder, cfg.num_pairs, cfg.script)[0].space
+    source = teacher or open_pairs(folder, cfg.num_pairs, cfg.script)[0]
+    space, identity = source.space, {"teacher": source.fingerprint() or ""}
 
     # Whatever can be refused comes before the pairs, which can take hours.
     get = GET(cfg, space).to(device)
@@ -262,11 +266,11 @@ def main() -> None:
     model = accelerator.prepare(get)
     run = Run(
         cfg, accelerator, space, flops=3 * flops, trained_against=perceptual.weights if perceptual else "",
-        model=model, ema=ema, optimizer=optimizer,
+        identity=identity, model=model, ema=ema, optimizer=optimizer,
     )  # fmt: skip
     if teacher:
         make_pairs(teacher, folder, cfg.num_pairs, Sampling(cfg.teacher_steps, cfg.guidance), cfg.seed)
-        del teacher
+        del teacher, source
     data, held_out = open_pairs(folder, cfg.num_pairs, space=space)
 
     for step in run.steps():

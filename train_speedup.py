@@ -12,6 +12,9 @@ import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+
+# isort: split
 import torch
 from torch import Tensor, nn
 

@@ -11,6 +11,9 @@ latents' mean and deviation, and `train_dit.py --vae` takes it as it is.
 from dataclasses import dataclass
 from typing import Any
 
+import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+
+# isort: split
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

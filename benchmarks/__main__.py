@@ -17,12 +17,12 @@ from benchmarks.harness import print_table
 
 MEASURES = {
     "dit": steps.dit, "tae": steps.tae, "get": steps.get, "speedup": steps.speedup, "overhead": steps.overhead,
-    "startup": commands.startup, "decode": commands.decode,
+    "startup": commands.startup, "decode": commands.decode, "checksums": commands.checksums,
 }  # fmt: skip
 
 
 def main(
-    only: tuple[Literal["dit", "tae", "get", "speedup", "overhead", "startup", "decode"], ...] = (),
+    only: tuple[Literal["dit", "tae", "get", "speedup", "overhead", "startup", "decode", "checksums"], ...] = (),
     turns: int = 7,
     data: str = "",
     features: str = "",

@@ -1,15 +1,19 @@
-"""Start-up times, and JPEG decoding."""
+"""Start-up times, JPEG decoding, and checksums."""
 
 import io
+import itertools
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from benchmarks.harness import Row, in_turns, python
+from common import files
+from common.checkpoint import Snapshot
 from common.data.decode import Decoder
 
 _FIRST_STEP = """
@@ -78,3 +82,16 @@ def decode(on_cpu: bool, turns: int) -> Iterator[Row]:
             peer, decoder = datasets.ImageFolder(folder, transforms.Compose(crop)), Decoder((3, size, size), quick=True)
             ours, theirs = in_turns(turns, partial(_decode_all, decoder, paths), partial(list, peer))
             yield Row(f"decode 100 JPEGs of 500x375 to {size} px, one core", "torchvision's ImageFolder", ours, theirs)
+
+
+def checksums(on_cpu: bool, turns: int) -> Iterator[Row]:
+    """On as many values as DiT-S's weights, EMA and momentum, in the temporary folder's file system."""
+    tensors = {part: {str(i): torch.randn(1536, 384) for i in range(56)} for part in ("model", "ema", "optimizer")}
+    with tempfile.TemporaryDirectory() as folder:
+        names = (Path(folder, str(number)) for number in itertools.count())
+        ours, saves = in_turns(
+            turns,
+            lambda: list(map(files.checksum, tensors.values())),
+            lambda: Snapshot({}, tensors, {}).write(next(names)),
+        )
+    yield Row("checksums of 400 MB", "the whole save", ours, saves, f"{np.median(np.divide(ours, saves)):.0%} of it")

@@ -20,7 +20,7 @@ class EMA(Generic[M]):
 
     def __init__(self, model: M, decay: float, power: float = 17.0) -> None:
         self.model: M = copy.deepcopy(model).eval().requires_grad_(False)
-        self.decay, self.power = decay, power
+        self.decay, self.power, self.updates = decay, power, 0
         self._sources, self._averages = list(model.parameters()), list(self.model.parameters())
         stored = model.state_dict().keys()
         self._source, self._buffers = model, [name for name, _ in model.named_buffers() if name in stored]
@@ -28,6 +28,7 @@ class EMA(Generic[M]):
     @torch.no_grad()
     def update(self, step: int) -> None:
         """Call after update number `step`, counted from 1."""
+        self.updates += 1
         weight = scalar(1 - min(self.decay, (1 - 1 / step) ** self.power), self._sources[0].device)
         if isinstance(weight, float):
             torch._foreach_lerp_(list(self._averages), list(self._sources), weight)

@@ -1,5 +1,6 @@
 """Messages for the user: errors that are theirs to fix, and notices."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -22,7 +23,8 @@ def is_main_process() -> bool:
 def notice(message: str) -> None:
     """Print once per job, on standard error, without breaking a progress bar."""
     if is_main_process():
-        tqdm.write(message, file=sys.stderr)
+        with contextlib.suppress(OSError):  # a run must be able to save after its terminal has gone
+            tqdm.write(message, file=sys.stderr)
 
 
 def progress(description: str, total: int | None, unit: str = "images", initial: int = 0) -> tqdm:
@@ -42,7 +44,7 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
         raise UserError(f"{purpose} needs {module} ({error}). Run: pip install {package or module}") from None
 
 
-def brief(error: BaseException) -> str:
+def brief(error: BaseException | None) -> str:
     """The first line of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

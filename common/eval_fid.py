@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from common import backend, generate, pretrained
+from common import backend, generate
 from common.codecs import Pixels
 from common.config import DataConfig, PositiveInt, parse
 from common.data import open_data
@@ -66,7 +66,7 @@ def evaluate(cfg: Config) -> dict[str, Any]:
         scorer = _scorer(cfg, space, min(cfg.num or sys.maxsize, data.size or sys.maxsize), [])
         return scorer.of_data(data) | vars(Sampling())
 
-    loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script)
+    loaded = cfg.load()
     space, domain, num = loaded.space, domain_of(loaded.space), cfg.num or default_count()
     request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}
     if domain and domain.score:

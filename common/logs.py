@@ -1,5 +1,6 @@
 """Where a run's numbers and pictures go: log.jsonl, loss.png, the progress bar and Accelerate's trackers."""
 
+import contextlib
 import datetime
 import json
 import time
@@ -34,13 +35,18 @@ class Meters:
             self._on_device[name] = torch.zeros(2).to(value.device)
         self._on_device[name] = self._on_device[name] + torch.stack([torch.where(finite, value, 0.0), finite.float()])
 
-    def collect(self) -> None:
-        """Move the sums into `totals`. Every process must call it."""
+    def collect(self, alone: bool = False) -> None:
+        """Move the sums into `totals`. Every process must call it, or one `alone` for its own sums."""
         flush()
-        for sums in gather({name: value.cpu().tolist() for name, value in self._on_device.items()}):
+        own = {name: value.cpu().tolist() for name, value in self._on_device.items()}
+        for sums in [own] if alone else gather(own):
             for name, (total, count) in sums.items():
                 before = self.totals.get(name, [0.0, 0.0])
                 self.totals[name] = [before[0] + total, before[1] + count]
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop what has not been collected."""
         self._on_device = {}
 
     def pop_means(self) -> dict[str, float | None]:
@@ -78,6 +84,22 @@ def check_trackers(names: tuple[str, ...]) -> None:
             raise UserError(f"--log_with {name}: that tracker is not installed. Run: pip install {name}")
 
 
+class Curve:
+    """A line of at most 2,000 points. Each is the mean of equally many, and that number doubles when needed."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[float, float]] = []
+        self._each, self._count, self._sums = 1, 0, (0.0, 0.0)
+
+    def add(self, x: float, y: float) -> None:
+        self._count, self._sums = self._count + 1, (self._sums[0] + x, self._sums[1] + y)
+        if self._count == self._each:
+            self.points.append((self._sums[0] / self._each, self._sums[1] / self._each))
+            self._count, self._sums = 0, (0.0, 0.0)
+        if len(self.points) == 2000:
+            self.points, self._each = np.reshape(self.points, (-1, 2, 2)).mean(axis=1).tolist(), 2 * self._each
+
+
 class Logs:
     """The main process's writers. Opening them drops whatever was logged after `step`."""
 
@@ -86,16 +108,19 @@ class Logs:
         self._bar = tqdm(disable=True)
         self._trackers: list[Any] = []
         self._times: list[float] = []  # at the ends of the first steps
-        self.records = []
+        self._losses = Curve()
         path = folder / "log.jsonl"
-        for line in path.read_bytes().splitlines() if path.exists() else []:
-            try:
-                if (record := json.loads(line))["step"] <= step:
-                    self.records.append(record)
-            except (ValueError, KeyError, TypeError):
-                continue  # cut short by a kill
-        with files.atomic(path) as partial:
-            partial.write_text("".join(json.dumps(record) + "\n" for record in self.records))
+        with files.atomic(path) as partial, open(partial, "wb") as kept, open(path, "a+b") as old:
+            old.seek(0)
+            for line in old:
+                with contextlib.suppress(ValueError, KeyError, TypeError):  # a line cut short by a kill
+                    if (record := json.loads(line))["step"] <= step:
+                        self._note(record)
+                        kept.write(line.rstrip() + b"\n")
+
+    def _note(self, record: dict[str, Any]) -> None:
+        if record.get("loss") is not None:
+            self._losses.add(record["step"], record["loss"])
 
     def open_bar(self) -> None:
         self._bar = progress("training", self.total, "steps", initial=self.step)
@@ -110,7 +135,9 @@ class Logs:
         seconds = np.diff(self._times)
         if last or len(seconds) == 10 or seconds[1:].sum() > 30:  # the first step may have been spent compiling
             expected = np.median(seconds[1:] if len(seconds) > 1 else seconds) * (self.total - self.step)
-            notice(f"Expected time: {datetime.timedelta(seconds=round(expected))}, without previews and scores.")
+            notice(
+                f"Expected time: {datetime.timedelta(seconds=round(min(expected, 1e13)))}, without previews and scores."
+            )
             self._times = []
 
     def track(self, accelerator: Accelerator, names: tuple[str, ...], run_id: str, settings: dict[str, Any]) -> None:
@@ -127,7 +154,7 @@ class Logs:
         self._trackers = accelerator.trackers
 
     def write(self, record: dict[str, Any]) -> None:
-        self.records.append(record)
+        self._note(record)
         try:
             with open(self.folder / "log.jsonl", "a") as file:
                 file.write(json.dumps(record) + "\n")
@@ -156,7 +183,7 @@ class Logs:
     def plot(self) -> None:
         from matplotlib.figure import Figure
 
-        points = [(record["step"], record["loss"]) for record in self.records if record.get("loss") is not None]
+        points = self._losses.points
         figure = Figure(figsize=(6, 3.5))
         figure.subplots_adjust(left=0.15, bottom=0.15, right=0.97, top=0.95)
         axes = figure.add_subplot(xlabel="step", ylabel="loss")

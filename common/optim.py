@@ -2,15 +2,17 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
+from torch.optim.adamw import adamw as adamw_step
 
 from common.backend import scalar
 from common.config import RunConfig
+from common.errors import notice
 
 _DECAY_SHARE = 0.4  # of a 'wsd' run
 _MOMENTUM = 0.95  # Muon's
@@ -34,15 +36,18 @@ def learning_rate(step: int, cfg: RunConfig) -> float:
     return cfg.min_lr + (cfg.lr - cfg.min_lr) * height
 
 
-def make_optimizer(model: nn.Module, cfg: RunConfig) -> torch.optim.Optimizer:
-    """Muon takes the linear layers inside any ModuleList, except those named 'modulation'. AdamW takes the rest."""
-    hidden = {
-        layer.weight
-        for blocks in model.modules()
-        if cfg.optimizer == "muon" and isinstance(blocks, nn.ModuleList)
-        for name, layer in blocks.named_modules()
-        if isinstance(layer, nn.Linear) and "modulation" not in name
-    }
+def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] = ()) -> torch.optim.Optimizer:
+    """Muon takes the linear layers inside any ModuleList, except those named 'modulation' or inside `adamw`."""
+    spared = {parameter for module in adamw for parameter in module.parameters()}
+    hidden: dict[Tensor, str] = {}  # and the outermost list that each is in
+    for place, blocks in model.named_modules():
+        if cfg.optimizer == "muon" and isinstance(blocks, nn.ModuleList):
+            for name, layer in blocks.named_modules():
+                if isinstance(layer, nn.Linear) and "modulation" not in name and layer.weight not in spared:
+                    hidden.setdefault(layer.weight, place)
+    if hidden:
+        places = ", ".join(dict.fromkeys(hidden.values()))
+        notice(f"Muon trains {len(hidden)} matrices, in {places}. AdamW trains the rest.")
     groups = defaultdict(list)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -122,7 +127,7 @@ class MaskedOptimizer(torch.optim.Optimizer):
             torch._foreach_sub_(weights, (U * size).contiguous().unbind())
 
     def _fused_adamw(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
-        adamw(
+        adamw_step(
             parameters, [p.grad for p in parameters],
             self._slots(parameters, "exp_avg"), self._slots(parameters, "exp_avg_sq"),
             self._slots(parameters, "max_exp_avg_sq") if group["amsgrad"] else [], self._slots(parameters, "step"),

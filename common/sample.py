@@ -55,6 +55,10 @@ class SamplingConfig:
     threads: PositiveInt | None = None
     """CPU threads per process. Unset, the processes share all cores."""
 
+    def load(self) -> pretrained.Pretrained:
+        folder = pretrained.locate_together(self.source, "SOURCE")
+        return pretrained.load(folder, weights=self.weights, script=self.script)
+
     def request(self, loaded: pretrained.Pretrained, num: int) -> Request:
         """What these flags ask of a model, which must make sense for it."""
         generator, space = loaded.generator(), loaded.space
@@ -116,11 +120,11 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) 
 def main() -> None:
     cfg = parse(Config)
     accelerator = backend.connect(cfg.mixed_precision, cfg.threads)
-    out, num = Path(cfg.out).expanduser(), cfg.num or (1 if cfg.beatmap else 64)
+    out, num = Path(cfg.out), cfg.num or (1 if cfg.beatmap else 64)
     backend.on_main(lambda: check_output(out))
     if out.suffix.lower() == ".png" and num > _GRID_LIMIT:
         raise UserError(f"--num {num} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
-    loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script)
+    loaded = cfg.load()
     request, space, domain = cfg.request(loaded, num), loaded.space, domain_of(loaded.space)
     if domain and domain.write and (cfg.beatmap or out.suffix.lower() != ".png"):
         domain.write(request, cfg.beatmap, out, num)

@@ -23,12 +23,14 @@ from helpers import (
     assert_identical,
     encoded,
     log,
+    osu_text,
     pictures,
     put,
     refused,
     run,
     spawn,
     write_folder,
+    write_h5,
     write_idx,
     write_shard,
     write_tar,
@@ -210,9 +212,9 @@ def test_only_training_decodes_jpegs_at_a_reduced_size(tmp_path):
 def test_random_crops_and_flips_follow_the_seed_and_the_step(tmp_path):
     put(tmp_path / "a.png", encoded(np.tile(np.arange(12, dtype=np.uint8), (8, 1))))
     data = opened(tmp_path, train=True, resolution="8", crop="random", flip=True)
-    rows = Loader(data, RunConfig(batch_size=200), range(3, 4)).next().x[:, 0, 0]
+    rows = Loader(data, RunConfig(batch_size=200), range(3, 4)).share(3).x[:, 0, 0]
     assert {tuple(row.tolist()) for row in rows} == {tuple(range(i, i + 8))[::way] for i in range(5) for way in (1, -1)}
-    assert torch.equal(rows, Loader(data, RunConfig(batch_size=200), range(3, 9)).next().x[:, 0, 0])
+    assert torch.equal(rows, Loader(data, RunConfig(batch_size=200), range(3, 9)).share(3).x[:, 0, 0])
 
 
 def huge_png():
@@ -281,11 +283,11 @@ def test_few_shards_feed_two_processes_of_two_workers_differently(tmp_path, size
         write_shard(tmp_path / f"{index}.tar", *pictures(size, seed=index))
     show = """
 import common.data.loader as loader
-def show(self, original=loader.Loader.next):
+def show(self, original=loader.Loader._next):
     batch = original(self)
     print("batch", batch.x.flatten(1).sum(1).tolist())
     return batch
-loader.Loader.next = show
+loader.Loader._next = show
 """
     flags = (
         *NANO,
@@ -344,3 +346,38 @@ def test_the_bundled_set_is_the_start_of_fashion_mnist():
     data, held_out = open_data(DataConfig()), open_held_out(DataConfig())
     assert (data.size, held_out.size, data.space.shape, data.space.num_classes) == (8000, 2000, (1, 28, 28), 10)
     assert data.head(5).labels.tolist() == [9, 0, 0, 3, 0] and held_out.head(5).labels.tolist() == [9, 2, 1, 1, 6]
+
+
+@pytest.mark.parametrize("kind", ["folder", "idx", "shards", "parquet", "streamed", "h5", "osu"])
+def test_every_kind_of_data_is_known_again_when_moved_or_grown_and_told_from_other_data(tmp_path, kind):
+    import datasets
+
+    from common.data import marks
+
+    def make(name, seeds):
+        folder = tmp_path / name
+        for seed in seeds:
+            images, labels = pictures(6, seed=seed)
+            stem = 9 - seed % 10  # so that added files come first
+            if kind == "folder":
+                write_folder(folder / str(stem), images)
+            elif kind == "shards":
+                write_shard(folder / f"{stem}.tar", images, labels)
+            elif kind == "h5":
+                write_h5(folder / f"{stem}.h5", images[..., 0])
+            elif kind == "osu":
+                put(folder / f"{stem}.osu", osu_text(seed=seed).encode())
+            elif kind != "idx":
+                table = datasets.Dataset.from_dict({"image": [encoded(image) for image in images]})
+                table.to_parquet(put(folder / f"{stem}.parquet", b""))
+        if kind == "idx":
+            write_idx(folder, *map(np.concatenate, zip(*(pictures(6, seed=seed) for seed in seeds), strict=True)))
+        return opened(folder, streaming=kind == "streamed" and name != "first")
+
+    before = marks.describe(make("first", [0, 1]))
+    others = {"moved": [0, 1], "grown": range(9), "other": [10, 11], "half": [0, 11]}
+    found = {name: make(name, seeds) for name, seeds in others.items()}
+    assert [name for name, data in found.items() if marks.recognises(before, marks.describe(data), data)] == [
+        "moved",
+        "grown",
+    ]

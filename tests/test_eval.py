@@ -249,7 +249,7 @@ def test_fid_in_training_is_eval_fid_s_keeps_the_best_and_changes_nothing(images
     assert_identical(tmp_path / "run", tmp_path / "plain")
     run(*scored, "--max_steps", 12, "--lr", 1, "--lr_schedule", "constant")  # ruins the model
     scores, best = log(tmp_path / "run", "fid"), tmp_path / "run/checkpoints/best"
-    assert steps_saved(tmp_path / "run") == [12] and config(best)["step"] == 2 * (np.argmin(scores) + 1) < 12
+    assert steps_saved(tmp_path / "run") == [8, 12] and config(best)["step"] == 2 * (np.argmin(scores) + 1) < 12
     again = run(
         "common.eval_fid", best, "--features", classifier, "--num", 12, "--json", "--mixed_precision", "no"
     ).json

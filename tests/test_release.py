@@ -63,10 +63,10 @@ def test_a_released_checkpoint_gives_the_same_pictures_with_no_warning_even_afte
         assert "edited" not in result.err
     step = config(last(work / "dit"))["step"]
     run(*RELEASES[release]["commands"]["dit"].split(), "--lr", 0, "--stop_at", step + 1, cwd=work)
-    shutil.copy(release / f"stored/dit/checkpoints/step_{step:07d}/ema.safetensors", last(work / "dit"))
-    assert (
-        np.abs(sample("dit", tmp_path, "--num", 3, "--guidance", 3, cwd=work) - expected["dit --guidance 3"]).max() <= 1
-    )
+    resumed = last(work / "dit")
+    shutil.copy(release / f"stored/dit/checkpoints/step_{step:07d}/ema.safetensors", resumed)
+    (resumed / "config.json").write_text(json.dumps(config(resumed) | {"checksums": {}}))  # to allow that swap
+    assert np.abs(sample(resumed, tmp_path, "--num", 3, "--guidance", 3) - expected["dit --guidance 3"]).max() <= 1
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)

@@ -143,11 +143,12 @@ def test_a_folder_in_use_is_refused_until_its_process_dies(command, tmp_path):
     assert "Resuming" in run(*flags, "--stop_at", steps_saved(tmp_path)[-1] + 1).err
 
 
-def test_kills_at_random_moments_lose_nothing(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.soak", "--kills", "2", "--folder", str(tmp_path)]
+def test_a_short_soak_loses_nothing(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.soak", "--faults", "2", "--folder", str(tmp_path)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert_identical(tmp_path / "killed", tmp_path / "unbroken")
+    for name in ("dit", "tae"):
+        assert_identical(tmp_path / name, tmp_path / f"unbroken_{name}")
 
 
 @pytest.mark.parametrize(

@@ -162,6 +162,7 @@ def test_init_from_takes_a_student_of_another_nfe_and_a_changed_teacher_is_refus
     )
     key = "phi.denoiser.network.output.weight"
     assert torch.equal(tensors(tmp_path / "two")[f"model/{key}"], tensors(tmp_path / "three")[f"ema/{key}"])
+    shutil.rmtree(tmp_path / "paper")
     run(*NANO, "--data", images, "--recipe", "paper", "--max_steps", 3, "--output_dir", tmp_path / "paper")
     before = snapshot(tmp_path / "three")
     assert "--teacher" in refused(*flags, "--output_dir", tmp_path / "three") and snapshot(tmp_path / "three") == before

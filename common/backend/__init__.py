@@ -9,7 +9,9 @@ from common.backend.processes import (
     command,
     cores_per_process,
     gather,
+    job,
     on_main,
     on_xla,
+    scope,
     shares,
 )

@@ -5,6 +5,7 @@ import ctypes
 import os
 import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -79,6 +80,7 @@ def start(cfg: RunConfig) -> Accelerator:
             f"{accumulation} accumulation step(s). Use a multiple of {parts}, such as {sizes}."
         )
     cfg.compile = _choose_compile(cfg.compile, accelerator.device)
+    job.folder, job.inputs = Path(cfg.output_dir), {}  # for pretrained/finding.py
     torch.manual_seed(cfg.seed)
     return accelerator
 

@@ -1,6 +1,7 @@
 """A command's life on one process or many, and what the processes tell each other."""
 
 import contextlib
+import errno
 import functools
 import multiprocessing
 import os
@@ -11,11 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import psutil
+import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from torch import Tensor, nn
 
-from common.errors import UserError
+from common.errors import UserError, brief, notice
 
 T = TypeVar("T")
 job = threading.local()  # XLA replicas can be threads of one process
@@ -26,12 +28,16 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
 
     @functools.wraps(main)
     def wrapped() -> None:
-        job.cleanup = contextlib.ExitStack()
         try:
-            with job.cleanup:
+            with scope():
                 main()
-        except UserError as error:
-            print(f"error: {error}", file=sys.stderr, flush=True)
+        except KeyboardInterrupt:
+            notice("Interrupted. To go on, run the same command again.")
+            raise SystemExit(130) from None
+        except Exception as error:
+            if not (message := _explain(error)):
+                raise
+            print(f"error: {message}", file=sys.stderr, flush=True)
             raise SystemExit(1) from None
         finally:
             for worker in multiprocessing.active_children():  # loader workers ignore SIGTERM
@@ -41,6 +47,34 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
             dist.destroy_process_group()
 
     return wrapped
+
+
+def _explain(error: Exception) -> str:
+    """What to do about an error that is no fault of the code's, or else nothing."""
+    if isinstance(error, UserError):
+        return str(error)
+    full = any(words in str(error) for words in ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED"))
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and full):
+        return (
+            f"Out of memory ({brief(error)}). Lower --batch_size. To train with the same batch, "
+            "raise --gradient_accumulation_steps or add --gradient_checkpointing."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        return f"{error}. Check that disk and its free space, and run the command again."
+    return ""
+
+
+@contextlib.contextmanager
+def scope() -> Iterator[None]:
+    """What `at_exit` waits for: the command, or outside one, this block."""
+    if hasattr(job, "cleanup"):
+        yield
+        return
+    try:
+        with contextlib.ExitStack() as job.cleanup:
+            yield
+    finally:
+        del job.cleanup
 
 
 def at_exit(close: Callable[[], Any]) -> None:

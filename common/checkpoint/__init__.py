@@ -1,5 +1,13 @@
 """The checkpoint format. `docs/checkpoints.md` describes it."""
 
-from common.checkpoint.reading import Checkpoint, describe_space, is_ours, open_autoencoder, restore_space
-from common.checkpoint.series import latest, mark_best, prune, saved_steps, step_folder
+from common.checkpoint.reading import (
+    Checkpoint,
+    Damaged,
+    check_space,
+    describe_space,
+    is_ours,
+    open_autoencoder,
+    restore_space,
+)
+from common.checkpoint.series import latest, link_folder, mark_best, pin, prune, saved_steps, step_folder
 from common.checkpoint.writing import Snapshot

@@ -1,19 +1,20 @@
 """From a checkpoint's files to its settings, its space and its model."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from common import files
 from common.checkpoint.scripts import find_script
 from common.codecs import Latents, Pixels, diffusers_latents, size_text
-from common.config import from_dict
+from common.config import check_stored, from_dict
 from common.domains import DOMAINS
 from common.errors import UserError, brief
 from common.interfaces import Codec, Space
@@ -21,10 +22,21 @@ from common.interfaces import Codec, Space
 FORMAT_VERSION = 1
 C = TypeVar("C")
 M = TypeVar("M", bound=nn.Module)
+_KEYS: dict[str, Any] = {"script": str, "step": int, "settings": dict, "space": dict, "state": dict}
+_KEYS |= {"files": dict[str, int], "checksums": dict[str, str], "identity": dict[str, str]}
+_SPACE_KEYS = {"codec": dict, "classes": list[str], "class_counts": list[int], "source": dict | None}
 
 
 class Damaged(UserError):
-    """A checkpoint with a missing or truncated file."""
+    """A checkpoint with a file that is missing, or is not as it was written."""
+
+
+@contextlib.contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise Damaged(str(error)) from None
 
 
 class Checkpoint:
@@ -34,18 +46,21 @@ class Checkpoint:
         self, path: Path, weights: str | None = "ema", scripts: tuple[str, ...] = (), device: torch.device | str = "cpu"
     ) -> None:
         self.path, self.weights, self.scripts, self.device = path, weights, scripts, device
-        try:
-            self.config = files.read_json(path / "config.json")
-        except UserError as error:
-            raise Damaged(str(error)) from None
-        if missing := [key for key in ("format_version", "script", "settings", "space") if key not in self.config]:
-            raise Damaged(f"{path / 'config.json'} is not a checkpoint's: it has no '{missing[0]}'.")
+        file = path / "config.json"
+        self.config: dict[str, Any] = {"step": 0, "state": {}, "checksums": {}, "identity": {}}  # these may be absent
+        with _as_damage():
+            self.config |= files.read_json(file)
+            files.check_keys(self.config, {"format_version": Any}, file)
         files.check_version(self.config["format_version"], FORMAT_VERSION, path)
-        self.step: int = self.config.get("step", 0)
-        self.trained_against: list[str] = self.config.get("state", {}).get("trained_against", [])
+        with _as_damage():
+            files.check_keys(self.config, _KEYS, file)
+            check_space(self.config["space"], file)
+        self.step: int = self.config["step"]
+        self.trained_against: list[str] = self.config["state"].get("trained_against", [])
 
     def settings(self, cls: type[C]) -> C:
         """The run's settings, as the script's own dataclass."""
+        check_stored(cls, self.config["settings"], self.path / "config.json")
         return from_dict(cls, self.config["settings"])
 
     @cached_property
@@ -60,7 +75,7 @@ class Checkpoint:
     def restore(self, model: M) -> M:
         """Load the EMA or raw weights, whichever were asked for, strictly into `model`."""
         if self.weights is not None:
-            weights = read_tensors(self.weights_file)
+            weights = self.read(self.weights_file.name)
             if difference := mismatch(model, weights):
                 raise UserError(f"{self.weights_file} does not fit the script's model: {difference}.")
             model.load_state_dict(weights)
@@ -75,19 +90,38 @@ class Checkpoint:
         except UserError as error:
             raise UserError(f"{error} {hint}".strip()) from None
 
-    def verify(self) -> None:
-        """Raise `Damaged` unless every file has the size that it was written with."""
-        for name, size in self.config["files"].items():
+    def read(self, name: str) -> dict[str, Tensor]:
+        """The tensors in one of its files, which must match the checksum, if one was stored."""
+        file, remedy = self.path / name, "Use another checkpoint or copy."
+        try:
+            tensors = files.retried(load_file, file, file)
+        except (OSError, SafetensorError, UserError) as error:
+            raise Damaged(f"{file} is missing or damaged ({brief(error)}). {remedy}") from None
+        if name in self.config["checksums"] and self.config["checksums"][name] != files.checksum(tensors):
+            raise Damaged(f"{file} is damaged: it does not match its checksum in config.json. {remedy}")
+        return tensors
+
+    def verify(self, resuming: bool = False) -> None:
+        """Raise `Damaged` unless the files that sampling needs, or a resume, are there and as they were written.
+
+        What is carried in subfolders is checked when it is opened. The card, the grid and the script may be edited.
+        """
+        sizes, final = self.config["files"], self.step == self.config["settings"].get("max_steps")
+        for name, size in sizes.items():
             file = self.path / name
-            if file.suffix not in (".safetensors", ".json"):  # the card, the grid and the script may be edited
+            if "/" in name or file.suffix not in (".safetensors", ".json"):
+                continue
+            is_optimizer = f"{file.stem}.json" in sizes
+            spare = (is_optimizer and final) if resuming else file != self.weights_file  # it may be deleted for space
+            if (is_optimizer and not resuming) or (spare and not file.exists()):
                 continue
             if not file.is_file() or file.stat().st_size != size:
                 raise Damaged(f"{file} is missing or truncated.")
             if file.suffix == ".safetensors":
-                try:
-                    safe_open(file, "pt")
-                except SafetensorError as error:
-                    raise Damaged(f"{file} is damaged: {brief(error)}.") from None
+                self.read(name)
+            else:
+                with _as_damage():
+                    files.read_json(file)
 
     def carried(self, folder: str) -> dict[str, Path]:
         """The files that another checkpoint needs to hold this one inside its `folder`."""
@@ -107,6 +141,11 @@ def describe_space(space: Space) -> dict[str, Any]:
     return {"codec": codec, "classes": space.classes, "class_counts": space.class_counts, "source": space.source}
 
 
+def check_space(stored: Mapping[str, Any], where: Path) -> None:
+    files.check_keys(stored, _SPACE_KEYS, where)
+    files.check_keys(stored["codec"], {"kind": str, "shape": list[int]}, where)
+
+
 def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str], device: torch.device | str) -> Space:
     """The space that `describe_space` described, with its codec's files in `folder`."""
     kind, shape = stored["codec"]["kind"], stored["codec"]["shape"]
@@ -115,6 +154,8 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
         codec = Pixels(shape)
     elif kind == "latents":
         codec = open_autoencoder(folder / "autoencoder", stored["codec"]["image_shape"], scripts, device)
+        if codec.describe()["autoencoder"] != stored["codec"]["autoencoder"]:
+            raise Damaged(f"{folder / 'autoencoder'} is damaged, or is another autoencoder. Restore it from a copy.")
     elif kind in DOMAINS:
         codec = DOMAINS[kind].codec(shape)
     else:
@@ -135,13 +176,6 @@ def open_autoencoder(folder: Path, shape: Sequence[int], scripts: Sequence[str],
             "Set --resolution and --channels to match, or use another autoencoder."
         )
     return Latents(model.to(device), shape, files.digest_contents([source.weights_file]), source.carried("autoencoder"))
-
-
-def read_tensors(file: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(file)
-    except (OSError, SafetensorError) as error:
-        raise Damaged(f"{file} is missing or damaged ({brief(error)}). Use another checkpoint or copy.") from None
 
 
 def mismatch(model: nn.Module, weights: Mapping[str, Tensor]) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
 
+from common import files
 from common.errors import UserError, brief, notice
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -28,7 +29,9 @@ def fingerprint(text: bytes) -> str:
 def edited_since(config: Mapping[str, Any], script: Path) -> bool:
     """Whether a script is neither the text that made a checkpoint, nor a later release of that text."""
     made_by = config.get("script_digest")
-    return fingerprint(script.read_bytes()) != made_by and not (made_by in _RELEASED and _is_packaged(script.resolve()))
+    return fingerprint(files.read_bytes(script)) != made_by and not (
+        made_by in _RELEASED and _is_packaged(script.resolve())
+    )
 
 
 def recorded_name(script: Path) -> str:
@@ -51,7 +54,7 @@ def find_script(folder: Path, config: Mapping[str, Any], given: Sequence[str]) -
         )
     saved = shlex.quote(str(folder / name.name))
     hint = f"To use the copy saved with it, read that file and pass: --script {saved}"
-    chosen = [Path(path) for path in given]
+    chosen = [Path(path).expanduser() for path in given]
     if missing := [path for path in chosen if not path.is_file()]:
         raise UserError(f"--script {missing[0]} does not exist.")
     named = [path for path in chosen if path.name == name.name]
@@ -79,7 +82,7 @@ def _is_stored(path: Path) -> bool:
     """Whether a file lies inside a checkpoint or a run folder, which may have come from anyone."""
     for parent in path.parents:
         if (config := parent / "config.json").is_file():
-            text = config.read_bytes()
+            text = files.read_bytes(config)
             if b"format_version" in text or b"num_processes" in text or any(parent.glob("*.safetensors")):
                 return True
     return False

@@ -1,9 +1,14 @@
 """A run's series of checkpoints: finding the newest whole one, marking the best, and pruning."""
 
+import contextlib
+import fcntl
+import os
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
-from common import files
+from common import backend, files
 from common.checkpoint.reading import Checkpoint, Damaged
 from common.errors import notice
 
@@ -17,37 +22,69 @@ def saved_steps(run: Path) -> list[int]:
     return sorted(int(match[1]) for match in names if match)
 
 
-def latest(run: Path) -> Path | None:
-    """A run's newest whole checkpoint, or None if it has never saved."""
-    steps = saved_steps(run)
-    for step in reversed(steps):
+def latest(run: Path, resuming: bool = False) -> Path | None:
+    """A run's newest whole checkpoint, or else its best, or None if it has never saved. A reader's is pinned."""
+    damaged: list[Path] = []
+    while True:  # listed anew each time, since the run may be saving and pruning
+        folders = [*(run / "checkpoints").glob("best"), *(step_folder(run, step) for step in saved_steps(run))]
+        if not (untried := [folder for folder in folders if folder not in damaged]):
+            break
         try:
-            Checkpoint(step_folder(run, step)).verify()
-            return step_folder(run, step)
+            if not resuming:
+                pin(untried[-1])
+            Checkpoint(untried[-1]).verify(resuming)
+            return untried[-1]
         except Damaged as error:
-            notice(f"warning: passing over the damaged checkpoint {step_folder(run, step)}: {error}")
-    if steps:
-        raise Damaged(f"Every checkpoint in {run} is damaged. Restore one from a backup, or use another folder.")
+            if os.path.lexists(untried[-1]):
+                notice(f"warning: passing over the damaged checkpoint {untried[-1]}: {error}")
+                damaged.append(untried[-1])
+    if damaged:
+        remedy = f", or give another --output_dir and --init_from {run} if its weights are whole" * resuming
+        raise Damaged(f"Every checkpoint in {run} is damaged or lacks files. Restore one from a backup{remedy}.")
     return None
 
 
-def mark_best(run: Path, step: int) -> None:
-    """Make checkpoints/best a copy of a step's checkpoint, unless it is one already."""
-    source, best = step_folder(run, step), run / "checkpoints" / "best"
-    if not source.is_dir():
-        return
-    if (best / "config.json").is_file() and (best / "config.json").read_bytes() == (
-        source / "config.json"
-    ).read_bytes():
-        return
-    with files.atomic(best) as partial:
+def pin(folder: Path) -> None:
+    """Keep a checkpoint from being pruned until this command ends, where the file system has locks."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder / "config.json", os.O_RDONLY)
+        backend.at_exit(lambda: os.close(descriptor))
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def prune(run: Path, keep: int, kept: Collection[int]) -> None:
+    """Delete all but the `keep` newest and the steps in `kept`. One that is pinned waits for a later save."""
+    for step in saved_steps(run)[:-keep] if keep else []:
+        if step in kept:
+            continue
+        with contextlib.ExitStack() as held:
+            try:
+                config = held.enter_context(open(step_folder(run, step) / "config.json", "r+b"))
+                fcntl.flock(config, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            except OSError:  # no such file, or no locks: then nobody has pinned it
+                pass
+            files.discard(step_folder(run, step))
+
+
+def link_folder(source: Path, target: Path) -> None:
+    with files.atomic(target) as partial:
         for file in source.rglob("*"):
             if file.is_file():
                 files.link(file, partial / file.relative_to(source))
-        files.discard(best)
 
 
-def prune(run: Path, keep: int, keep_every: int) -> None:
-    for step in saved_steps(run)[:-keep] if keep else []:
-        if not (keep_every and step % keep_every == 0):
-            files.discard(step_folder(run, step))
+def mark_best(run: Path, best: Mapping[str, Any]) -> None:
+    """Make checkpoints/best a copy of the checkpoint at `best["step"]`, unless it holds one that scored better."""
+    source, target = step_folder(run, best["step"]), run / "checkpoints" / "best"
+    if not source.is_dir():
+        return
+    with contextlib.suppress(Damaged):  # then there is none to protect
+        old = Checkpoint(target)
+        known = old.config["state"].get("best") or best
+        if known["measure"] != best["measure"]:  # the two cannot be compared, so both stay
+            link_folder(target, target.with_name(f"best_step_{old.step:07d}"))
+        elif known["value"] < best["value"] or old.config == Checkpoint(source).config:
+            return
+    link_folder(source, target)

@@ -50,5 +50,6 @@ class Snapshot:
                     files.link(content, partial / name)
             written = [path for path in sorted(partial.rglob("*")) if path.is_file()]
             sizes = {path.relative_to(partial).as_posix(): path.stat().st_size for path in written}
-            config = {"format_version": FORMAT_VERSION, **self.config, "files": sizes}
+            checksums = {f"{name}.safetensors": files.checksum(values) for name, values in self.tensors.items()}
+            config = {"format_version": FORMAT_VERSION, **self.config, "files": sizes, "checksums": checksums}
             (partial / "config.json").write_text(json.dumps(config, indent=2) + "\n")

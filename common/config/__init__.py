@@ -11,4 +11,4 @@ from common.config.flags import (
     RunConfig,
     Schedule,
 )
-from common.config.parsing import from_dict, parse
+from common.config.parsing import LAUNCH, check_stored, from_dict, parse

@@ -13,7 +13,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import tyro
 
@@ -26,10 +27,11 @@ Settings = Mapping[str, Any]
 _parsing = threading.Lock()  # tyro keeps global state, and XLA replicas can be threads
 
 # These belong to one launch, and are never taken from a stored run. `script` names code to run: only the user may.
-_LAUNCH = {
+LAUNCH = {
     "stop_at", "output_dir", "mixed_precision", "compile", "gradient_accumulation_steps", "threads", "num_workers",
     "script",
 }  # fmt: skip
+_OUTPUTS = ("output_dir", "pairs", "out")  # the flags that name a place to write to
 
 
 def parse(
@@ -41,6 +43,10 @@ def parse(
     for name, value in vars(cfg).items():
         if isinstance(value, float) and not math.isfinite(value):
             raise UserError(f"--{name} must be a finite number, not {value}.")
+        if isinstance(cfg, RunConfig) and isinstance(value, int) and value >= (2**64 if name == "seed" else 2**63):
+            raise UserError(f"--{name} {value} is too large. Use a number of at most 18 digits.")
+        if name in _OUTPUTS and isinstance(value, str):
+            setattr(cfg, name, files.output_path(value, f"--{name}"))
         valid = ranges.get(name)
         if valid and isinstance(value, int | float) and not valid.least <= value < valid.below:
             raise UserError(f"--{name} {valid.rule}, and is {value}.")
@@ -58,6 +64,21 @@ def _ranges(cls: type) -> Iterator[tuple[str, Range]]:
 def from_dict(cls: type[C], values: Settings) -> C:
     """A dataclass from stored settings. Those that it no longer has are dropped."""
     return cls(**_as_stored(cls, values))
+
+
+def check_stored(cls: Any, values: Settings, where: Path) -> None:
+    """Refuse a stored setting that is not of its flag's type, where the type is one that JSON gives back."""
+    values = _as_stored(cls, values)
+    fields = [field for field in dataclasses.fields(cls) if field.name in values and _is_plain(field.type)]
+    files.check_keys(values, {field.name: field.type for field in fields if values[field.name] != field.default}, where)
+
+
+def _is_plain(kind: Any) -> bool:
+    if get_origin(kind) is Annotated:
+        return _is_plain(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType, tuple):
+        return all(map(_is_plain, get_args(kind)))
+    return get_origin(kind) is Literal or kind in (int, float, str, bool, NoneType, ...)
 
 
 def _as_stored(cls: Any, values: Settings) -> dict[str, Any]:
@@ -81,7 +102,7 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Callable[[str]
     defaults = {"output_dir": cls.output_dir or os.path.join("runs", script.stem.removeprefix("train_"))}
     early = _peek("output_dir", "init_from", "recipe", "model")  # these decide where the other settings come from
 
-    source = Path(early.get("output_dir", defaults["output_dir"]))
+    source = Path(files.output_path(early.get("output_dir", defaults["output_dir"]), "--output_dir"))
     stored = _settings_in(source / "checkpoints", cls, script)
     if not stored and early.get("init_from") and "model" in cls.FIXED:  # a fine-tune keeps the model, and no more
         source = files.locate(early["init_from"], "--init_from")
@@ -109,13 +130,16 @@ def _peek(*names: str) -> dict[str, str]:
 def _settings_in(folder: Path, cls: Any, script: Path) -> dict[str, Any]:
     """Those of a checkpoint, or of the newest readable one in a folder of them, if this kind of script wrote it."""
     newest_first = sorted(folder.glob("step_*/config.json"), key=lambda path: (len(str(path)), path), reverse=True)
-    for path in [*newest_first, folder / "config.json"]:
+    for path in [*newest_first, folder / "best/config.json", folder / "config.json"]:
         try:
             config = files.read_json(path)
             settings, name = _as_stored(cls, config["settings"]), Path(config["script"]).name
         except (UserError, KeyError, TypeError):  # opening the checkpoint will say what is wrong with it
             continue
-        return settings if name == script.name or settings.keys() >= set(cls.FIXED) else {}
+        if name != script.name and not settings.keys() >= set(cls.FIXED):
+            return {}
+        check_stored(cls, settings, path)
+        return settings
     return {}
 
 
@@ -129,7 +153,7 @@ def _inherit(cfg: RunConfig, stored: Settings) -> list[str]:
     for name, value in stored.items():
         default = getattr(cfg, name)
         plain = isinstance(default, int | float | str | tuple | None)  # JSON would not give a Path or a class back
-        if plain and value != default and name not in typed | _LAUNCH:
+        if plain and value != default and name not in typed | LAUNCH:
             setattr(cfg, name, value)
             if default not in (None, "auto"):  # those stand for "work it out", and the run has done so
                 kept.append(f"--{name} {value!r} (the default is {default!r})")

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from common import files
 from common.codecs import size_text
 from common.config import DataConfig, ImageConfig, from_dict
 from common.data import arrays, hub, shards, tree
@@ -84,9 +85,9 @@ def _recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | No
     if idx := [root / file for file in names if "ubyte" in file and arrays.IDX_IMAGES.search(file)]:
         return arrays.open_idx(idx, split, cfg, train)
     if parquet and 10 * len(parquet) >= len(pictures) and not tars:
-        return hub.open_dataset(name, [root / file for file in parquet], split, cfg, train, flag)
+        return files.retried(hub.open_dataset, name, name, [root / file for file in parquet], split, cfg, train, flag)
     if len(names) == 1 and ending(".npz"):
-        return arrays.open_npz(root / names[0], cfg, train) if split == "train" else None
+        return files.retried(arrays.open_npz, name, root / names[0], cfg, train) if split == "train" else None
     for domain in DOMAINS.values():
         if (found := ending(*domain.suffixes)) and domain.pictures_per_file * len(found) >= len(pictures):
             root, names = tree.choose_split(root, found, split)

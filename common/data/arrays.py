@@ -42,11 +42,15 @@ class Arrays(Images):
         ):
             raise UserError(f"{paths[-1]} must hold one class number for each of the {len(pixels)} images.")
         self.array = pixels if pixels.ndim == 4 else pixels[..., None]
+        self.parts = range(len(pixels))
         classes = [] if labels is None else [str(label) for label in range(int(labels.max(initial=0)) + 1)]
         self.open(len(pixels), None if labels is None else labels.astype(np.int64), classes, cfg, train)
 
     def source(self, index: int) -> tuple[Source, str]:
         return np.asarray(self.array[index]), f"{self.name}[{index}]"
+
+    def peek(self, index: int) -> bytes:
+        return self.array[index].tobytes()
 
     def listing(self) -> str:
         return files.digest_listing(self.paths)
@@ -61,7 +65,7 @@ class Arrays(Images):
 
 def _read_idx(path: Path) -> np.ndarray:
     try:
-        raw = path.read_bytes()
+        raw = files.read_bytes(path)
         raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
         if raw[:3] != b"\0\0\x08":
             raise ValueError("it does not start as an IDX file of bytes does")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from common import files
 from common.errors import brief
 from common.interfaces import Unreadable
 
@@ -51,6 +52,10 @@ def _upright_size(image: Image.Image, turn: Image.Transpose | None) -> tuple[int
 
 def probe(source: Source, name: str) -> tuple[int, int, int]:
     """(channels, height, width), from the header."""
+    return files.retried(_probe, name, source, name)
+
+
+def _probe(source: Source, name: str) -> tuple[int, int, int]:
     try:
         image, turn = _open(source)
         with image:
@@ -82,6 +87,11 @@ class Decoder:
 
     def __call__(self, source: Source, name: str, chance: np.ndarray | None = None) -> np.ndarray:
         """uint8 (C, H, W): upright, over white, cropped and resized with an antialiased bicubic filter."""
+        if isinstance(source, str):
+            return files.retried(self._decode, name, source, name, chance)
+        return self._decode(source, name, chance)
+
+    def _decode(self, source: Source, name: str, chance: np.ndarray | None) -> np.ndarray:
         channels, height, width = self.shape
         try:
             image, turn = _open(source)

@@ -44,6 +44,7 @@ def open_dataset(
     name: str, parquet: Sequence[Path], split: str, cfg: ImageConfig, train: bool, flag: str
 ) -> Data | None:
     datasets = require("datasets", f"{flag} {name}")
+    datasets.config.HF_DATASETS_CACHE = files.cache_or_scratch(Path(datasets.config.HF_DATASETS_CACHE))
     paths = list(parquet)
     try:
         if parquet:
@@ -112,11 +113,25 @@ def _source(cell: Any) -> Source:
     return cell or b""
 
 
-class _Table(Images):
-    def __init__(self, split: _Split, cfg: ImageConfig, train: bool) -> None:
+class _Rows(Data):
+    """Streamed or not, a split's parts are its files, or for a Hub id its first rows."""
+
+    def __init__(self, split: _Split) -> None:
         super().__init__()
-        name, rows, self.image, label, classes, self.paths = split
-        self.name, self.rows = name, rows
+        self.name, self.rows, self.image, self.label, _, self.paths = split
+        self.parts = [path.name for path in self.paths] or ["the first rows"]
+
+    def peek(self, index: int) -> bytes:
+        if self.paths:
+            return files.excerpt(self.paths[index])
+        sources = (_source(row[self.image]) for row in itertools.islice(self.rows, 8))
+        return b"".join(files.excerpt(each) if isinstance(each, str) else bytes(each) for each in sources)
+
+
+class _Table(_Rows, Images):
+    def __init__(self, split: _Split, cfg: ImageConfig, train: bool) -> None:
+        super().__init__(split)
+        name, rows, _, label, classes, _ = split
         labels, self.kept = None, np.arange(len(rows))
         if label:
             values = rows.with_format("arrow")[:][label].to_pylist()
@@ -144,12 +159,11 @@ class _Table(Images):
         return files.digest(stored, self.name, self.rows.column_names)
 
 
-class _Streamed(Stream):
+class _Streamed(_Rows, Stream):
     def __init__(self, split: _Split, cfg: ImageConfig, train: bool) -> None:
-        super().__init__()
-        self.name, self.rows, self.image, self.label, classes, self.paths = split
-        count = 256 if classes or not self.label else LOOK_AHEAD
-        self.open(itertools.islice(self.records(), count), classes, cfg, train)
+        super().__init__(split)
+        count = 256 if split.classes or not self.label else LOOK_AHEAD
+        self.open(itertools.islice(self.records(), count), split.classes, cfg, train)
 
     def records(self) -> Iterable[Record]:
         return self._convert(self.rows)
@@ -166,7 +180,7 @@ class _Streamed(Stream):
 
     def _convert(self, rows: Any) -> Iterable[Record]:
         # `iter` reads every file it is given; plain iteration would split them among loader workers again.
-        for chunk in rows.iter(batch_size=64):
+        for chunk in files.resumed(lambda: rows.iter(batch_size=64), self.name):
             for cell, label in zip(
                 chunk[self.image], chunk[self.label] if self.label else itertools.repeat(None), strict=False
             ):

@@ -1,5 +1,6 @@
 """Training on an autoencoder's latents: from a cache where that is possible, and otherwise encoded on the fly."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -27,11 +28,13 @@ def encode_data(data: Data, vae: str, script: Sequence[str] = (), keep_pixels: b
     """
     if not data.space.codec.bounded:
         raise UserError("--vae encodes pictures. It does not combine with beatmaps or k-space.")
-    codec = open_autoencoder(pretrained.locate(vae, "--vae"), data.space.shape, script, PartialState().device)
+    codec = open_autoencoder(pretrained.locate_input(vae, "--vae"), data.space.shape, script, PartialState().device)
     data.space = dataclasses.replace(data.space, codec=codec)
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
     data.keeps_pixels = keep_pixels
-    return _Cached(data) if isinstance(data, Images) and data.decoder.crop == "center" else data
+    if isinstance(data, Images) and data.decoder.crop == "center" and (cached := _Cached(data)).complete():
+        return cached
+    return data
 
 
 class _Cached(Data):
@@ -40,33 +43,52 @@ class _Cached(Data):
     def __init__(self, pictures: Images) -> None:
         super().__init__()
         self.name, self.size, self.space, self.skipped = pictures.name, pictures.size, pictures.space, pictures.skipped
-        self.flip = pictures.decoder.flip
-        self.pictures = copy.copy(pictures) if pictures.keeps_pixels else None
-        if self.pictures:
-            del self.pictures.space  # which holds the autoencoder, and reading does not need
+        self.flip, self.parts, self.pictures = pictures.decoder.flip, pictures.parts, copy.copy(pictures)
+        del self.pictures.space  # which holds the autoencoder, and reading does not need
         per_shard = rows_per_shard(math.prod(self.space.shape) * (1 + self.flip))
-        manifest = {
+        self.manifest = {
             "format_version": FORMAT_VERSION, "data": backend.on_main(pictures.fingerprint), "flip": self.flip,
             "classes": files.digest(self.space.classes), "codec": self.space.codec.describe(), "count": self.size,
             "rows_per_shard": per_shard,
         }  # fmt: skip
-        self.store = Store(files.cache_folder("latents") / files.digest(manifest), self.size or 0, per_shard)
-        backend.on_main(lambda: files.write_json(self.store.folder / "latents.json", manifest))
-        self.store.fill(lambda rows: self._encode(pictures, rows), "encoding")
-        notice(f"Latent cache: {self.store.folder}")
+        self.store = Store(files.cache_folder("latents") / files.digest(self.manifest), self.size or 0, per_shard)
+
+    def complete(self) -> bool:
+        """Encode what the cache lacks, or return False if it cannot be written."""
+        store = self.store
+        if todo := backend.on_main(lambda: sorted({*store.missing(), *filter(self._can_be_mended, store.shards)})):
+            if not all(backend.gather(files.can_write(store.folder))):
+                notice(f"warning: {store.folder} cannot be written, so each batch is encoded when it is needed.")
+                return False
+            backend.on_main(lambda: files.write_json(store.folder / "latents.json", self.manifest))
+            store.fill(todo, self._encode, "encoding")
+        store.check_shared()
+        notice(f"Latent cache: {store.folder}")
+        return True
+
+    def _can_be_mended(self, shard: int) -> bool:
+        """Whether a picture that could not be read when the shard was made can be read now."""
+        for place in self.store.survey(shard)[1]:
+            with contextlib.suppress(Unreadable):
+                self.pictures.read(self.store.rows(shard)[place])
+                return True
+        return False
+
+    def peek(self, index: int) -> bytes:
+        return self.pictures.peek(index)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"space": None}  # spawned workers need no autoencoder
 
-    def _encode(self, pictures: Images, rows: range) -> dict[str, Tensor]:
+    def _encode(self, rows: range) -> dict[str, Tensor]:
         """'latents' is (rows, views, C, H, W), with the mirrored view second. The label -1 marks a bad file."""
         examples = []
         for row in rows:
             try:
-                examples.append(pictures.read(row))
+                examples.append(self.pictures.read(row))
             except Unreadable as error:
                 self.skip(*error.args)
-                examples.append(Example(np.zeros(pictures.decoder.shape, np.uint8), -1))
+                examples.append(Example(np.zeros(self.pictures.decoder.shape, np.uint8), -1))
         pieces = []
         for first in range(0, len(examples), 32):
             batch = collate(examples[first : first + 32])
@@ -81,6 +103,6 @@ class _Cached(Data):
         if label < 0:
             raise Unreadable(f"image {record} of {self.name}", "it was unreadable when the cache was made")
         latents = self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)]
-        if self.pictures:  # the same chance mirrors the picture too
+        if self.pictures.keeps_pixels:  # the same chance mirrors the picture too
             return Example(latents, label, self.pictures.read(record, chance).x)
         return Example(latents, label)

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import multiprocessing.connection
 import signal
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from common.backend import cores_per_process
 from common.config import RunConfig
-from common.errors import UserError
+from common.errors import UserError, brief
 from common.interfaces import Batch, Data, Example, Unreadable, collate
 from common.rng import Rng, mix
 
@@ -82,7 +84,7 @@ class _Stream(IterableDataset[Any]):
 
 
 def _start_worker(_: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # the trainer needs its workers until it has saved
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer needs its workers until it has saved
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -104,11 +106,32 @@ class Loader:
             batch_size=None, collate_fn=_unchanged, num_workers=workers, worker_init_fn=_start_worker,
             pin_memory=state.device.type == "cuda", generator=torch.Generator(),
         )  # fmt: skip
-        self._data = data
+        self._data, self._step = data, steps.start - 1  # the last that was read
+        self._shares: dict[int, Batch] = {}
         self._iterator: Iterator[Any] = iter(loader)
+        self._workers = getattr(self._iterator, "_workers", [])
+        if self._workers and threading.current_thread() is threading.main_thread():
+            # torch's handler would raise wherever a worker's death finds us, even halfway through an update.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
-    def next(self) -> Batch:
-        batch, skipped = next(self._iterator)
+    def share(self, step: int) -> Batch:
+        """Steps come in order, though the last two may be asked for again."""
+        while self._step < step:
+            self._shares[self._step + 1] = self._next()
+            self._shares.pop(self._step - 1, None)
+            self._step += 1
+        return self._shares[step]
+
+    def _next(self) -> Batch:
+        try:
+            batch, skipped = next(self._iterator)
+        except (RuntimeError, OSError, EOFError) as error:
+            if not multiprocessing.connection.wait([worker.sentinel for worker in self._workers], timeout=1):
+                raise
+            raise UserError(
+                f"A worker that reads {self._data.name} has died ({brief(error)}). "
+                "That is most often for lack of memory: resume with fewer --num_workers."
+            ) from None
         if isinstance(batch, str):
             raise UserError(batch)
         for name, reason in skipped:
@@ -116,4 +139,6 @@ class Loader:
         return batch
 
     def close(self) -> None:
+        for worker in self._workers:  # one that waits for a server would hold up the exit
+            worker.kill()
         self._iterator = iter(())

@@ -14,7 +14,7 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, codecs, files, generate
-from common.checkpoint import describe_space, restore_space
+from common.checkpoint import check_space, describe_space, restore_space
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, brief, notice
 from common.interfaces import Data, Example, Sampling, Space
@@ -23,6 +23,8 @@ from common.rng import Rng
 
 FORMAT_VERSION = 1
 _DEFAULT_COUNT = 20_000
+_KEYS: dict[str, Any] = {"teacher": str, "sampling": dict, "seed": int, "count": int, "space": dict}
+_KEYS |= {"rows_per_shard": int, "noise_check": list[float]}
 
 
 def _noise(seed: int, rows: range, shape: Sequence[int]) -> Tensor:
@@ -58,9 +60,16 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
             manifest = {
                 "format_version": FORMAT_VERSION, **wanted, "seed": seed, "count": 0, "space": describe_space(space),
                 "rows_per_shard": rows_per_shard(math.prod(space.shape)),
-                "noise_check": _noise(seed, range(1), [8])[0].tolist(),
+                "noise_check": _noise(seed, range(1), [8])[0].tolist(), "held_out": [0, 2560, 10],
             }  # fmt: skip
-        manifest["count"] = max(manifest["count"], count or manifest["count"] or _DEFAULT_COUNT)
+        before = manifest["count"]
+        if count and count != before:  # only a count that was reached binds, so a mistyped one can be taken back
+            if not Store(folder, before, manifest["rows_per_shard"]).missing():
+                manifest["reached"] = before
+            if count > before:
+                manifest.setdefault("held_out", [0, _first_few(before), 1])
+            manifest["count"] = max(count, manifest.get("reached", 0))
+        manifest["count"] = manifest["count"] or _DEFAULT_COUNT
         files.write_json(folder / "pairs.json", manifest)
         return manifest
 
@@ -84,13 +93,20 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
         return {"samples": made.clamp(-1, 1) if space.codec.bounded else made, "labels": labels}
 
     # A shard that is already longer than this run needs is left alone.
-    Store(folder, count or manifest["count"], manifest["rows_per_shard"]).fill(make, "making pairs")
+    store = Store(folder, count or manifest["count"], manifest["rows_per_shard"])
+    store.fill(backend.on_main(store.missing), make, "making pairs")
+    store.check_shared()
+
+
+def _first_few(count: int) -> int:
+    """How many pairs are held out, from the start, of a folder that does not say which."""
+    return max(1, min(256, count // 10))
 
 
 def open_pairs(
     folder: Path, count: int | None, script: Sequence[str] = (), space: Space | None = None
 ) -> tuple[Data, Data]:
-    """The pairs to train on, and the first few, which are held out. An example's context is its noise."""
+    """The pairs to train on, and a few that are held out. An example's context is its noise."""
     if (folder / "pairs.json").is_file():
         reader: _Ours | _Published = _Ours(folder, count, script, space)
     elif (folder / "latent").is_dir() and (folder / "image").is_dir():
@@ -103,24 +119,32 @@ def open_pairs(
         raise UserError(
             f"--num_pairs {count} is more than the {reader.count} in {folder}. To make more, add --teacher."
         )
-    if (count := count or reader.count) < 2:
-        raise UserError(f"Training needs at least 2 pairs, and {folder} with this --num_pairs gives {count}.")
-    held = max(1, min(256, count // 10))
+    count = count or reader.count
+    held = [row for row in reader.held_out or range(_first_few(count)) if row < count]
+    if len(held) == count:
+        raise UserError(f"All {count} pairs that {folder} gives with this --num_pairs are held out. Ask for more.")
     if space:
-        notice(f"{folder}: {count:,} pairs of {space.shape}, {held} held out, {space.num_classes or 'no'} classes.")
-    return _Part(reader, range(held, count)), _Part(reader, range(held))
+        classes = space.num_classes or "no"
+        notice(f"{folder}: {count:,} pairs of {space.shape}, {len(held)} held out, {classes} classes.")
+    early = [row for row in range(held[-1]) if row not in held]
+    return _Part(reader, early, range(held[-1] + 1, count)), _Part(reader, held, range(0))
 
 
 class _Part(Data):
     noun, holds_pictures = "pairs", False
 
-    def __init__(self, reader: "_Ours | _Published", rows: range) -> None:
+    def __init__(self, reader: "_Ours | _Published", early: list[int], rest: range) -> None:
         super().__init__()
-        self.reader, self.rows, self.size = reader, rows, len(rows)
+        self.reader, self.early, self.rest, self.size = reader, early, rest, len(early) + len(rest)
         self.space, self.name = reader.space, str(reader.folder)
 
     def read(self, record: int, chance: np.ndarray | None = None) -> Example:
-        return self.reader.read(self.rows[record])
+        early = len(self.early)
+        return self.reader.read(self.early[record] if record < early else self.rest[record - early])
+
+    def fingerprint(self) -> str:
+        """That of the teacher who made the pairs, so it stays the same when more are made."""
+        return self.reader.teacher
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"space": None}  # spawned workers need no autoencoder
@@ -129,6 +153,8 @@ class _Part(Data):
 def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest = files.read_json(folder / "pairs.json")
     files.check_version(manifest.get("format_version"), FORMAT_VERSION, folder)
+    files.check_keys(manifest, _KEYS, folder / "pairs.json")
+    check_space(manifest["space"], folder / "pairs.json")
     if not torch.allclose(_noise(manifest["seed"], range(1), [8])[0], torch.tensor(manifest["noise_check"]), atol=1e-4):
         raise UserError(f"The noise of the pairs in {folder} cannot be made again here: pairs.json's check fails.")
     return manifest
@@ -140,10 +166,11 @@ class _Ours:
         self.space = space or restore_space(manifest["space"], folder, script, PartialState().device)
         self.folder, self.seed, self.count, self.shape = folder, manifest["seed"], manifest["count"], self.space.shape
         self.store = Store(folder, min(count or self.count, self.count), manifest["rows_per_shard"])
-        if (shard := next(self.store.missing(), None)) is not None:
+        self.teacher, self.held_out = manifest["teacher"], range(*manifest.get("held_out", [0]))
+        if missing := self.store.missing():
             raise UserError(
-                f"{self.store.path(shard)} is missing, damaged or unfinished. Add --teacher to make it, "
-                f"or use the pairs before it with --num_pairs {shard * self.store.per_shard}."
+                f"{self.store.path(missing[0])} is missing, damaged or unfinished. Add --teacher to make it, "
+                f"or use the pairs before it with --num_pairs {missing[0] * self.store.per_shard}."
             )
 
     def read(self, row: int) -> Example:
@@ -170,7 +197,8 @@ class _Published:
                 )
         if not len(latents):
             raise UserError(f"--pairs {folder} has no numbered .pkl files in latent/ and image/.")
-        self.numbers = latents
+        self.numbers, self.held_out = latents, range(0)
+        self.teacher = files.digest_contents(self._paths(0))  # it is not named, so its first work stands for it
         noise, one_hot, _ = _load_pair(*self._paths(0))
         self.per_file, self.shape, self.classes = len(noise), noise.shape[1:], one_hot.shape[1]
         if self.shape[0] not in (1, 3):
@@ -224,7 +252,7 @@ def _load_tensors(path: Path) -> list[Tensor]:
 @functools.lru_cache(maxsize=16)
 def _load_pair(latent: Path, image: Path) -> tuple[Tensor, Tensor, Tensor]:
     """Noise, one-hot labels and images, each with a first dimension for the samples."""
-    (noise, *labels), images = _load_tensors(latent), _load_tensors(image)[0]
+    (noise, *labels), (images, *_) = (files.retried(_load_tensors, path, path) for path in (latent, image))
     if noise.shape != images.shape or noise.ndim not in (3, 4) or not images.is_floating_point():
         raise UserError(
             f"{latent} holds {tuple(noise.shape)} and {image} {images.dtype} {tuple(images.shape)}. "

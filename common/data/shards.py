@@ -28,6 +28,10 @@ def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
+def _shown(shard: str) -> str:
+    return shard.partition("?")[0] if is_url(shard) else shard  # a query may hold a token
+
+
 def _label(fields: dict[str, bytes]) -> int | None:
     """From `.cls`, or from a `.json` with a whole number under one of the usual keys."""
     with contextlib.suppress(ValueError, TypeError, StopIteration):
@@ -49,6 +53,8 @@ class _Tail:
 
     def read(self, size: int) -> bytes:
         chunk = self.stream.read(size)
+        if not chunk and getattr(self.stream, "length", None):  # of an HTTP reply, what was promised and has not come
+            raise ConnectionError("the server closed the connection early")
         self.head, self.tail = self.head or chunk[:2], (self.tail + chunk[-1024:])[-1024:]
         return chunk
 
@@ -63,6 +69,7 @@ class Shards(Stream):
         super().__init__()
         require("webdataset", "Reading shards")
         self.name, self.shards = name, shards
+        self.parts = [posixpath.basename(_shown(shard)) for shard in shards]
         self.open(self._look_ahead(), [], cfg, train)
 
     def _look_ahead(self) -> Iterator[Record]:
@@ -90,7 +97,17 @@ class Shards(Stream):
             return None
         return files.digest(files.digest_listing(self.shards), self.decoder.shape, self.decoder.quick)
 
+    def peek(self, index: int) -> bytes:
+        first = itertools.islice(self._read_shard(self.shards[index]), 2)
+        return b"".join(record.source for record in first if isinstance(record.source, bytes))
+
     def _read_shard(self, shard: str) -> Iterator[Record]:
+        try:
+            yield from files.resumed(lambda: self._read_once(shard), _shown(shard))
+        except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
+            self.skip(_shown(shard), f"the rest of this shard cannot be read ({brief(error).partition(' @ ')[0]})")
+
+    def _read_once(self, shard: str) -> Iterator[Record]:
         from webdataset.tariterators import tar_file_iterator
 
         passed_over = 0
@@ -106,16 +123,12 @@ class Shards(Stream):
             folder, name = posixpath.split(member["fname"])
             return posixpath.join(folder, name.partition(".")[0])
 
-        shown = shard.partition("?")[0] if is_url(shard) else shard  # a query may hold a token
-        try:
-            with urllib.request.urlopen(shard, timeout=60) if is_url(shard) else open(shard, "rb") as raw:
-                stream = _Tail(raw)
-                for _, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
-                    yield from self._pair_up(shown, {member["fname"]: member["data"] for member in group})
-                if not stream.ended_well():
-                    raise EOFError("it ends early")
-        except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
-            self.skip(shown, f"the rest of this shard cannot be read ({brief(error).partition(' @ ')[0]})")
+        with urllib.request.urlopen(shard, timeout=60) if is_url(shard) else open(shard, "rb") as raw:
+            stream = _Tail(raw)
+            for _, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
+                yield from self._pair_up(_shown(shard), {member["fname"]: member["data"] for member in group})
+            if not stream.ended_well():
+                raise EOFError("it ends early")
 
     @staticmethod
     def _pair_up(shard: str, members: dict[str, bytes]) -> Iterator[Record]:

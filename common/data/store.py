@@ -2,18 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from accelerate import PartialState
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from common import backend, files
-from common.errors import UserError, brief, progress
+from common.errors import UserError, brief, notice, progress
 
 _SHARD_BYTES = 1 << 26
 
@@ -27,6 +26,8 @@ class Store:
 
     def __init__(self, folder: Path, count: int, per_shard: int) -> None:
         self.folder, self.count, self.per_shard = folder, count, per_shard
+        self.shards = range(math.ceil(count / per_shard))
+        _handle.cache_clear()  # shards may have been replaced
 
     def path(self, shard: int) -> Path:
         return self.folder / f"shard_{shard:06d}.safetensors"
@@ -34,31 +35,33 @@ class Store:
     def rows(self, shard: int) -> range:
         return range(shard * self.per_shard, min(self.count, (shard + 1) * self.per_shard))
 
-    def missing(self) -> Iterator[int]:
+    def missing(self) -> list[int]:
         """Shards that are absent, damaged or too short."""
-        for shard in range(math.ceil(self.count / self.per_shard)):
-            try:
-                if safe_open(self.path(shard), "np").get_slice("labels").get_shape()[0] < len(self.rows(shard)):
-                    yield shard
-            except (OSError, SafetensorError):
-                yield shard
+        return [shard for shard in self.shards if self.survey(shard)[0] < len(self.rows(shard))]
 
-    def fill(self, make: Callable[[range], dict[str, Tensor]], what: str) -> None:
-        """Write the missing shards. `make` gives the tensors of a range of rows."""
-        state = PartialState()
-        if todo := backend.on_main(lambda: list(self.missing())):
-            done = self.count - sum(len(self.rows(shard)) for shard in todo)
-            with progress(what, self.count, "samples", initial=done) as bar:
-                for first in range(0, len(todo), state.num_processes):
-                    turn = todo[first : first + state.num_processes]
-                    for shard in turn[state.process_index :][:1]:
-                        tensors = {name: value.cpu().contiguous() for name, value in make(self.rows(shard)).items()}
-                        with files.atomic(self.path(shard)) as partial:
-                            save_file(tensors, partial)
-                    backend.gather(None)
-                    bar.update(sum(len(self.rows(shard)) for shard in turn))
-        _handle.cache_clear()
-        if state.num_processes > 1 and any(backend.gather(any(True for _ in self.missing()))):
+    def survey(self, shard: int) -> tuple[int, list[int]]:
+        """How many rows a shard has if it is whole, and the places in it with a negative label."""
+        try:
+            info = self.path(shard).stat()
+        except OSError:
+            return 0, []
+        return _survey(self.path(shard), info.st_ino, info.st_mtime_ns, info.st_size)
+
+    def fill(self, todo: list[int], make: Callable[[range], dict[str, Tensor]], what: str) -> None:
+        """Write the shards in `todo`, on which all processes must agree. `make` gives the tensors of some rows."""
+        if not todo:
+            return
+        state, done = PartialState(), self.count - sum(len(self.rows(shard)) for shard in todo)
+        with progress(what, self.count, "samples", initial=done) as bar:
+            for first in range(0, len(todo), state.num_processes):
+                turn = todo[first : first + state.num_processes]
+                for shard in turn[state.process_index :][:1]:
+                    files.write_sealed(self.path(shard), make(self.rows(shard)))
+                backend.gather(None)
+                bar.update(sum(len(self.rows(shard)) for shard in turn))
+
+    def check_shared(self) -> None:
+        if not all(backend.gather(all(self.path(shard).exists() for shard in self.shards))):
             raise UserError(f"Not every machine sees all of {self.folder}. It must be a folder that they share.")
 
     def read(self, name: str, row: int) -> np.ndarray:
@@ -71,4 +74,13 @@ class Store:
 
 @functools.lru_cache(maxsize=32)  # a bounded number of mapped files, so that memory does not grow with the store
 def _handle(path: Path) -> Any:
-    return safe_open(path, "np")
+    return files.retried(safe_open, path, path, "np")
+
+
+@functools.cache  # so that each state of a file is read through once
+def _survey(path: Path, *state: int) -> tuple[int, list[int]]:
+    if (stored := files.read_sealed(path)) and "labels" in stored[0]:
+        labels = stored[0]["labels"].numpy()
+        return len(labels), np.flatnonzero(labels < 0).tolist()
+    notice(f"warning: {path} is damaged.")
+    return 0, []

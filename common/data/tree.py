@@ -17,8 +17,17 @@ _CLUTTER = ("__MACOSX", "@eaDir", "__pycache__")
 
 def walk(root: Path) -> list[str]:
     """Every file below `root` that is not hidden, as sorted relative paths. A linked folder is entered once."""
+    return files.retried(_walk, root, root)
+
+
+def _raise_faults(error: OSError) -> None:
+    if not isinstance(error, PermissionError | FileNotFoundError):  # os.walk would leave the folder out in silence
+        raise error
+
+
+def _walk(root: Path) -> list[str]:
     found, seen = [], set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
+    for folder, subfolders, names in os.walk(root, onerror=_raise_faults, followlinks=True):
         info = os.stat(folder)
         if (info.st_dev, info.st_ino) in seen:
             subfolders.clear()
@@ -52,7 +61,7 @@ class ImageFolder(Images):
         self.name = str(root)
         while len(tops := top_folders(names)) == 1 and "" not in tops:  # a lone wrapper, as archives leave
             root, names = root / tops.pop(), [name.partition("/")[2] for name in names]
-        self.root, self.names = str(root), names
+        self.root, self.parts = str(root), names
         labels, classes = None, sorted(tops)
         if "" not in tops:
             numbers = {name: number for number, name in enumerate(classes)}
@@ -62,8 +71,8 @@ class ImageFolder(Images):
         self.open(len(names), labels, classes, cfg, train)
 
     def source(self, index: int) -> tuple[Source, str]:
-        path = f"{self.root}/{self.names[index]}"
+        path = f"{self.root}/{self.parts[index]}"
         return path, path
 
     def listing(self) -> str:
-        return files.digest_listing(f"{self.root}/{name}" for name in self.names)
+        return files.digest_listing(f"{self.root}/{name}" for name in self.parts)

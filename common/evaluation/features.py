@@ -52,7 +52,7 @@ def load_features(name: str, inception_file: str = "", flag: str = "--features")
         network = _Inception(inception_file, clean=name == "inception")
     else:
         try:
-            folder = pretrained.locate("facebook/dinov2-large" if name == "dinov2" else name, flag)
+            folder = pretrained.locate_input("facebook/dinov2-large" if name == "dinov2" else name, flag)
         except UserError as error:
             raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {_OFFLINE}") from None
         network = _Classifier(folder, flag) if is_ours(folder) else _VisionModel(folder, flag)
@@ -109,6 +109,7 @@ def _download_inception() -> Path:
 
     path = files.cache_folder("networks") / _INCEPTION
     if not path.exists():
+        path = files.cache_or_scratch(path.parent) / _INCEPTION
         notice(f"Downloading Inception to {path}.")
         with files.atomic(path) as partial:
             try:

@@ -1,6 +1,7 @@
 """From pictures to scores, on all processes. `common.eval_fid` and --fid_every both come here."""
 
 import dataclasses
+import os
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import PartialState
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from common import backend, files, generate
@@ -20,7 +19,7 @@ from common.errors import UserError, brief, notice, progress
 from common.evaluation import metrics
 from common.evaluation.features import Features, load_features
 from common.evaluation.metrics import Statistics
-from common.interfaces import Data, Request, Space
+from common.interfaces import Data, Request, Space, may_pass
 
 FORMAT_VERSION = 1  # of cached statistics
 Round = tuple[Tensor, Tensor | None] | None  # a process's uint8 pictures and the classes asked of them
@@ -32,6 +31,7 @@ def default_count() -> int:
 
 def read_statistics(path: str) -> Statistics | None:
     """The `mu` and `sigma` in an .npz, or None if `path` is something else."""
+    path = os.path.expanduser(path)
     if not path.lower().endswith(".npz") or not Path(path).is_file():
         return None
     try:
@@ -140,17 +140,16 @@ class Scorer:
         fingerprint = data.fingerprint()
         key = files.digest(FORMAT_VERSION, self.features.fingerprint, fingerprint, data.space.codec.image_shape)
         path = files.cache_folder("statistics") / f"{key}.safetensors"
-        if not backend.on_main(lambda: fingerprint is not None and _is_whole(path)):
-            statistics, _ = self._accumulate(self._rounds(data, None), data.size, "reference")
-            if statistics is None:  # only the main process computes scores
-                return Statistics(torch.empty(0), torch.empty(0))
-            if fingerprint is not None:
-                _store(statistics, path)
-            return statistics
-        if not PartialState().is_main_process:
-            return Statistics(torch.empty(0), torch.empty(0))
-        stored = load_file(path)
-        return Statistics(stored["mean"], stored["covariance"], int(stored["count"]), stored["kept"])
+        nothing = Statistics(torch.empty(0), torch.empty(0))  # only the main process computes scores
+        stored = _restore(path, data.size) if fingerprint and PartialState().is_main_process else None
+        if backend.gather(stored is not None)[0]:
+            return stored or nothing
+        statistics, _ = self._accumulate(self._rounds(data, None), data.size, "reference")
+        if any(backend.gather(may_pass(data.skipped.values()))):
+            notice("warning: the reference statistics are not cached, since some files could not be opened.")
+        elif statistics and fingerprint:
+            _store(statistics, path)
+        return statistics or nothing
 
     def _score(self, rounds: Iterator[Round], total: int) -> dict[str, Any]:
         statistics, extras = self._accumulate(rounds, total, "samples")
@@ -184,17 +183,18 @@ class Scorer:
         return backend.on_main(compare)
 
 
-def _is_whole(path: Path) -> bool:
-    try:
-        return safe_open(path, "pt").metadata()["format_version"] == str(FORMAT_VERSION)
-    except (OSError, SafetensorError):
-        return False
+def _restore(path: Path, size: int | None) -> Statistics | None:
+    tensors, metadata = files.read_sealed(path) or ({}, {})
+    if metadata.get("format_version") != str(FORMAT_VERSION):
+        return None
+    if "checksum" not in metadata and tensors["count"] < (size or 0):  # such files were written after read errors too
+        return None
+    return Statistics(tensors["mean"], tensors["covariance"], int(tensors["count"]), tensors["kept"])
 
 
 def _store(statistics: Statistics, path: Path) -> None:
     tensors = vars(statistics) | {"count": torch.tensor(statistics.count)}
     try:
-        with files.atomic(path) as partial:
-            save_file(tensors, partial, metadata={"format_version": str(FORMAT_VERSION)})
+        files.write_sealed(path, tensors, format_version=str(FORMAT_VERSION))
     except UserError as error:
         notice(f"warning: the reference statistics are not cached. {error}")

@@ -1,6 +1,7 @@
 """What every kind of data offers: examples by index or as a stream, and one ordered pass shared among processes."""
 
 import itertools
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from accelerate import PartialState
 from torch.utils.data import get_worker_info
 from tqdm import tqdm
 
+from common import files
 from common.backend import autocast, to_device
 from common.errors import UserError, notice
 from common.interfaces.models import Batch, Space
@@ -40,6 +42,8 @@ class Data:
     in_memory = False  # reading is too cheap to need workers
     holds_pictures = True  # `read` gives uint8
     keeps_pixels = False  # `prepare` puts the pictures that it encodes in the batch's context
+    root = ""
+    parts: Sequence[str | int] = ()  # its files within `root`, or its rows: names that survive a move
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
@@ -59,6 +63,10 @@ class Data:
     def fingerprint(self) -> str | None:
         """Changes when the data does. None if that cannot be known, so that nothing is cached."""
         return None
+
+    def peek(self, index: int) -> bytes:
+        """Enough of one of `parts` to know it again."""
+        return files.excerpt(os.path.join(self.root, str(self.parts[index])))
 
     def skip(self, name: str, reason: str) -> None:
         if name in self.skipped:
@@ -122,6 +130,11 @@ class Data:
             with autocast():
                 x = self.space.codec.encode(x / 127.5 - 1)
         return Batch(x, labels, context)
+
+
+def may_pass(reasons: Iterable[str]) -> bool:
+    """Whether any file was skipped by the system's refusal, as for a permission, and not for what it holds."""
+    return any("[Errno " in reason for reason in reasons)
 
 
 def collate(examples: Sequence[Example]) -> Batch:

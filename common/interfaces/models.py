@@ -61,7 +61,7 @@ class Space:
         """Labels that follow the training set's class frequencies, from numbers in (0, 1)."""
         counts = torch.tensor(self.class_counts or [1] * max(1, self.num_classes), dtype=torch.float64)
         edges = (counts.cumsum(0) / counts.sum())[:-1].float().to(quantiles.device)
-        return (quantiles[:, None] >= edges).sum(dim=1)
+        return torch.cat([(part[:, None] >= edges).sum(dim=1) for part in quantiles.split(256)])  # in flat memory
 
     def blank(self, count: int, device: torch.device) -> Batch:
         """A batch of zeros."""

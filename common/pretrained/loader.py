@@ -1,4 +1,4 @@
-"""Finding a model, ours or one of diffusers', and loading it."""
+"""Loading a model, ours or one of diffusers'."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +9,11 @@ import torch
 from accelerate import PartialState
 from PIL import Image
 
-from common import files, generate
-from common.checkpoint import Checkpoint, is_ours, latest
+from common import backend, files, generate
+from common.checkpoint import Checkpoint, is_ours
 from common.errors import UserError
 from common.interfaces import Denoiser, Generator, Request, Sampling, Space
+from common.pretrained.finding import locate, locate_input, locate_together
 from common.pretrained.unet import UNetTeacher
 
 
@@ -60,23 +61,14 @@ class Pretrained:
         return {f"teacher/{name}": path for name, path in self.model.config_files.items()}
 
 
-def locate(source: str, flag: str) -> Path:
-    """The folder that a path or Hub id stands for. A run folder stands for its latest checkpoint."""
-    path = files.locate(source, flag)
-    if (path / "checkpoints").is_dir() or (path / "log.jsonl").is_file():
-        if not (newest := latest(path)):
-            raise UserError(f"{flag} {source} is a run that has not saved a checkpoint yet.")
-        return newest
-    return path
-
-
 def open_checkpoint(source: str, flag: str) -> Checkpoint:
-    folder = locate(source, flag)
+    folder = locate_together(source, flag)
     if not is_ours(folder):
         raise UserError(f"{flag} {source} is not one of our runs or checkpoints.")
     return Checkpoint(folder)
 
 
+@backend.scope()
 def load(
     source: str | Path,
     *,
@@ -99,15 +91,21 @@ def load(
     return loaded
 
 
+@backend.scope()
 def load_teacher(source: str, script: Sequence[str] = ()) -> Pretrained:
     """Load a diffusion model of pictures, or say why it cannot teach."""
-    teacher = load(source, script=script, flag="--teacher")
+    teacher = load(locate_input(source, "--teacher"), script=script, flag="--teacher")
     model = teacher.model
     if not isinstance(model, Denoiser):
         kind = "a one-step or few-step model" if isinstance(model, Generator) else "no generative model"
         kind = "an autoencoder" if hasattr(model, "encode") else kind
         raise UserError(
             f"--teacher {source} is {kind}: it cannot denoise at a given noise level. Use a diffusion model."
+        )
+    if not getattr(model, "samplers", ()):
+        raise UserError(
+            f"--teacher {source} names no sampler to learn from. In its script, give the model a "
+            "`samplers` such as ('euler',), whose first entry is deterministic."
         )
     if teacher.generator().reads_data:
         raise UserError(f"--teacher {source} needs real data to sample from, and a student has only noise and labels.")

@@ -1,21 +1,39 @@
 """The model card that a run's final checkpoint carries."""
 
+import re
 import shlex
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 
+def _fence(text: str, least: int) -> str:
+    """More backticks than `text` has in a row, so that nothing in it can end the code and be rendered."""
+    return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+
+
+def _code(value: Any) -> str:
+    text = " ".join(str(value).splitlines())
+    return f"{_fence(text, 1)} {text} {_fence(text, 1)}"
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, int | float):
+        return f"{value:.5g}" if isinstance(value, float) else str(value)
+    return _code(value).replace("|", "\\|")
+
+
 def model_card(script: str, settings: Mapping[str, Any], step: int, scores: Mapping[str, Any], picture: bool) -> str:
     def table(heading: str, values: Mapping[str, Any]) -> str:
-        cells = {name: f"{v:.5g}" if isinstance(v, float) else str(v).replace("|", "\\|") for name, v in values.items()}
-        return f"| {heading} | value |\n|---|---|\n" + "".join(f"| {k} | {v} |\n" for k, v in cells.items() if v)
+        rows = (f"| {name} | {_cell(value)} |\n" for name, value in values.items() if value != "")
+        return f"| {heading} | value |\n|---|---|\n" + "".join(rows)
 
+    command = shlex.join([script, *sys.argv[1:]])
     sections = [
         "---\ntags:\n- generative-scripts\n- pytorch\n- safetensors\n---\n",
-        f"# {settings.get('model') or script}\n\nTrained by `{script}` for {step:,} steps.\n",
+        f"# {_code(settings.get('model') or script)}\n\nTrained by {_code(script)} for {step:,} steps.\n",
         "![Samples from the EMA weights](samples.png)\n" if picture else "",
-        f"## Command\n\n```bash\naccelerate launch {shlex.join([script, *sys.argv[1:]])}\n```\n",
+        f"## Command\n\n{_fence(command, 3)}bash\naccelerate launch {command}\n{_fence(command, 3)}\n",
         "## Use\n\nWith generative-scripts installed, this folder or its Hub id is a checkpoint:\n\n"
         "```bash\npython -m common.sample CHECKPOINT --out samples.png\n```\n" if picture else "",
         "## Scores\n\n" + table("measure", scores),

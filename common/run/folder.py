@@ -1,22 +1,21 @@
-"""The run folder: who may use it, and whether what is in it can be resumed."""
+"""The run folder: who may use it, and clearing it for a start."""
 
-import dataclasses
+import contextlib
 import errno
 import fcntl
-import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from common import backend, checkpoint, files
 from common.checkpoint import Checkpoint
-from common.config import RunConfig
 from common.errors import UserError, brief, notice
-from common.interfaces import Space
+
+_WRITTEN = ("config.json", "checkpoints", "log.jsonl", "loss.png", "samples", "autoencoder", "teacher", "inputs")
 
 
-def claim(folder: Path) -> Checkpoint | None:
+def claim(folder: Path, script: str) -> Checkpoint | None:
     """Lock the folder for this job, and find the checkpoint that all its processes resume from."""
+    backend.on_main(lambda: _refuse_foreign(folder, script))
     backend.on_main(lambda: _lock(folder))
     views = backend.gather(checkpoint.saved_steps(folder))
     if any(view != views[0] for view in views):
@@ -24,15 +23,29 @@ def claim(folder: Path) -> Checkpoint | None:
             f"The processes see different checkpoints in {folder}: steps {views}. "
             "Give --output_dir a folder that all machines share."
         )
-    newest = backend.on_main(lambda: checkpoint.latest(folder))
+    newest = backend.on_main(lambda: checkpoint.latest(folder, resuming=True))
     return Checkpoint(folder / "checkpoints" / newest.name) if newest else None
+
+
+def _refuse_foreign(folder: Path, script: str) -> None:
+    """A folder may hold other things, but unless it is a run's, none that a run would write over."""
+    for config in folder.glob("checkpoints/*/config.json"):
+        with contextlib.suppress(UserError):
+            if {"format_version", "script", "space"} <= files.read_json(config).keys():
+                return
+    with contextlib.suppress(UserError):
+        if {"num_processes", "stop_at", "keep_every"} <= files.read_json(folder / "config.json").keys():
+            return
+    for path in (folder / name for name in (*_WRITTEN, script)):
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise UserError(
+                f"--output_dir {folder} is not one of our runs, and a run would write over its {path.name}. "
+                "Choose another folder."
+            )
 
 
 def _lock(folder: Path) -> None:
     """Hold the folder until the command ends. A POSIX lock dies with its process, workers or not."""
-    config = folder / "config.json"
-    if config.exists() and not (folder / "checkpoints").is_dir() and "num_processes" not in files.read_json(config):
-        raise UserError(f"--output_dir {folder} holds a config.json that is not a run's. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -47,47 +60,33 @@ def _lock(folder: Path) -> None:
         notice(f"warning: {folder} is on a file system without locks. Do not start a second run in it.")
 
 
-def check_resumable(saved: Checkpoint, cfg: RunConfig, space: Space, identity: Mapping[str, str]) -> list[str]:
-    """Refuse a change that would make the weights meaningless, and return the other changes in words."""
-    before = json.loads(json.dumps(cfg.FORMER)) | saved.config["settings"]
-    now = json.loads(json.dumps(dataclasses.asdict(cfg), default=str))
-    changed = {
-        name: f"--{name} {before[name]!r} -> {now[name]!r}" for name in now if before.get(name, now[name]) != now[name]
-    }
-    refused = [changed[name] for name in cfg.FIXED if name in changed]
-
-    old, new = saved.config["space"], json.loads(json.dumps(checkpoint.describe_space(space)))
-    if old["codec"] != new["codec"]:
-        differences = [
-            f"{key} {old['codec'].get(key)} -> {new['codec'].get(key)}"
-            for key in sorted(old["codec"].keys() | new["codec"].keys())
-            if old["codec"].get(key) != new["codec"].get(key)
-        ]
-        flags = [flag for flag in ("data", "resolution", "channels", "vae", "kspace", "seq_len") if flag in changed]
-        refused.append(f"the data's shape or encoding ({', '.join(differences + [changed[flag] for flag in flags])})")
-    if old["classes"] != new["classes"]:
-        old_names, new_names = (f"{len(side['classes'])} {side['classes'][:4]}" for side in (old, new))
-        refused.append(f"the classes, by --data or --conditional ({old_names} -> {new_names})")
-    for flag, fingerprint in identity.items():
-        if saved.config.get("identity", {}).get(flag, fingerprint) != fingerprint:
-            refused.append(f"what --{flag} holds")
-    if refused:
-        raise refusal(saved, "; ".join(refused))
-    return [text for name, text in changed.items() if name not in ("stop_at", "output_dir")]
+def check_renaming(folder: Path) -> None:
+    """Try now what the first save will need."""
+    place = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    first, second = (place / f".partial-trial-{os.urandom(4).hex()}" for _ in range(2))
+    files.write_json(first / "trial.json", {})
+    try:
+        os.replace(first, second)
+    except OSError as error:
+        raise UserError(
+            f"--output_dir {folder} is on a mount that cannot rename a folder ({brief(error)}), which a safe save "
+            "needs. Choose another, or allow it in the mount's options."
+        ) from None
+    finally:
+        files.remove(first)
+        files.remove(second)
 
 
-def refusal(saved: Checkpoint, change: str) -> UserError:
-    return UserError(
-        f"Cannot resume {saved.path}, because this has changed: {change}. Nothing was touched. "
-        "Undo the change, or start a new run with another --output_dir (and --init_from, to reuse the weights)."
-    )
-
-
-def tidy(folder: Path, step: int) -> None:
-    """Clear what a kill left half-written, and set aside the damaged checkpoints after `step`."""
+def tidy(folder: Path, resumed: Checkpoint | None) -> None:
+    """Clear what a kill left half-written, and make `resumed` the last of the series: the later ones are damaged."""
     for leftover in [*folder.glob(".partial-*"), *folder.glob("*/.partial-*")]:
         files.remove(leftover)
-    for later in checkpoint.saved_steps(folder):
-        if later > step:
-            damaged = checkpoint.step_folder(folder, later)
+    if not resumed:
+        return
+    from_best = resumed.path.name == "best"
+    for step in checkpoint.saved_steps(folder):
+        if step > resumed.step or from_best:
+            damaged = checkpoint.step_folder(folder, step)
             damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{os.urandom(2).hex()}"))
+    if from_best:
+        checkpoint.link_folder(resumed.path, checkpoint.step_folder(folder, resumed.step))

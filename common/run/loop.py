@@ -1,5 +1,6 @@
 """The step counter, and when to log, save and stop."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from common.generate import preview, side_by_side
 from common.interfaces import Batch, Data, Generator, Request, Sampling, Space
 from common.rng import Rng, mix
 from common.run.parts import Parts, bare
+from common.run.phase import Phase
 from common.run.reporting import Reporter
 from common.run.saving import Saver
 from common.run.signals import Signals
@@ -61,24 +63,30 @@ class Run:
         self._scorer = Scorer.for_training(cfg, self.space) if cfg.fid_every else None
 
         self._parts = Parts(parts, accelerator)
-        self._saver = Saver(cfg, accelerator, self.space, self._parts, identity or {})
+        self._saver = Saver(cfg, accelerator, data, self._parts, identity or {})
         self.step, state = self._saver.resume(), self._saver.state
         state["trained_against"] = sorted({*state["trained_against"], trained_against} - {""})
         if self._scorer:
             refuse_trained_against(state["trained_against"], self._scorer.features)
         for module in self._parts.modules.values():
             backend.broadcast_weights(module)
-        self._saver.open(self.step, carry or {})
-        notice(
-            f"{self._parts.size():,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
-            f"{accelerator.num_processes} x {accelerator.device.type}, mixed precision {cfg.mixed_precision}."
-        )
-
+        self._saved_step = self.step
+        # A step whose reports were cut short is taken again, with its stored weights in place of its own result.
+        self._retaking = state.pop("unreported", False)
+        self.step -= self._retaking
         self._reporter = Reporter(cfg, accelerator, state, self.step, flops)
+        if self.step < cfg.max_steps:  # a finished run's folder is left as it is
+            self._reporter.open(self._saver.open(self._saved_step, carry or {}))
+            notice(
+                f"{self._parts.size():,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
+                f"{accelerator.num_processes} x {accelerator.device.type}, mixed precision {cfg.mixed_precision}."
+            )
+
         optimizers = self._parts.optimizers.items()
         self._updaters = {name: Updater(each, accelerator.scaler, cfg.max_grad_norm) for name, each in optimizers}
-        self._signals = Signals(cfg.log_every)
-        self._loader: Loader | None = None
+        self._signals, self._phase = Signals(cfg.log_every), Phase(parts.values())
+        self._loaders: dict[Data, Loader] = {}
+        self._unreported = False  # a signal has made this step leave out a report
 
     # ---- the loop
 
@@ -86,10 +94,13 @@ class Run:
         """Yields the number of each update, from 1. After the loop's body it logs and saves, when those are due."""
         self._reporter.start()
         self._signals.catch()
+        backend.at_exit(self._rescue)
         backend.flush()
         while self.step < self._end and not self._signals.agreed:
+            self._phase.begin()
             self.step += 1
             yield self.step
+            self._phase.end()
             self._finish_step()
         self._close()
 
@@ -106,18 +117,21 @@ class Run:
                 backend.flush()
 
     def microbatches(self, data: Data) -> Iterator[tuple[Batch, Rng]]:
-        """This process's microbatches in this step, on the device and in the model's space."""
-        if self._loader is None:
-            self._data = data
-            self._loader = Loader(data, self.cfg, range(self.step, self._end + 1))
-            backend.at_exit(self._loader.close)
-        share = self._loader.next()
+        """This process's microbatches in this step, on the device and in the model's space, the same at each call."""
+        if data not in self._loaders:
+            self._data = self._data if self._loaders else data
+            self._loaders[data] = Loader(data, self.cfg, range(self.step, self._end + 1))
+            backend.at_exit(self._loaders[data].close)
+        self._signals.waiting(True)
+        share = self._loaders[data].share(self.step)
+        self._signals.waiting(False)
         for index, rng in enumerate(self.rngs()):
             rows = slice(index * len(rng), (index + 1) * len(rng))
             yield data.prepare(Batch(*(part[rows] for part in share)), self.accelerator.device), rng
 
     def update(self, optimizer: Optimizer, lr: float) -> None:
         """Average, unscale and clip the gradients, and step. A non-finite update is skipped on all processes."""
+        self._signals.waiting(False)
         name = next(name for name, known in self._parts.optimizers.items() if known is bare(optimizer))
         is_first = name == next(iter(self._updaters))
         self._reporter.meters.add("grad_norm" if is_first else f"{name}_grad_norm", self._updaters[name].step(lr))
@@ -125,22 +139,41 @@ class Run:
     def due(self, interval: int) -> bool:
         """True at every multiple of `interval` and at the end of the run, unless the run is being interrupted."""
         reached = bool(interval) and (self.step % interval == 0 or self.step == self.cfg.max_steps)
-        return self._settled_if(reached and not self._signals.stopping(self.step))
+        self._after_training()
+        if reached and self._stopping():
+            self._unreported = True
+            return False
+        return self._settled_if(reached)
 
     @property
     def saving(self) -> bool:
         """True if this step will end in a checkpoint."""
+        self._after_training()
         best = self._saver.state["best"]
         periodic = any(every and self.step % every == 0 for every in (self.cfg.save_every, self.cfg.keep_every))
         is_best = bool(best and best["step"] == self.step)
-        return self._settled_if(self._signals.stopping(self.step) or periodic or self.step == self._end or is_best)
+        return self._settled_if(self._stopping() or periodic or self.step in (self._end, self._saved_step) or is_best)
 
-    @staticmethod
-    def _settled_if(condition: bool) -> bool:
+    def _after_training(self) -> None:
+        self._phase.mark_trained()
+        if self._retaking and self._phase.trained:
+            self._retaking = False
+            self._saver.restore()
+            self._reporter.meters.forget()
+
+    def _stopping(self) -> bool:
+        return self._signals.stopping(self.step, self._read_ahead)
+
+    def _read_ahead(self) -> None:
+        for loader in self._loaders.values() if self.step < self._end else ():
+            loader.share(self.step + 1)
+
+    def _settled_if(self, condition: bool) -> bool:
         """The caller is about to read the weights. On XLA each read would run the pending all-reduce again, and
         wait for ever for a replica that reads less often."""
         if condition:
             backend.flush()
+            self._signals.waiting(self._phase.trained)
         return condition
 
     # ---- what a script reports
@@ -192,13 +225,17 @@ class Run:
     def _finish_step(self) -> None:
         backend.flush()
         reporter, every = self._reporter, self.cfg.log_every
-        saving, last = self.saving, self.step == self._end or self._signals.stopping(self.step)
-        logging = last or bool(reporter.pending) or bool(every and self.step % every == 0)
+        saving, last = self.saving, self.step == self._end or self._stopping()
+        self._signals.waiting(False)
+        self._unreported &= self._phase.reports_last
+        logging = (last or bool(reporter.pending) or bool(every and self.step % every == 0)) and not self._unreported
         reporter.advance(last)
         if not (logging or saving):
             return
         steps_per_second = reporter.collect(self.step)
         failing, lasting = self._read_failures()
+        if lasting:
+            self._saved_step = self.step  # so that nothing is rescued
         if logging or lasting:
             lr = next((updater.lr for updater in self._updaters.values()), 0.0)
             reporter.write_line(self.step, lr, steps_per_second, self._data)
@@ -208,8 +245,8 @@ class Run:
                 f"{self.step}. None was applied or saved. Check the data, or resume with a lower --lr."
             )
         if saving:  # while updates fail, the weights just saved may be the cause, so the way back is kept
-            snapshot = self._saver.snapshot(self.step, reporter.picture)
-            backend.on_main(lambda: self._saver.write(snapshot, prune=not failing))
+            snapshot, self._saved_step = self._saver.snapshot(self.step, reporter.picture, self._unreported), self.step
+            backend.on_main(lambda: self._saver.write(snapshot, prune=not (failing or self._unreported)))
             if not last:
                 backend.on_main(reporter.plot)
 
@@ -230,9 +267,26 @@ class Run:
         return failing, lasting
 
     def _close(self) -> None:
-        if self._loader:
-            self._loader.close()
-        self._reporter.close(self.step, interrupted=bool(self._signals.agreed))
-        if self._signals.agreed and self.step < self._end:
+        for loader in self._loaders.values():
+            loader.close()
+        complete = self.step == self.cfg.max_steps and not self._unreported
+        self._reporter.close(self.step, complete, interrupted=bool(self._signals.agreed))
+        if self._signals.agreed and (self.step < self._end or self._unreported):
             backend.gather(None)  # the launcher kills the others as soon as one process exits
             raise SystemExit(128 + self._signals.agreed)
+
+    def _rescue(self) -> None:
+        """Save the last finished step, however the command ends. The main process does it alone: others may be dead."""
+        self._signals.waiting(False)
+        step = self.step if self._phase.trained else self.step - 1 if self._phase.untouched else 0
+        if step > self._saved_step and self.accelerator.is_main_process and not self._signals.quitting:
+            try:
+                logged = self._reporter.collect_alone(step)
+                unreported = step == self.step and self._phase.reports_last and not logged
+                self._saver.write(self._saver.snapshot(step, self._reporter.picture, unreported), prune=False)
+                notice(f"Step {step:,} is saved in {self.folder}. To go on, run the same command again.")
+            except UserError as error:
+                notice(f"warning: step {step:,} could not be saved. {error}")
+        if self._signals.failed_together:
+            with contextlib.suppress(RuntimeError):
+                backend.gather(None)  # the launcher kills the others as soon as one process exits

@@ -1,6 +1,8 @@
 """A run's models and optimizers, to and from the files of a checkpoint."""
 
 import json
+import shlex
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common import files
-from common.checkpoint.reading import Checkpoint, mismatch, read_tensors
+from common.checkpoint.reading import Checkpoint, mismatch
 from common.ema import EMA
 from common.errors import UserError, notice
 from common.interfaces import Space
-from common.run.folder import refusal
+from common.run.origin import refusal
 
 
 def bare(optimizer: Optimizer) -> Optimizer:
@@ -22,7 +24,10 @@ def bare(optimizer: Optimizer) -> Optimizer:
 
 
 class Parts:
-    """Each part has the file `<name>.safetensors`. Any torch optimizer's state is keyed `<parameter>.<slot>`."""
+    """Each part has the file `<name>.safetensors`. Any torch optimizer's state is keyed `<parameter>.<slot>`.
+
+    Where two of an optimizer's parameters have one name, each in its own part, they become `<part>/<parameter>`.
+    """
 
     def __init__(self, parts: Mapping[str, nn.Module | EMA | Optimizer], accelerator: Accelerator) -> None:
         self.optimizers = {name: bare(part) for name, part in parts.items() if isinstance(part, Optimizer)}
@@ -31,7 +36,19 @@ class Parts:
             for name, part in parts.items()
             if not isinstance(part, Optimizer)
         }
-        self._names: dict[Tensor, str] = {p: name for m in self.modules.values() for name, p in m.named_parameters()}
+        self._names = {name: self._name_parameters(name) for name in self.optimizers}
+
+    def _name_parameters(self, optimizer: str) -> dict[Tensor, str]:
+        places = {p: (part, name) for part, module in self.modules.items() for name, p in module.named_parameters()}
+        own = [p for group in self.optimizers[optimizer].param_groups for p in group["params"]]
+        if lost := [p for p in own if p not in places and p.requires_grad]:
+            raise UserError(
+                f"{optimizer} trains a parameter of shape {tuple(lost[0].shape)} that no checkpoint would hold. "
+                "Put it in a module, and give that to Run under a keyword of its own."
+            )
+        places = {p: places[p] for p in own if p in places}
+        uses = Counter(name for _, name in places.values())
+        return {p: name if uses[name] == 1 else f"{part}/{name}" for p, (part, name) in places.items()}
 
     def size(self) -> int:
         """The main model's number of parameters."""
@@ -42,42 +59,53 @@ class Parts:
         tensors: dict[str, Mapping[str, Tensor]] = {name: module.state_dict() for name, module in self.modules.items()}
         texts = {}
         for name, optimizer in self.optimizers.items():
-            slots = {f"{self._names[p]}.{k}": v for p, state in optimizer.state.items() for k, v in state.items()}
+            slots = {f"{self._names[name][p]}.{k}": v for p, state in optimizer.state.items() for k, v in state.items()}
             tensors[name] = {key: value for key, value in slots.items() if isinstance(value, Tensor)}
             plain = {key: value for key, value in slots.items() if not isinstance(value, Tensor)}
             texts[f"{name}.json"] = json.dumps({"class": type(optimizer).__name__, "values": plain}).encode()
         return tensors, texts
 
-    def restore(self, saved: Checkpoint, same_optimizer: bool) -> list[str]:
-        """Load everything, and return the names of the optimizers that had to start afresh."""
+    def restore_modules(self, saved: Checkpoint) -> None:
         for name, module in self.modules.items():
             if f"{name}.safetensors" not in saved.config["files"]:
                 raise refusal(saved, f"the script (its checkpoint has no {name})")
-            weights = read_tensors(saved.path / f"{name}.safetensors")
+            weights = saved.read(f"{name}.safetensors")
             if difference := mismatch(module, weights):
                 raise refusal(saved, f"the model ({difference})")
             module.load_state_dict(weights)
+
+    def restore_optimizers(self, saved: Checkpoint, same_kind: bool) -> list[str]:
+        """Returns what had to start afresh, in words."""
         afresh = []
         for name, optimizer in self.optimizers.items():
+            if not all((saved.path / f"{name}{suffix}").is_file() for suffix in (".json", ".safetensors")):
+                raise UserError(
+                    f"{saved.path} lacks the files of {name}, so it cannot be resumed. To train on from its weights, "
+                    f"give another --output_dir and --init_from {shlex.quote(str(saved.path))}."
+                )
+            optimizer.state.clear()
             plain = files.read_json(saved.path / f"{name}.json")
-            if same_optimizer and plain["class"] == type(optimizer).__name__:
-                self._restore_slots(optimizer, read_tensors(saved.path / f"{name}.safetensors") | plain["values"])
-            else:
-                afresh.append(name)
+            if not same_kind or plain.get("class") != type(optimizer).__name__:
+                afresh.append(f"the kind of {name}, so its state starts afresh")
+            elif unused := self._restore_slots(name, saved.read(f"{name}.safetensors") | plain["values"]):
+                afresh.append(f"the parameters of {name}: the stored state of {', '.join(sorted(unused))} is not used")
         return afresh
 
-    def _restore_slots(self, optimizer: Optimizer, slots: Mapping[str, Any]) -> None:
-        """The state alone: hyperparameters come from the current settings."""
-        own = {self._names[p]: (p, group) for group in optimizer.param_groups for p in group["params"]}
+    def _restore_slots(self, part: str, slots: Mapping[str, Any]) -> set[str]:
+        """The state alone: hyperparameters come from the current settings. Returns the names that found no place."""
+        optimizer, names, unused = self.optimizers[part], self._names[part], set()
+        own = {names.get(p): (p, group) for group in optimizer.param_groups for p in group["params"]}
         for key, value in slots.items():
             name, slot = key.rsplit(".", 1)
-            if name not in own:  # frozen since
+            if name not in own:
+                unused.add(name)
                 continue
             parameter, group = own[name]
             on_host = slot == "step" and not (group.get("fused") or group.get("capturable") or "muon" in group)
             if isinstance(value, Tensor):
                 value = value.to("cpu" if on_host else parameter.device, copy=True)
             optimizer.state[parameter][slot] = value
+        return unused
 
     def initialize(self, source: Checkpoint, space: Space) -> None:
         """--init_from: load every tensor that still fits. Those named for labels or classes need the same classes."""
@@ -87,7 +115,7 @@ class Parts:
             if part not in ("model", "ema") and not file.exists():
                 notice(f"{source.path} has no {part}, which starts afresh.")
                 continue
-            stored, own = read_tensors(file), module.state_dict()
+            stored, own = source.read(file.name), module.state_dict()
             fitting = {
                 name: value
                 for name, value in stored.items()
@@ -101,5 +129,7 @@ class Parts:
                 )
             module.load_state_dict(fitting, strict=False)
             if part != "ema":
-                reset = [name for name in own if name not in fitting]
-                notice(f"Initialised {part} from {file}." + (f" Reset: {', '.join(reset)}." if reset else ""))
+                lists = {"Reset": own.keys() - fitting.keys(), "Left out": stored.keys() - own.keys()}
+                details = "".join(f" {what}: {', '.join(sorted(names))}." for what, names in lists.items() if names)
+                notice(f"Initialised {part} from {file}.{details}")
+        notice("The optimizer's state, the schedule and the step count start afresh.")

@@ -1,7 +1,7 @@
 """What a run tells its user: log lines, scores and pictures. Every process calls these, and the main one writes."""
 
-import dataclasses
 import math
+import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -27,13 +27,15 @@ class Reporter:
         self.picture: Path | None = None
         self._clock, self._clock_step, self._plotted = time.perf_counter(), step, -math.inf
         self._logs: logs.Logs | None = None
-        backend.on_main(lambda: self._open(step))
+        self._logged_step = step
 
-    def _open(self, step: int) -> None:
-        settings = dataclasses.asdict(self.cfg) | {"num_processes": self.accelerator.num_processes}
-        self._logs = logs.Logs(Path(self.cfg.output_dir), step, self.cfg.max_steps)
-        backend.at_exit(self._logs.close)
-        self._logs.track(self.accelerator, self.cfg.log_with, self.state["id"], settings)
+    def open(self, settings: dict[str, Any]) -> None:
+        def start_logs() -> None:
+            self._logs = logs.Logs(Path(self.cfg.output_dir), self._logged_step, self.cfg.max_steps)
+            backend.at_exit(self._logs.close)
+            self._logs.track(self.accelerator, self.cfg.log_with, self.state["id"], settings)
+
+        backend.on_main(start_logs)
 
     @property
     def _writer(self) -> logs.Logs:
@@ -66,6 +68,12 @@ class Reporter:
         self._clock, self._clock_step = now, step
         return steps / seconds
 
+    def collect_alone(self, step: int) -> bool:
+        """The same without the other processes, for a run that breaks off. Returns whether the step has its line."""
+        self.meters.collect(alone=True)
+        self.state["seconds"] += time.perf_counter() - self._clock
+        return self._logged_step == step
+
     def write_line(self, step: int, lr: float, steps_per_second: float, data: Data | None) -> None:
         cfg = self.cfg
         record: dict[str, Any] = {"step": step, "loss": None, **self.meters.pop_means(), "lr": lr}
@@ -83,6 +91,7 @@ class Reporter:
         record, self.pending = record | self.pending, {}
         self.state["scores"]["loss"] = record["loss"]
         backend.on_main(lambda: self._writer.write(record))
+        self._logged_step = step
 
     def plot(self) -> None:
         """Draw the loss again, unless that was done a moment ago."""
@@ -90,7 +99,7 @@ class Reporter:
             self._logs.plot()
             self._plotted = time.monotonic()
 
-    def close(self, step: int, interrupted: bool) -> None:
+    def close(self, step: int, complete: bool, interrupted: bool) -> None:
         if not self._logs:
             return
         self._logs.close()
@@ -99,8 +108,8 @@ class Reporter:
         print(f"Step {step:,} of {self.cfg.max_steps:,} is in {checkpoint.step_folder(folder, step)}.")
         if self.picture:
             print(f"Pictures: {self.picture}")
-        if step < self.cfg.max_steps:
+        if not complete:
             print("To go on, run the same command again" + ("." if interrupted else " without --stop_at."))
         elif self.picture:
-            print(f"Next: python -m common.sample {folder} --out samples.png")
-            print(f"      python -m common.eval_fid {folder}")
+            print(f"Next: python -m common.sample {shlex.quote(str(folder))} --out samples.png")
+            print(f"      python -m common.eval_fid {shlex.quote(str(folder))}")

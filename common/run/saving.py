@@ -13,9 +13,10 @@ from common import backend, checkpoint, files, pretrained
 from common.checkpoint import Snapshot, scripts
 from common.config import RunConfig
 from common.errors import notice
-from common.interfaces import Space
+from common.interfaces import Data, Space
 from common.run import folder
 from common.run.card import model_card
+from common.run.origin import Origin
 from common.run.parts import Parts
 
 
@@ -23,54 +24,77 @@ class Saver:
     """`state` is the run's own record in each checkpoint: its time, scores, best step and loss scale."""
 
     def __init__(
-        self, cfg: RunConfig, accelerator: Accelerator, space: Space, parts: Parts, identity: Mapping[str, str]
+        self, cfg: RunConfig, accelerator: Accelerator, data: Data | Space, parts: Parts, identity: Mapping[str, str]
     ) -> None:
-        self.cfg, self.accelerator, self.space, self.parts, self.identity = cfg, accelerator, space, parts, identity
+        self.cfg, self.accelerator, self.parts = cfg, accelerator, parts
         self.folder, self._script = Path(cfg.output_dir), Path(inspect.getfile(type(cfg)))
-        self._script_name, self._script_text = scripts.recorded_name(self._script), self._script.read_bytes()
+        self._script_name, self._script_text = scripts.recorded_name(self._script), files.read_bytes(self._script)
+        self._origin = Origin(cfg, data, identity, self._script)
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
-        self.state |= {"scores": {}, "meters": {}, "trained_against": []}
+        self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": []}
 
     def resume(self) -> int:
-        """Load the newest checkpoint, or else --init_from, and return the step. Nothing is written yet."""
-        cfg, scaler = self.cfg, self.accelerator.scaler
-        if not (saved := folder.claim(self.folder)):
+        """Load the newest checkpoint, or else --init_from, and return the step."""
+        cfg = self.cfg
+        if not (saved := folder.claim(self.folder, self._script.name)):
             if cfg.init_from:
                 source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
-                self.parts.initialize(source, self.space)
+                self.parts.initialize(source, self._origin.space)
                 self.state["trained_against"] = source.trained_against
+                self.state["init_from"] = backend.on_main(lambda: files.digest_contents([source.weights_file]))
             return 0
-        changes = folder.check_resumable(saved, cfg, self.space, self.identity)
-        afresh = self.parts.restore(saved, saved.config["settings"]["optimizer"] == cfg.optimizer)
-        changes += [f"the kind of {name}, so its state starts afresh" for name in afresh]
+        self._resumed, changes = saved, self._origin.check(saved)
         self.state |= saved.config["state"]
-        if scaler is not None and self.state["scaler"]:
-            scaler.load_state_dict(self.state["scaler"])
-        if scripts.edited_since(saved.config, self._script):
-            changes.append(f"the text of {self._script_name}")
+        if saved.step >= cfg.max_steps and not self.state.get("unreported"):
+            self.parts.restore_modules(saved)
+            backend.on_main(self._mark_best)  # a kill may have come just before it
+            notice(f"{saved.path} is this run's last step. Nothing is left to do, unless you raise --max_steps.")
+            return saved.step
+        changes += self.restore()
+        self._keep_for_good(saved.step, saved.config["settings"])
+        if saved.path.name == "best":
+            self.state["kept"].append(saved.step)
         notice(f"Resuming from {saved.path}." + "".join(f"\n  Changed: {change}" for change in changes))
         return saved.step
 
-    def open(self, step: int, carry: Mapping[str, Path]) -> None:
-        """The first writes to the folder, once nothing can refuse the run any more."""
+    def restore(self) -> list[str]:
+        """Put all that trains back as the resumed checkpoint has it, and say what had to start afresh."""
+        saved, scaler = self._resumed, self.accelerator.scaler
+        self.parts.restore_modules(saved)
+        if scaler is not None and self.state.get("scaler"):
+            scaler.load_state_dict(self.state["scaler"])
+        return self.parts.restore_optimizers(saved, saved.config["settings"].get("optimizer") == self.cfg.optimizer)
+
+    def _keep_for_good(self, step: int, settings: Mapping[str, Any]) -> None:
+        """Note the steps that these settings keep, so that no later ones prune them."""
+        every, steps = settings.get("keep_every"), {*checkpoint.saved_steps(self.folder), step}
+        kept = {each for each in steps if each <= step and every and each % every == 0}
+        self.state["kept"] = sorted({*self.state["kept"], *kept, *({step} & {settings.get("max_steps")})})
+
+    def open(self, step: int, carry: Mapping[str, Path]) -> dict[str, Any]:
+        """The first writes to the folder, once nothing can refuse the run any more. Returns its settings."""
+        settings = dataclasses.asdict(self.cfg) | {"num_processes": self.accelerator.num_processes}
 
         def write() -> dict[str, Path]:
-            folder.tidy(self.folder, step)
-            self._mark_best()
-            settings = dataclasses.asdict(self.cfg) | {"num_processes": self.accelerator.num_processes}
+            folder.check_renaming(self.folder)
             files.write_json(self.folder / "config.json", settings)
+            folder.tidy(self.folder, self._resumed if step else None)
+            self._mark_best()
             with files.atomic(self.folder / self._script.name) as partial:
                 partial.write_bytes(self._script_text)
-            return files.stage(self.folder, {**self.space.codec.files(), **carry})
+            pretrained.copy_inputs()
+            return files.stage(self.folder, {**self._origin.space.codec.files(), **carry})
 
         self._carried = backend.on_main(write)
+        return settings
 
-    def snapshot(self, step: int, picture: Path | None) -> Snapshot | None:
-        """Every process must call it. The main one gets the copy."""
+    def snapshot(self, step: int, picture: Path | None, unreported: bool) -> Snapshot | None:
+        """The main process gets the copy. `unreported` says that the step's reports and log line are still owed."""
         tensors, texts = self.parts.pack()
         if not self.accelerator.is_main_process:
             return None
         settings, scaler = dataclasses.asdict(self.cfg), self.accelerator.scaler
+        self._keep_for_good(step, settings)
         extras: dict[str, Path | bytes] = {**self._carried, **texts, self._script.name: self._script_text}
         if step == self.cfg.max_steps:
             card = model_card(self._script_name, settings, step, self.state["scores"], bool(picture))
@@ -79,8 +103,8 @@ class Saver:
                 extras["samples.png"] = picture
         config = {
             "script": self._script_name, "script_digest": scripts.fingerprint(self._script_text), "step": step,
-            "settings": settings, "space": checkpoint.describe_space(self.space), "identity": dict(self.identity),
-            "state": self.state | {"scaler": scaler.state_dict() if scaler else None},
+            "settings": settings, **self._origin.described,
+            "state": self.state | {"scaler": scaler.state_dict() if scaler else None, "unreported": unreported},
         }  # fmt: skip
         return Snapshot(config, tensors, extras)
 
@@ -89,8 +113,8 @@ class Saver:
         snapshot.write(checkpoint.step_folder(self.folder, snapshot.config["step"]))
         self._mark_best()
         if prune:
-            checkpoint.prune(self.folder, self.cfg.keep, self.cfg.keep_every)
+            checkpoint.prune(self.folder, self.cfg.keep, snapshot.config["state"]["kept"])
 
     def _mark_best(self) -> None:
         if self.state["best"]:
-            checkpoint.mark_best(self.folder, self.state["best"]["step"])
+            checkpoint.mark_best(self.folder, self.state["best"])

@@ -1,36 +1,83 @@
-"""Turning SIGTERM and Ctrl-C into a stop that all processes make after the same step."""
+"""Turning SIGTERM, SIGHUP and Ctrl-C into a stop that all processes make after the same step."""
 
 import functools
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from accelerate import PartialState
 
 from common import backend
+from common.errors import UserError
+
+_GRACE = 1.5  # seconds that a wait may go on after a signal. Accelerate's launcher kills a lone process after 5.
+
+
+class Stopped(SystemExit):
+    """A signal has cut a wait short."""
 
 
 class Signals:
     def __init__(self, log_every: int) -> None:
         self.agreed = 0  # the signal that all processes know of
+        self.failed_together = False  # `stopping` has raised on every process
+        self.quitting = False  # the user will not wait for a save
         self._own, self._own_time, self._polled = 0, 0.0, 0
+        self._waiting_since: float | None = None
         costly = backend.on_xla() and PartialState().num_processes > 1  # there, agreeing waits for the device
         self._every = (log_every or 50) if costly else 1
 
     def catch(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
-                previous = signal.signal(number, self._note)
-                backend.at_exit(functools.partial(signal.signal, number, previous))
+                self._handle(number, self._note)
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+                self._handle(signal.SIGHUP, self._note)
+            self._handle(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # `_note` borrows it
+            backend.at_exit(lambda: self._own and signal.setitimer(signal.ITIMER_REAL, 0))
+
+    @staticmethod
+    def _handle(number: int, handler: Any) -> None:
+        backend.at_exit(functools.partial(signal.signal, number, signal.signal(number, handler)))
 
     def _note(self, number: int, _: Any) -> None:
         if number == signal.SIGINT and self._own and time.monotonic() > self._own_time + 2:
+            self.quitting = True
             raise KeyboardInterrupt  # a second Ctrl-C; the launcher's echo of the first comes sooner
         self._own, self._own_time = number, time.monotonic()
+        signal.signal(signal.SIGALRM, self._end_long_wait)
+        signal.setitimer(signal.ITIMER_REAL, _GRACE, 0.25)
 
-    def stopping(self, step: int) -> bool:
-        """Whether any process has had a signal. They ask each other at most once in a step."""
+    def _end_long_wait(self, *_: Any) -> None:
+        if self._waiting_since is not None and time.monotonic() > self._waiting_since + _GRACE:
+            self._waiting_since = None
+            raise Stopped(128 + self._own)
+
+    def waiting(self, flag: bool) -> bool:
+        """Say whether a signal may abandon the work that follows, as it changes no weight. Returns the last answer."""
+        before, self._waiting_since = self._waiting_since is not None, time.monotonic() if flag else None
+        return before
+
+    def stopping(self, step: int, read_ahead: Callable[[], None]) -> bool:
+        """Whether any process has had a signal. They ask each other at most once in a step.
+
+        Each first reads its next batch, and if one cannot, all raise here. Otherwise the others would wait for its
+        gradients, and a GPU that waits cannot save.
+        """
         if self._polled != step and step % self._every == 0:
-            self._polled, self.agreed = step, max(backend.gather(self._own))
+            self._polled, failure, before = step, None, self.waiting(True)
+            try:
+                if not self._own:
+                    read_ahead()
+            except (UserError, Stopped) as error:
+                failure = error
+            self.waiting(False)
+            numbers, failures = zip(*backend.gather((self._own, failure)), strict=True)
+            self.agreed = max(numbers)
+            if failure := next(filter(None, failures), None):
+                self.failed_together = True
+                raise failure
+            self.waiting(before)
         return bool(self.agreed)

@@ -1,5 +1,6 @@
 """A tree of beatmaps as training windows, parsed once into a cache."""
 
+import functools
 import json
 import re
 import zipfile
@@ -9,15 +10,15 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+import torch
+from torch import Tensor
 
 from common import backend, files
 from common.config import DataConfig
 from common.domains.beatmaps import points
 from common.domains.beatmaps.codec import Playfield, features
 from common.errors import UserError, brief, notice, progress, require
-from common.interfaces import Data, Example, Space
+from common.interfaces import Data, Example, Space, may_pass
 
 FORMAT_VERSION = 1
 _SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
@@ -38,7 +39,7 @@ def _read_file(path: Path, name: str) -> list[tuple[str, np.ndarray | str]]:
 
     results: list[tuple[str, np.ndarray | str]] = []
     try:
-        for member, content in contents():
+        for member, content in files.resumed(contents, path):
             try:
                 if len(content) > _SIZE_LIMIT:
                     raise ValueError(f"it is larger than the limit of {_SIZE_LIMIT:,} bytes")
@@ -60,6 +61,35 @@ def _in_tracks(names: list[str], tracks: str) -> list[str]:
     return chosen
 
 
+def _parse(root: Path, names: list[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """All maps' points and bounds, and the names of the maps and of the skipped files, as the cache holds them."""
+    paths = [root / name for name in names]
+    key = files.digest(FORMAT_VERSION, names, files.digest_listing(paths))
+    cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
+    if (stored := files.read_sealed(cache)) and not may_pass([stored[1]["skipped"]]):
+        return stored
+    maps: dict[str, np.ndarray] = {}
+    skipped: dict[str, str] = {}
+    with ProcessPoolExecutor(backend.cores_per_process()) as pool, progress("parsing", len(names), "files") as bar:
+        for results in (
+            pool.map(_read_file, paths, names, chunksize=4) if len(names) > 16 else map(_read_file, paths, names)
+        ):
+            maps |= {name: result for name, result in results if not isinstance(result, str)}
+            skipped |= {name: result for name, result in results if isinstance(result, str)}
+            bar.update()
+    tensors = {
+        "points": torch.from_numpy(np.concatenate([np.zeros((0, 5), np.float32), *maps.values()])),
+        "bounds": torch.from_numpy(np.cumsum([0, *map(len, maps.values())])),
+    }
+    metadata = {"format_version": str(FORMAT_VERSION), "maps": json.dumps(list(maps)), "skipped": json.dumps(skipped)}
+    if not may_pass(skipped.values()):
+        try:
+            files.write_sealed(cache, tensors, **metadata)
+        except UserError as error:
+            notice(f"warning: the parsed beatmaps are not cached. {error}")
+    return tensors, metadata
+
+
 class Windows(Data):
     """Each map is a class, its style."""
 
@@ -69,51 +99,22 @@ class Windows(Data):
         super().__init__()
         require("slider", "Reading beatmaps")
         names = _in_tracks(names, cfg.tracks) if cfg.tracks else names
-        key = files.digest(FORMAT_VERSION, names, files.digest_listing(root / name for name in names))
-        self.name, self.seq_len = str(root), cfg.seq_len
-        self._cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
-        backend.on_main(lambda: self._parse(root, names))
-        self._parse(root, names)  # for a machine that does not share the cache
-        stored = safe_open(self._cache, "np")
-        self.maps: list[str] = json.loads(stored.metadata()["maps"])
-        for name, reason in json.loads(stored.metadata()["skipped"]).items():
+        self.name, self.root, self.parts, self.seq_len = str(root), str(root), names, cfg.seq_len
+        # The main process goes first, so that the others find its cache, if they share one.
+        parsed = functools.cache(lambda: _parse(root, names))
+        backend.on_main(lambda: bool(parsed()))
+        tensors, metadata = parsed()
+        self.maps: list[str] = json.loads(metadata["maps"])
+        for name, reason in json.loads(metadata["skipped"]).items():
             self.skip(str(root / name), reason)
         if not self.maps:
             raise self.nothing_readable()
-        self._points, self._bounds = stored.get_tensor("points"), stored.get_tensor("bounds")
+        self._points, self._bounds = tensors["points"].numpy(), tensors["bounds"].numpy()
         self._stride, spare = cfg.stride, (np.diff(self._bounds) - cfg.seq_len).clip(min=0)
         counts = -(-spare // cfg.stride) + 1  # the last window ends with the map
         self._firsts, self.size = counts.cumsum() - counts, int(counts.sum())
         self.space = Space(Playfield(cfg.seq_len), *((self.maps, counts.tolist()) if cfg.conditional else ([], [])))
         notice(f"{len(self.maps):,} beatmaps with {len(self._points):,} points.")
-
-    def _parse(self, root: Path, names: list[str]) -> None:
-        try:
-            safe_open(self._cache, "np")
-            return
-        except (OSError, SafetensorError):
-            pass
-        maps: dict[str, np.ndarray] = {}
-        skipped: dict[str, str] = {}
-        with ProcessPoolExecutor(backend.cores_per_process()) as pool, progress("parsing", len(names), "files") as bar:
-            paths = [root / name for name in names]
-            for results in (
-                pool.map(_read_file, paths, names, chunksize=4) if len(names) > 16 else map(_read_file, paths, names)
-            ):
-                maps |= {name: result for name, result in results if not isinstance(result, str)}
-                skipped |= {name: result for name, result in results if isinstance(result, str)}
-                bar.update()
-        tensors = {
-            "points": np.concatenate([np.zeros((0, 5), np.float32), *maps.values()]),
-            "bounds": np.cumsum([0, *map(len, maps.values())]),
-        }
-        metadata = {
-            "format_version": str(FORMAT_VERSION),
-            "maps": json.dumps(list(maps)),
-            "skipped": json.dumps(skipped),
-        }
-        with files.atomic(self._cache) as partial:
-            save_file(tensors, partial, metadata)
 
     def points(self, style: int) -> np.ndarray:
         return self._points[self._bounds[style] : self._bounds[style + 1]]

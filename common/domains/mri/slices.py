@@ -29,6 +29,13 @@ def _fit(x: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return result
 
 
+def _read_slice(path: Path, index: int) -> np.ndarray:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        return file["kspace"][index].astype(np.complex128)
+
+
 class Slices(Data):
     """Only headers are read at the start. No file stays open, so workers share nothing."""
 
@@ -37,12 +44,12 @@ class Slices(Data):
     def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
         super().__init__()
         h5py = require("h5py", "Reading MRI files")
-        self.name = str(root)
+        self.name, self.root, self.parts = str(root), str(root), names
         self.volumes: list[tuple[Path, tuple[int, int]]] = []  # and each one's field of view
         counts = []
         for path in (root / name for name in names):
             try:
-                with h5py.File(path, "r") as file:
+                with files.retried(h5py.File, path, path, "r") as file:
                     if "kspace" not in file:
                         raise ValueError("it has no 'kspace'")
                     if "mask" in file:
@@ -64,13 +71,10 @@ class Slices(Data):
         self.space = Space(KSpace(size))
 
     def read(self, record: int, chance: np.ndarray | None = None) -> Example:
-        import h5py
-
         volume = int(np.searchsorted(self._firsts, record, side="right")) - 1
         (path, (height, width)), index = self.volumes[volume], record - int(self._firsts[volume])
         try:
-            with h5py.File(path, "r") as file:
-                coils = file["kspace"][index].astype(np.complex128)
+            coils = files.retried(_read_slice, path, path, index)
         except (OSError, KeyError) as error:
             raise Unreadable(f"{path} slice {index}", brief(error)) from None
         # Crop the picture to the wanted aspect, which drops the oversampled readout; then resize it in k-space.

@@ -1,0 +1,75 @@
+"""From what the user typed to a path."""
+
+import atexit
+import functools
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from common.errors import UserError, brief, notice
+from common.files.writing import can_write, remove
+
+
+def cache_folder(kind: str) -> Path:
+    """Where things that can be made again are kept."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "generative-scripts"
+    return Path(os.environ.get("GENERATIVE_SCRIPTS_CACHE") or default).expanduser() / kind
+
+
+@functools.cache
+def cache_or_scratch(folder: Path) -> Path:
+    """A cache folder, or if that cannot be written, one that lasts as long as this process."""
+    if can_write(folder):
+        return folder
+    notice(f"warning: {folder} cannot be written, so nothing is cached there.")
+    scratch = Path(tempfile.mkdtemp())
+    atexit.register(remove, scratch)
+    return scratch
+
+
+def output_path(typed: str, flag: str) -> str:
+    """A path that will be written to, with `~` expanded, since a shell leaves a quoted one alone."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", typed):
+        raise UserError(
+            f"{flag} {typed} is a URL, and only local paths are written to. "
+            "Mount the bucket, as gcsfuse does, and give the mount's path."
+        )
+    expanded = os.path.expanduser(typed)
+    if expanded != typed and os.path.exists(typed) and not os.path.exists(expanded):
+        raise UserError(f"{flag} {typed} could be ./{typed}, which exists, or {expanded}. Type the one that you mean.")
+    return expanded
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name.split("/")[0]).exists()
+
+
+def locate(source: str, flag: str) -> Path:
+    """The folder that a path or a Hub id stands for."""
+    path = Path(source).expanduser()
+    if not source or not path.exists():
+        if not is_hub_id(source) or source.startswith("runs/"):
+            raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
+        path = _download(source, flag)
+    if not path.is_dir():
+        raise UserError(f"{flag} {source} is a file. Give the folder of a run, a checkpoint or a diffusers model.")
+    return path
+
+
+def _download(repository: str, flag: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            repository,
+            allow_patterns=["*.json", "*.safetensors", "*.py"],
+            ignore_patterns=["*optimizer.safetensors", "*.fp16.*", "*.non_ema.*"],
+            etag_timeout=10,
+        )
+    except Exception as error:  # the Hub's client raises many unrelated types
+        raise UserError(
+            f"{flag} {repository} is not a folder here, and could not be fetched from the Hub ({brief(error)}). "
+            "Check the name; offline, give a local folder."
+        ) from None
+    return Path(folder)

@@ -1,0 +1,104 @@
+"""Reading that outlasts a passing fault of a disk or a network, and checks on what was read."""
+
+import errno
+import http.client
+import itertools
+import json
+import os
+import socket
+import urllib.error
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tenacity
+import typeguard
+
+from common.errors import UserError, brief, notice
+
+T = TypeVar("T")
+ATTEMPTS = 9  # the waits between them double from 1/8 s, and come to 32 s
+_PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH)
+
+
+class ReadError(UserError):
+    """A fault that did not pass."""
+
+
+def _passing_fault(error: BaseException | None) -> BaseException | None:
+    """The error, or the one behind it, which says nothing against the file and may not happen again."""
+    while error and not isinstance(error, ReadError):
+        if isinstance(error, urllib.error.HTTPError):
+            return error if error.code >= 500 or error.code in (408, 429) else None
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror | http.client.IncompleteRead):
+            return error
+        # Libraries written in Rust or C++ give the system's words without its number.
+        if isinstance(error, OSError) and any(error.errno == n or os.strerror(n) in str(error) for n in _PASSING):
+            return error
+        error = error.__context__
+    return None
+
+
+def retried(read: Callable[..., T], name: object, *arguments: Any) -> T:
+    """`read(*arguments)`, tried again with growing waits. `name` is what it reads."""
+
+    def report(state: Any) -> None:
+        failure = f"{name} could not be read ({brief(_passing_fault(state.outcome.exception()))})"
+        if state.attempt_number == ATTEMPTS:
+            raise ReadError(f"{failure} in {ATTEMPTS} tries. Check that disk or server, and run the command again.")
+        if state.attempt_number == 1:
+            notice(f"warning: {failure}. Trying again.")
+
+    passing = tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and bool(_passing_fault(error)))
+    return tenacity.Retrying(retry=passing, wait=tenacity.wait_exponential(1 / 8), after=report)(read, *arguments)
+
+
+def resumed(records: Callable[[], Iterable[T]], name: object) -> Iterator[T]:
+    """`records()`, each once. After a passing fault they are opened again, and those already given are passed over."""
+    source: Iterator[T] | None = None
+
+    def advance(done: int) -> list[T]:
+        nonlocal source
+        opened, source = source or itertools.islice(records(), done, None), None
+        one, source = list(itertools.islice(opened, 1)), opened
+        return one
+
+    for done in itertools.count():
+        if not (one := retried(advance, name, done)):
+            return
+        yield one[0]
+
+
+def read_bytes(path: Path) -> bytes:
+    return retried(path.read_bytes, path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_bytes(path))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read: {brief(error)}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object.")
+    return value
+
+
+def check_keys(stored: Any, kinds: Mapping[str, Any], where: Path) -> None:
+    """Refuse JSON that has been edited out of shape."""
+    remedy = "If the file was edited, undo that."
+    for key, kind in kinds.items():
+        if key not in stored:
+            raise UserError(f"{where} has no '{key}'. {remedy}")
+        try:
+            typeguard.check_type(
+                stored[key], kind, collection_check_strategy=typeguard.CollectionCheckStrategy.ALL_ITEMS
+            )
+        except typeguard.TypeCheckError as error:
+            raise UserError(f"{where}: '{key}' cannot be {stored[key]!r:.80} ({brief(error)}). {remedy}") from None
+
+
+def check_version(found: Any, known: int, where: Path) -> None:
+    if not isinstance(found, int) or not 1 <= found <= known:
+        raise UserError(
+            f"{where} has format version {found}, and this release reads up to {known}. Upgrade to open it."
+        )
