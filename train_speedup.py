@@ -1,4 +1,4 @@
-"""Turn a diffusion model into a few-step sampler by HSIVI-SM (Yu et al., arXiv 2310.17153), with no data.
+"""Turn a diffusion model into a few-step sampler by HSIVI-SM (Yu et al., arXiv 2310.17153), with no samples.
 
 The sampler is a short chain of noisy DDIM-like layers. A critic learns the score of the sampler's own samples at each
 level, and the sampler moves so that this score agrees with the teacher's. Both start from the teacher's weights, and
@@ -24,8 +24,8 @@ from common.checkpoint import Checkpoint
 from common.config import NonNegativeFloat, PositiveInt, RunConfig, parse
 from common.ema import EMA
 from common.errors import UserError, notice
-from common.generate import resolve
-from common.interfaces import Batch, Generator, Sampling, Space
+from common.generate import resolve, source_conditions
+from common.interfaces import Batch, Condition, Generator, Sampling, Space
 from common.layers import per_sample
 from common.optim import learning_rate, make_optimizer
 from common.pretrained import load_architecture, load_teacher
@@ -66,6 +66,11 @@ class Config(RunConfig):
     warmup_steps: int = 20
     ema_decay: float = 0.999
 
+    data: str | None = None
+    """For a conditioned teacher: where its training data is now. Only the captions and partners are used."""
+    condition_data: str | None = None
+    """Likewise, where its partner pictures are now."""
+
 
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
@@ -98,8 +103,9 @@ class NoisePredictor(nn.Module):
         super().__init__()
         self.denoiser, self.guidance = denoiser, guidance
 
-    def forward(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor) -> Tensor:
-        clean = self.denoiser.denoise(x, alpha, sigma, labels, self.guidance)
+    def forward(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, context: Any = None) -> Tensor:
+        given = {"context": context} if isinstance(context, Condition) else {}
+        clean = self.denoiser.denoise(x, alpha, sigma, labels, self.guidance, **given)
         return (x - per_sample(alpha, x) * clean) / per_sample(sigma, x)
 
 
@@ -120,22 +126,22 @@ class Sampler(nn.Module, Generator):
         shape = space.shape if "pixel" in cfg.noise_scale else [1] * len(space.shape)
         self.g = nn.Parameter(torch.zeros(cfg.nfe if "layer" in cfg.noise_scale else 1, *shape))
 
-    def forward(self, x: Tensor, layer: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, layer: Tensor, labels: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
         """The mean and deviation of each sample's next x. `layer` is (B,)."""
         alpha, sigma = per_sample(self.alpha[layer], x), per_sample(self.sigma[layer], x)
         alpha_next, sigma_next = per_sample(self.alpha[layer + 1], x), per_sample(self.sigma[layer + 1], x)
-        e = self.phi(x, self.alpha[layer], self.sigma[layer], labels)  # the noise in x
+        e = self.phi(x, self.alpha[layer], self.sigma[layer], labels, context)  # the noise in x
         c = self.eta * sigma_next / sigma * (1 - (alpha / alpha_next) ** 2).sqrt()  # DDIM's deviation
         signal = alpha_next * (x - sigma * e) / alpha  # the estimate of x0, at the next level
         kept_noise = (sigma_next**2 - c**2).clamp_min(0).sqrt() * e  # new noise makes up the rest of sigma_next
         g = self.g[layer] if len(self.g) > 1 else self.g  # the logarithm of a learned factor on the new noise
         return signal + kept_noise, c * g.exp()
 
-    def roll_out(self, x: Tensor, labels: Tensor, rng: Rng) -> tuple[Tensor, Tensor, Tensor]:
+    def roll_out(self, x: Tensor, labels: Tensor, rng: Rng, context: Any = None) -> tuple[Tensor, Tensor, Tensor]:
         """Every layer's input, mean and deviation, each as (B, nfe, ...)."""
         visited = []
         for i in range(self.nfe):
-            mean, s = self(x, torch.full((len(x),), i).to(x.device), labels)
+            mean, s = self(x, torch.full((len(x),), i).to(x.device), labels, context)
             visited.append((x, mean, s))
             x = mean + s * rng.normal(*x.shape[1:])
             flush()
@@ -147,7 +153,7 @@ class Sampler(nn.Module, Generator):
             raise UserError(
                 f"--steps {sampling.steps}: this sampler was trained for {self.nfe}, and takes no other number."
             )
-        return self.roll_out(noise, batch.labels, rng)[1][:, -1]  # without the last layer's noise
+        return self.roll_out(noise, batch.labels, rng, batch.context)[1][:, -1]  # without the last layer's noise
 
 
 def load(checkpoint: Checkpoint) -> Sampler:
@@ -169,6 +175,7 @@ class Visit:
     s: Tensor  # the deviation of its output
     alpha: Tensor  # at the level of its output
     sigma: Tensor
+    context: Condition | None = None
 
 
 @dataclass
@@ -179,6 +186,7 @@ class Chain:
     labels: Tensor
     turns: list[Tensor]  # for each step from then on, the layer that each sample visits
     states: tuple[Tensor, Tensor, Tensor]  # as `roll_out` returns them
+    context: Condition | None
 
 
 class Rollouts:
@@ -189,17 +197,18 @@ class Rollouts:
     first step that it serves, which lets a resume make it again from any step of the block.
     """
 
-    def __init__(self, sampler: Sampler, space: Space, critic_steps: int) -> None:
-        self.sampler, self.space, self.critic_steps = sampler, space, critic_steps
+    def __init__(self, sampler: Sampler, space: Space, critic_steps: int, conditions: Any = None) -> None:
+        self.sampler, self.space, self.critic_steps, self.conditions = sampler, space, critic_steps, conditions
         self.chains: dict[int, Chain] = {}  # by the microbatch's first position
 
     def make_chain(self, born: int, rng: Rng) -> Chain:
         rng, nfe = rng.at("rollout", born), self.sampler.nfe
         labels = self.space.labels_at(rng.uniform())
+        context = self.conditions.draw(rng) if self.conditions else None  # those of random training samples
         first = rng.integers(nfe)  # each sample starts at a layer of its own, and then takes them in turn
         with inference():
-            states = self.sampler.roll_out(rng.normal(*self.space.shape), labels, rng)
-        chain = Chain(born, labels, [(first + turn) % nfe for turn in range(nfe + 1)], states)
+            states = self.sampler.roll_out(rng.normal(*self.space.shape), labels, rng, context)
+        chain = Chain(born, labels, [(first + turn) % nfe for turn in range(nfe + 1)], states, context)
         flush()
         return chain
 
@@ -212,7 +221,7 @@ class Rollouts:
         chain = self.chains[microbatch]
         rows, layer = torch.arange(len(rng), device=rng.device), chain.turns[age + ahead]
         x, mean, s = (state[rows, layer] for state in chain.states)
-        return Visit(layer, chain.labels, x, mean, s, sampler.alpha[layer + 1], sampler.sigma[layer + 1])
+        return Visit(layer, chain.labels, x, mean, s, sampler.alpha[layer + 1], sampler.sigma[layer + 1], chain.context)
 
 
 def weighted(values: Tensor, sigma: Tensor) -> Tensor:
@@ -228,15 +237,15 @@ def perturb(mean: Tensor, s: Tensor, sigma: Tensor, rng: Rng) -> tuple[Tensor, T
 def critic_loss(critic: nn.Module, at: Visit, rng: Rng) -> Tensor:
     """Denoising score matching. The mean of u, given x, is the score of the sampler's own samples."""
     x, u = perturb(at.mean, at.s, at.sigma, rng)
-    return weighted((critic(x, at.alpha, at.sigma, at.labels) - u).square(), at.sigma)
+    return weighted((critic(x, at.alpha, at.sigma, at.labels, at.context) - u).square(), at.sigma)
 
 
 def sampler_loss(sampler: nn.Module, critic: nn.Module, teacher: nn.Module, at: Visit, rng: Rng) -> Tensor:
     """The Fisher divergence from the teacher, when the critic is right. Gradients pass through both their inputs."""
-    mean, s = sampler(at.x, at.layer, at.labels)  # the layer once more, now with gradients
+    mean, s = sampler(at.x, at.layer, at.labels, at.context)  # the layer once more, now with gradients
     x, u = perturb(mean, s, at.sigma, rng)
-    target = teacher(x, at.alpha, at.sigma, at.labels)
-    f = critic(x, at.alpha, at.sigma, at.labels) - target  # the estimated gap between the two scores
+    target = teacher(x, at.alpha, at.sigma, at.labels, at.context)
+    f = critic(x, at.alpha, at.sigma, at.labels, at.context) - target  # the estimated gap between the two scores
     return weighted(2 * f * (u - target) - f.square(), at.sigma)  # its mean is |f|^2 if f is the true gap
 
 
@@ -253,8 +262,11 @@ def main() -> None:
     if cfg.max_steps < cfg.critic_steps:
         notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
     accelerator = start(cfg)
-    loaded = load_teacher(cfg.teacher, cfg.script)
+    loaded = load_teacher(cfg.teacher, cfg.script, conditions=True)
     space, device = loaded.space, accelerator.device
+    if (cfg.data or cfg.condition_data) and not space.conditioned:
+        raise UserError("--data and --condition_data give a teacher its conditions, and this one has none.")
+    conditions = source_conditions(space, cfg.data, cfg.condition_data) if space.conditioned else None
     guided = resolve(
         loaded.model, space, Sampling(steps=cfg.nfe, guidance=cfg.guidance, sampler=loaded.model.samplers[0])
     )
@@ -267,14 +279,14 @@ def main() -> None:
     optimizer, sampler_optimizer = make_optimizer(critic, cfg), make_optimizer(sampler, cfg)
     blank = space.blank(1, device)
     passes = 4 + 7 / cfg.critic_steps  # per step: a rollout's share, the critic's three, and the sampler's share
-    flops = passes * layers.count_flops(lambda: ema.model(blank.x, blank.labels, blank.labels))
+    flops = passes * layers.count_flops(lambda: ema.model(blank.x, blank.labels, blank.labels, blank.context))
     tune([*sampler.phi.denoiser.blocks, *critic.denoiser.blocks], cfg)
     model, critic_model = accelerator.prepare(sampler, critic)
     run = Run(
         cfg, accelerator, space, flops=flops, carry=loaded.architecture(), identity={"teacher": loaded.fingerprint()},
         model=model, ema=ema, critic=critic_model, optimizer=optimizer, sampler_optimizer=sampler_optimizer,
     )  # fmt: skip
-    rollouts = Rollouts(sampler, space, cfg.critic_steps)
+    rollouts = Rollouts(sampler, space, cfg.critic_steps, conditions)
 
     for step in run.steps():
         lr = learning_rate(step, cfg)
@@ -300,9 +312,9 @@ def main() -> None:
             ema.update(step // cfg.critic_steps)
 
         if run.due(cfg.sample_every):
-            run.preview((loaded.model, guided), ema.model)  # the teacher on the left, at the same NFE
+            run.preview((loaded.model, guided), ema.model, data=conditions)  # the teacher on the left, at the same NFE
         if run.due(cfg.fid_every):
-            run.score(ema.model)
+            run.score(ema.model, conditions)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ latents' mean and deviation, and `train_dit.py --vae` takes it as it is.
     accelerate launch train_tae.py --data 'shards/{0000..1023}.tar' --val_data val --model tae_patch16_vocab64_px256
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -141,8 +142,9 @@ class TAE(nn.Module, Generator):
         self.decoder = ViT(tokens, self.latent_dim, values, cfg.model, bias=True)
         layers.xavier(self)
 
-        mean, std = torch.full((3,), 0.5), torch.full((3,), 0.5)  # of pixels in [0, 1]: this changes nothing
-        if cfg.recipe == "paper":  # ImageNet's
+        self.bounded = space.codec.bounded  # pictures are; arrays come standardised
+        mean = std = torch.full(self.shape[:1], 0.5)  # of pixels in [0, 1]: this changes nothing
+        if cfg.recipe == "paper" and self.bounded:  # ImageNet's
             mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
         for name, value in (("pixel_mean", 2 * mean - 1), ("pixel_std", 2 * std)):
             self.register_buffer(name, value.reshape(self.shape[0], -1, 1).mean(1, keepdim=True), persistent=False)
@@ -185,7 +187,10 @@ def load(checkpoint: Checkpoint) -> TAE:
 @inference()
 def validate(tae: TAE, data: Data, limit: int | None, batch_size: int) -> float:
     """The mean squared error in [-1, 1] over every image, each counted once at any process count."""
-    errors = ((tae(b.x).clamp(-1, 1) - b.x).square().flatten(1).mean(dim=1) for b in data.batches(batch_size, limit))
+    top = 1 if tae.bounded else math.inf
+    errors = (
+        (tae(b.x).clamp(-top, top) - b.x).square().flatten(1).mean(dim=1) for b in data.batches(batch_size, limit)
+    )
     return float(exact_mean(errors))
 
 
@@ -203,7 +208,7 @@ def main() -> None:
     if cfg.model not in PRESETS:
         raise UserError(f"--model {cfg.model} is unknown. Choose from {', '.join(PRESETS)}.")
     accelerator = start(cfg)
-    data = open_data(cfg)
+    data = open_data(cfg, arrays=True)
     validation, limit = open_validation(cfg, cfg.val_data, data)
     space, device = data.space, accelerator.device
 
@@ -225,7 +230,9 @@ def main() -> None:
         ema.update(step)
         if run.due(cfg.eval_every):
             error = validate(ema.model, validation, limit, run.inference_batch)
-            run.report(best="val_mse", val_mse=error / 4, val_psnr=psnr(error))  # the MSE of pixels in [0, 1]
+            # The MSE is of pixels in [0, 1], or of an array's channels as a share of their variance.
+            scores = dict(val_mse=error / 4, val_psnr=psnr(error)) if tae.bounded else dict(val_mse=error)
+            run.report("val_mse", **scores)
         if run.due(cfg.sample_every):
             run.preview(ema.model, data=validation)
         if run.due(cfg.fid_every):

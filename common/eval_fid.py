@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from common import backend, generate
-from common.codecs import Pixels
+from common.codecs import Pixels, fields_of
 from common.config import DataConfig, PositiveInt, parse
 from common.data import open_data
 from common.domains import domain_of
 from common.errors import UserError
+from common.evaluation.arrays import score_arrays
 from common.evaluation.features import load_features
 from common.evaluation.scoring import Scorer, default_count, read_statistics, refuse_trained_against
 from common.interfaces import Data, Sampling, Space
@@ -69,6 +70,17 @@ def evaluate(cfg: Config) -> dict[str, Any]:
     loaded = cfg.load()
     space, domain, num = loaded.space, domain_of(loaded.space), cfg.num or default_count()
     request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}
+    prompts = cfg.read_prompts()
+    if prompts or (cfg.condition_data and not space.partner):
+        inputs = generate.choose_inputs(request.generator, space, None, prompts, cfg.condition_data)
+    elif space.conditioned:  # the reference gives the captions, and the true picture for each partner
+        source = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref or "") else (cfg.ref, "--ref")
+        inputs = generate.source_conditions(space, source[0], cfg.condition_data, source[1], cfg.split)
+    else:
+        inputs = None
+    if fields_of(space.codec):
+        reference = generate.source_data(space, cfg.ref or cfg.data, "--ref", cfg.split)
+        return score_arrays(request, reference, num, cfg.batch_size) | described
     if domain and domain.score:
         ref = cfg.ref or cfg.data
         try:
@@ -77,12 +89,13 @@ def evaluate(cfg: Config) -> dict[str, Any]:
             raise error if ref else UserError(f"Name held-out data with --ref. ({error})") from None
         return domain.score(request, held_out, cfg.num) | described
 
-    inputs = None
+    own = None
     if request.generator.reads_data:  # reconstructions are compared with the set that they come from
         from_ref = cfg.data is None and cfg.ref is not None and read_statistics(cfg.ref) is None
         inputs = generate.source_data(space, *((cfg.ref, "--ref") if from_ref else (cfg.data, "--data")), cfg.split)
+        own = inputs if cfg.ref is None or cfg.data is None else None
     trained_against = loaded.checkpoint.trained_against if loaded.checkpoint else []
-    scorer = _scorer(cfg, space, num, trained_against, inputs if cfg.ref is None or cfg.data is None else None)
+    scorer = _scorer(cfg, space, num, trained_against, own)
     return scorer.of_generator(request, inputs, cfg.batch_size) | described
 
 

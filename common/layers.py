@@ -57,9 +57,12 @@ def sincos_positions(grid: tuple[int, int], width: int) -> Tensor:
     return torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1).float()
 
 
-def rotary_positions(grid: Sequence[int], head_width: int) -> Tensor:
-    """Cosines and signed sines for `rotate`, over a grid of one or two axes: (2, tokens, 1, head_width)."""
-    angles = torch.cat(_grid_angles(grid, head_width // (2 * len(grid)), 100), dim=1)
+def rotary_positions(grid: Sequence[int], head_width: int, unplaced: int = 0) -> Tensor:
+    """Cosines and signed sines for `rotate`, over a grid of one or two axes: (2, tokens, 1, head_width).
+
+    `unplaced` tokens come first, and are not rotated.
+    """
+    angles = F.pad(torch.cat(_grid_angles(grid, head_width // (2 * len(grid)), 100), dim=1), (0, 0, unplaced, 0))
     cos, sin = angles.cos(), angles.sin()
     return torch.stack([torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1)])[:, :, None].float()
 

@@ -6,7 +6,7 @@ accelerate launch -m common.sample runs/dit --out samples.npz --num 50000 --guid
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,10 +17,14 @@ import tyro
 from torch import Tensor
 
 from common import backend, files, generate, pretrained
+from common.codecs import fields_of
 from common.config import NonNegativeInt, PositiveInt, Precision, parse
+from common.data.conditions import Inputs
+from common.data.notes import read_lines
 from common.domains import domain_of
 from common.errors import UserError, progress
-from common.interfaces import Request, Sampling
+from common.generate.editing import Editor
+from common.interfaces import Data, Generator, Request, Sampling
 from common.logs import grid
 
 _GRID_LIMIT = 4096
@@ -54,6 +58,21 @@ class SamplingConfig:
     """As in training."""
     threads: PositiveInt | None = None
     """CPU threads per process. Unset, the processes share all cores."""
+    prompts: tuple[str, ...] = ()
+    """For a model of captions: sample i takes prompt i, and they start again when they run out. Unset, the data's."""
+    prompt_file: str = ""
+    """The same from a file, one on each line."""
+    condition_data: str | None = None
+    """For a model of partner pictures: a folder of them. Sample i takes input i, in name order."""
+
+    def read_prompts(self) -> Sequence[str]:
+        if not self.prompt_file:
+            return self.prompts
+        if self.prompts:
+            raise UserError("Give --prompts or --prompt_file, not both.")
+        if not (prompts := read_lines(Path(self.prompt_file).expanduser())):
+            raise UserError(f"--prompt_file {self.prompt_file} is empty.")
+        return prompts
 
     def load(self) -> pretrained.Pretrained:
         folder = pretrained.locate_together(self.source, "SOURCE")
@@ -72,9 +91,23 @@ class Config(SamplingConfig):
     out: str
     """x.png for a grid, x.npz for arrays, or a new folder for one file per sample."""
     num: PositiveInt | None = None
-    """How many samples. Unset, 64, or 1 with --beatmap."""
+    """How many samples. Unset, 64; or one for each partner or picture in a folder; or 1 with --beatmap."""
     beatmap: str = ""
     """For a beatmap model: the .osu file whose objects get new positions."""
+    init_image: str | None = None
+    """For a diffusion model: a picture to edit, or a folder of them. It is cropped and resized to the model's size."""
+    strength: float | None = None
+    """0 returns that picture and 1 ignores it. Unset, 0.6, or 1 with --mask."""
+    mask: str | None = None
+    """A picture that is white where --init_image is repainted. The rest comes back unchanged."""
+
+    def count(self, inputs: Data | None, generator: Generator) -> int:
+        """How many samples to make."""
+        partners, prompts = (len(inputs.partners), len(inputs.prompts)) if isinstance(inputs, Inputs) else (0, 0)
+        originals = (generator.originals.size or 0) if isinstance(generator, Editor) else 0
+        one_each = max(partners, originals) if partners or originals > 1 else 0
+        num = self.num or one_each or (1 if self.beatmap else max(64, prompts))
+        return min(num, inputs.size or num) if inputs and generator.reads_data else num
 
 
 def check_output(out: Path) -> None:
@@ -100,10 +133,11 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) 
         with files.atomic(out) as partial, tempfile.TemporaryFile(dir=out.parent) as raw:
             labels: list[int] = []
             for images, some_labels in rounds:
-                raw.write(images.permute(0, 2, 3, 1).numpy().tobytes())
+                array = (images.permute(0, 2, 3, 1) if images.dtype == torch.uint8 else images).numpy()
+                raw.write(array.tobytes())
                 labels += some_labels.tolist()
             raw.flush()
-            pixels = np.memmap(raw, np.uint8, "r", shape=(len(labels), *images.shape[2:], images.shape[1]))
+            pixels = np.memmap(raw, array.dtype, "r", shape=(len(labels), *array.shape[1:]))
             arrays: dict[str, Any] = {"labels": labels} if num_classes else {}
             with open(partial, "wb") as file:
                 np.savez(file, pixels, **arrays)
@@ -120,23 +154,28 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) 
 def main() -> None:
     cfg = parse(Config)
     accelerator = backend.connect(cfg.mixed_precision, cfg.threads)
-    out, num = Path(cfg.out), cfg.num or (1 if cfg.beatmap else 64)
+    out = Path(cfg.out)
     backend.on_main(lambda: check_output(out))
-    if out.suffix.lower() == ".png" and num > _GRID_LIMIT:
-        raise UserError(f"--num {num} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
     loaded = cfg.load()
-    request, space, domain = cfg.request(loaded, num), loaded.space, domain_of(loaded.space)
-    if domain and domain.write and (cfg.beatmap or out.suffix.lower() != ".png"):
-        domain.write(request, cfg.beatmap, out, num)
-        return
-    if cfg.beatmap:
+    space, domain = loaded.space, domain_of(loaded.space)
+    write_own = domain.write if domain and (cfg.beatmap or out.suffix.lower() != ".png") else None
+    if cfg.beatmap and not write_own:
         raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
-    data = generate.source_data(space, cfg.data) if request.generator.reads_data else None
-    total = min(num, data.size or num) if data else num
+    request = generate.edit(cfg.request(loaded, 0), cfg.init_image, cfg.strength, cfg.mask)
+    asked = (cfg.data, cfg.read_prompts(), cfg.condition_data)
+    data = None if write_own and not any(asked[1:]) else generate.choose_inputs(request.generator, space, *asked)
+    total = cfg.count(data, request.generator)
+    request = request._replace(labels=generate.choose_labels(space, cfg.labels, total))
+    if write_own:
+        write_own(request, cfg.beatmap, out, total)
+        return
+    if out.suffix.lower() == ".png" and total > _GRID_LIMIT:
+        raise UserError(f"--num {total} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
+    finish = generate.in_units if fields_of(space.codec) and out.suffix.lower() == ".npz" else generate.draw
 
     def rounds() -> Iterator[tuple[Tensor, Tensor]]:
         with progress("sampling", total) as bar:
-            for made in generate.pictures(request, num, data, cfg.batch_size):
+            for made in generate.pictures(request, total, data, cfg.batch_size, finish=finish):
                 bar.update(len(made[0]))
                 yield made
 

@@ -19,7 +19,19 @@ import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-from helpers import CASES, NANO, QUIET, osu_text, pictures, put, run, write_h5, write_idx  # noqa: E402
+from helpers import (  # noqa: E402
+    CASES,
+    NANO,
+    QUIET,
+    osu_text,
+    pictures,
+    put,
+    run,
+    write_folder,
+    write_h5,
+    write_idx,
+    write_text_encoder,
+)
 
 torch.set_num_threads(1)  # everything here is tiny
 
@@ -47,6 +59,18 @@ def maps(shared):
 def scans(shared):
     write_h5(shared / "scans/a.h5", np.random.default_rng(0).normal(size=(20, 1, 16, 8)) * np.exp(1j * np.arange(8)))
     return shared / "scans"
+
+
+@pytest.fixture(scope="session")
+def captioned(shared):
+    """21 pictures whose captions tell their brightness, their partners at half the size, and a text encoder."""
+    folder, (images, labels) = shared / "captioned", pictures(21)
+    for index, label in enumerate(labels):
+        put(folder / f"images/{index:04d}.txt", f"a {('dark', 'gray', 'light')[label]} square".encode())
+    write_folder(folder / "images", images)
+    write_folder(folder / "partners", images[:, ::2, ::2])
+    write_text_encoder(folder / "encoder")
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -90,8 +114,8 @@ def classifier(shared, images):
 
 
 @pytest.fixture(scope="session", params=CASES)
-def case(request, images, maps, scans, teacher, classifier):
+def case(request, images, maps, scans, teacher, classifier, captioned):
     """The command of one script or kind of data: 10 steps of 4 samples, each logged."""
-    paths = dict(images=images, maps=maps, scans=scans, teacher=teacher, classifier=classifier)
+    paths = dict(images=images, maps=maps, scans=scans, teacher=teacher, classifier=classifier, captioned=captioned)
     words = [word.format(**paths) for word in CASES[request.param].split()]
     return (*words, *QUIET, "--max_steps", 10, "--log_every", 1)

@@ -29,6 +29,8 @@ _server.set_forkserver_preload(
     [
         "torch", "torch._dynamo", "torch.utils.flop_counter", "accelerate", "torchvision", "matplotlib.figure",
         "matplotlib.backends.backend_agg", "diffusers.schedulers.scheduling_ddpm", "diffusers.models.unets.unet_2d",
+
+        "transformers.models.t5.modeling_t5", "transformers.models.auto.tokenization_auto",
         "datasets", "webdataset", "slider", "tyro", "pytest", "cleanfid.inception_torchscript",
     ]
 )  # fmt: skip
@@ -320,6 +322,33 @@ def write_unet(folder, prediction="epsilon", schedule="linear", **settings):
     return unet.eval(), scheduler
 
 
+WORDS = ["<pad>", "</s>", "<unk>", "a", "dark", "gray", "light", "square"]
+
+
+def write_text_encoder(folder, kind="T5", seed=0):
+    """A tiny random model of that family, with a token for each of WORDS."""
+    import tokenizers
+    import transformers
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>").save_pretrained(folder)
+    torch.manual_seed(seed)
+    sizes = dict(
+        vocab_size=len(WORDS), hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16
+    )
+    if kind == "T5":
+        model = transformers.T5Model(
+            transformers.T5Config(vocab_size=len(WORDS), d_model=16, d_kv=8, d_ff=16, num_layers=1)
+        )
+    elif kind == "CLIP":
+        model = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=sizes))
+    else:
+        model = transformers.BertModel(transformers.BertConfig(**sizes))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
 def randomize(model, std=0.05):
     """Zero-initialised layers would hide most differences."""
     torch.manual_seed(0)
@@ -335,6 +364,8 @@ CASES = {
     "dit-paper": "train_dit.py --model DiT-Nano --data {images} --recipe paper",
     "beatmaps": "train_dit.py --model DiT-Nano --data {maps} --seq_len 16 --stride 8",
     "mri": "train_dit.py --model DiT-Nano --data {scans}",
+    "conditions": "train_dit.py --model DiT-Nano --data {captioned}/images --condition_data {captioned}/partners "
+    "--text_encoder {captioned}/encoder --crop resized --flip",
     "tae": "train_tae.py --model tae_nano --data {images}",
     "speedup": "train_speedup.py --teacher {teacher} --nfe 2 --critic_steps 3 --guidance 1.5",
     "get": "train_get.py --model GET-Nano --teacher {teacher} --teacher_steps 2 --num_pairs 22 --start noise",

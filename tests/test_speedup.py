@@ -110,9 +110,9 @@ def test_an_untrained_chain_without_noise_is_diffusers_ddim(prediction, schedule
 def test_each_phase_changes_only_its_own_network(teacher, tmp_path, form, shape):
     spy = """
 import common.pretrained as pretrained, common.run, torch
-def load(*args, original=pretrained.load_teacher):
+def load(*args, original=pretrained.load_teacher, **options):
     global loaded
-    loaded = original(*args)
+    loaded = original(*args, **options)
     return loaded
 def close(self, original=common.run.Run._close):
     now, then = loaded.model.state_dict(), pretrained.load(loaded.path).model.state_dict()

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ from helpers import (
 
 TAE = ("train_tae.py", "--model", "tae_nano", *QUIET)
 GET = ("train_get.py", "--model", "GET-Nano", *QUIET, "--teacher_steps", 1)
-SCRIPT = (ROOT / "train_dit.py").read_text()
+SCRIPT = (ROOT / "tests/releases/fbf1690/train_dit.py").read_text()  # as users have copied it
 
 
 @pytest.fixture(scope="module")
@@ -189,11 +190,17 @@ def test_another_tool_s_folder_is_refused(command, tmp_path, names):
 
 
 def test_one_optimizer_for_two_modules_with_like_names_resumes_exactly(images, tmp_path):
+    twin = "twin = DiT(cfg, space)\n"
+    twin += "    ema, optimizer = EMA(model, 0.9), make_optimizer(nn.ModuleList([model, twin]), cfg)"
     script = copy_of_script(
         tmp_path,
-        ('{"model": model}\n', '{"model": model, "twin": make_model(cfg, data, device)}\n'),
-        ("loss = process.loss(batch, rng)", 'loss = process.loss(batch, rng) + make_process(trained["twin"], cfg, space).loss(batch, rng)'),  # noqa: E501
-    )  # fmt: skip
+        ("ema, optimizer = EMA(model, cfg.ema_decay), make_optimizer(model, cfg)", twin),
+        ("model=model,", "model=model, twin=twin,"),
+        (
+            "loss = process.loss(batch, rng)",
+            "loss = process.loss(batch, rng) + Flow(twin, cfg, space).loss(batch, rng)",
+        ),
+    )
     flags = (script, *NANO[1:], "--data", images, "--max_steps", 6, "--output_dir")
     run(*flags, tmp_path / "a")
     run(*flags, tmp_path / "b", "--stop_at", 3)
@@ -209,7 +216,7 @@ def test_a_second_call_for_microbatches_gives_the_same_ones_and_other_data_its_o
         assert first.equal(again) and first.std() > 0 and (black == -1).all()
         run.update("""
     script = copy_of_script(tmp_path, ("\n        run.update(", checks))
-    for name, file in (("copy", script), ("plain", "train_dit.py")):
+    for name, file in (("copy", script), ("plain", put(tmp_path / "plain.py", SCRIPT.encode()))):
         run(file, *NANO[1:], "--data", images, "--max_steps", 6, "--output_dir", tmp_path / name)
     assert_identical(tmp_path / "copy", tmp_path / "plain")
 
@@ -225,15 +232,15 @@ def test_muon_names_the_lists_that_it_takes_and_can_be_told_to_leave_one(capsys)
     assert [id(p) for group in groups if group["muon"] for p in group["params"]] == [id(model["blocks"][0].weight)]
 
 
-def test_init_from_takes_the_model_from_the_checkpoint_and_says_what_starts_afresh(images, teacher, tmp_path):
-    edits = [('{"model": model}\n', '{"model": model, "critic": nn.Linear(2, 2)}\n')]
+def test_init_from_takes_the_model_from_the_checkpoint_and_says_what_starts_afresh(images, tmp_path):
+    edits = [("model=model,", "model=model, critic=nn.Linear(2, 2),")]
     edits += [("        layers.xavier(self)\n", "        self.extra = nn.Linear(2, 2)\n        layers.xavier(self)\n")]
-    flags = (*QUIET, "--data", images, "--max_steps", 1, "--lr", 0, "--init_from")
-    message = run(copy_of_script(tmp_path, *edits), *flags, teacher, "--output_dir", tmp_path / "a").err
+    start, flags = ROOT / "tests/releases/fbf1690/stored/dit", (*QUIET, "--data", images, "--max_steps", 1, "--lr", 0)
+    message = run(copy_of_script(tmp_path, *edits), *flags, "--init_from", start, "--output_dir", tmp_path / "a").err
     assert "Reset: extra.bias, extra.weight." in message and "no critic, which starts afresh" in message
-    assert "Left out: extra.bias" in run("train_dit.py", *flags, tmp_path / "a", "--output_dir", tmp_path / "b").err
-    old, new = tensors(teacher), tensors(tmp_path / "b")
-    assert all(torch.equal(old[key], new[key]) for key in old if key.startswith("ema/"))
+    message = run("train_dit.py", *flags, "--init_from", tmp_path / "a", "--output_dir", tmp_path / "b").err
+    old, new = tensors(start), tensors(tmp_path / "b")
+    assert "Left out: extra.bias" in message and all(torch.equal(old[key], new[key]) for key in old if "ema/" in key)
 
 
 # ------------------------------------------------------------------------------------------------------------ pairs
@@ -256,7 +263,7 @@ os.replace = replace
 
 def test_a_pair_is_held_out_at_every_count_or_at_none(teacher, tmp_path):
     def noises(count=None):
-        parts = open_pairs(tmp_path / "pairs", count)
+        parts = open_pairs(shutil.copytree(tmp_path / "pairs", tmp_path / str(time.monotonic_ns())), count)
         return [{float(noise.sum()) for noise in part.head(999).context} for part in parts]
 
     flags = (*GET, "--teacher", teacher, "--output_dir", tmp_path)

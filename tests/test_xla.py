@@ -38,6 +38,7 @@ def test_it_trains_previews_saves_and_resumes_with_steady_graphs(case, tmp_path)
     assert (tmp_path / "without_xla.png").exists()
 
 
+@pytest.mark.parametrize("case", ["dit", "dit-align", "tae", "speedup", "get"], indirect=True)  # each loop once
 def test_two_replicas_end_with_equal_weights_and_follow_the_cpu(case, tmp_path):
     """The CPU takes the first steps, since threads share the generator that makes the initial weights."""
     flags = (*case, "--max_steps", 7)

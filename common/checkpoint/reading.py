@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from common import files
 from common.checkpoint.scripts import find_script
-from common.codecs import Latents, Pixels, diffusers_latents, size_text
+from common.codecs import Fields, Latents, Pixels, diffusers_latents, size_text
 from common.config import check_stored, from_dict
 from common.domains import DOMAINS
 from common.errors import UserError, brief
 from common.interfaces import Codec, Space
+from common.text import TextEncoder
 
 FORMAT_VERSION = 1
 C = TypeVar("C")
@@ -138,7 +139,9 @@ def is_ours(folder: Path) -> bool:
 
 def describe_space(space: Space) -> dict[str, Any]:
     codec = space.codec.describe()
-    return {"codec": codec, "classes": space.classes, "class_counts": space.class_counts, "source": space.source}
+    described = {"codec": codec, "classes": space.classes, "class_counts": space.class_counts, "source": space.source}
+    conditions = {"text": space.text and space.text.describe(), "partner": list(space.partner)}
+    return described | {name: value for name, value in conditions.items() if value}
 
 
 def check_space(stored: Mapping[str, Any], where: Path) -> None:
@@ -152,6 +155,8 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
     codec: Codec
     if kind == "pixels":
         codec = Pixels(shape)
+    elif kind == "fields":
+        codec = Fields(shape, *(stored["codec"][key] for key in ("axes", "mean", "std")))
     elif kind == "latents":
         codec = open_autoencoder(folder / "autoencoder", stored["codec"]["image_shape"], scripts, device)
         if codec.describe()["autoencoder"] != stored["codec"]["autoencoder"]:
@@ -160,7 +165,8 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
         codec = DOMAINS[kind].codec(shape)
     else:
         raise UserError(f"{folder} uses the codec '{kind}', which this release does not have. Upgrade to open it.")
-    return Space(codec, stored["classes"], stored["class_counts"], stored["source"])
+    text, partner = stored.get("text") and TextEncoder.restore(stored["text"], folder), tuple(stored.get("partner", ()))
+    return Space(codec, stored["classes"], stored["class_counts"], stored["source"], text, partner)
 
 
 def open_autoencoder(folder: Path, shape: Sequence[int], scripts: Sequence[str], device: torch.device | str) -> Latents:
@@ -175,7 +181,11 @@ def open_autoencoder(folder: Path, shape: Sequence[int], scripts: Sequence[str],
             f"--vae {folder} takes images of {size_text(source.space.shape)}, and the data is {size_text(shape)}. "
             "Set --resolution and --channels to match, or use another autoencoder."
         )
-    return Latents(model.to(device), shape, files.digest_contents([source.weights_file]), source.carried("autoencoder"))
+    codec = Latents(
+        model.to(device), shape, files.digest_contents([source.weights_file]), source.carried("autoencoder")
+    )
+    codec.outer = source.space.codec
+    return codec
 
 
 def mismatch(model: nn.Module, weights: Mapping[str, Tensor]) -> str:

@@ -1,6 +1,7 @@
 """Settings: the flags that the scripts share, and where each setting's value comes from."""
 
 from common.config.flags import (
+    ConditionConfig,
     DataConfig,
     Fraction,
     ImageConfig,

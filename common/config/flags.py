@@ -111,11 +111,11 @@ class ImageConfig:
     """Flags of the scripts that read images."""
 
     data: str = ""
-    """An image or IDX folder, a `datasets` id, Parquet files or WebDataset shards. Unset, bundled Fashion-MNIST."""
+    """An image or IDX folder, a `datasets` id, Parquet files, shards or an .npy. Unset, bundled Fashion-MNIST."""
     resolution: str = ""
     """N or HxW. Unset, the images' own size if they share one of at most 256, else 64; 'own' stops in that case."""
-    channels: Literal[1, 3] | None = None
-    """Unset, 1 if the images are gray, else 3."""
+    channels: PositiveInt | None = None
+    """1 or 3; unset, 1 if the images are gray. For an array, the length of the axis that holds its channels."""
     epochs: NonNegativeFloat = 0
     """Passes over the data, in place of --max_steps."""
     crop: Literal["center", "random", "resized"] = "center"
@@ -148,3 +148,17 @@ class DataConfig(ImageConfig):
     """For beatmaps: points between the starts of windows."""
     tracks: str = ""
     """For beatmaps in TrackNNNNN folders: FIRST-LAST, both included."""
+
+
+@dataclass(kw_only=True)
+class ConditionConfig:
+    """Flags of a script that can condition on more than a class. Either condition takes the place of the classes."""
+
+    text_encoder: str = ""
+    """Train on captions, through this frozen transformers model: a Hub id such as google/flan-t5-small, or a folder."""
+    caption_column: str = ""
+    """The column or JSON key of the captions. Unset, text, caption, prompt or the like, or else a .txt file."""
+    caption_length: NonNegativeInt = 0
+    """Tokens that every caption is padded or cut to. 0 suits the data, up to 128."""
+    condition_data: str = ""
+    """A folder with a partner for each image, of the same relative name: a mask, a sketch, a small copy."""

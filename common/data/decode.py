@@ -15,6 +15,7 @@ from common.interfaces import Unreadable
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif")
 PIXEL_LIMIT = 150_000_000
+Size = tuple[int, int]
 Source = str | bytes | np.ndarray  # a path, a file's contents, or uint8 pixels as (H, W) or (H, W, C)
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # never those that run another program
@@ -85,19 +86,26 @@ class Decoder:
     flip: bool = False
     quick: bool = False  # let a large JPEG decode at a reduced size; never for evaluation
 
-    def __call__(self, source: Source, name: str, chance: np.ndarray | None = None) -> np.ndarray:
-        """uint8 (C, H, W): upright, over white, cropped and resized with an antialiased bicubic filter."""
-        if isinstance(source, str):
-            return files.retried(self._decode, name, source, name, chance)
-        return self._decode(source, name, chance)
+    def __call__(
+        self, source: Source, name: str, chance: np.ndarray | None = None, frame: Size | None = None
+    ) -> np.ndarray:
+        """uint8 (C, H, W): upright, over white, cropped and resized with an antialiased bicubic filter.
 
-    def _decode(self, source: Source, name: str, chance: np.ndarray | None) -> np.ndarray:
+        With a `frame`, the crop covers the same part of this picture as it would of one of that height and width.
+        """
+        if isinstance(source, str):
+            return files.retried(self._decode, name, source, name, chance, frame)
+        return self._decode(source, name, chance, frame)
+
+    def _decode(self, source: Source, name: str, chance: np.ndarray | None, frame: Size | None) -> np.ndarray:
         channels, height, width = self.shape
         try:
             image, turn = _open(source)
             with image:
                 full_height, full_width = _upright_size(image, turn)
-                box = self._box(full_height, full_width, chance)
+                box = self._box(*(frame or (full_height, full_width)), chance)
+                if frame:
+                    box = tuple(np.multiply(box, [full_width / frame[1], full_height / frame[0]] * 2).tolist())
                 shrink = min((box[2] - box[0]) / width, (box[3] - box[1]) / height)
                 if self.quick and shrink >= 2:
                     before = image.width

@@ -40,6 +40,11 @@ def _split_of(path: Path) -> str:
     return "train"
 
 
+def _holds_text(feature: Any) -> bool:
+    """Whether a column has a string in each row, or a list of them."""
+    return "string" in str(getattr(getattr(feature, "feature", feature), "dtype", ""))
+
+
 def open_dataset(
     name: str, parquet: Sequence[Path], split: str, cfg: ImageConfig, train: bool, flag: str
 ) -> Data | None:
@@ -92,7 +97,8 @@ def open_dataset(
         raise UserError(f"--label_column {label} is not in {name}, which has {list(features)}.")
     if isinstance(features[image], datasets.Image):
         rows = rows.cast_column(image, datasets.Image(decode=False))  # our decoder does that
-    rows = rows.select_columns([image, label] if label else [image])
+    texts = [column for column, feature in features.items() if _holds_text(feature) and column != label]
+    rows = rows.select_columns([image, *([label] if label else []), *texts])
     classes = getattr(features[label], "names", []) if label else []
     reader = _Streamed if cfg.streaming else _Table
     return reader(_Split(f"{name} ({chosen})", rows, image, label, classes, paths), cfg, train)
@@ -111,6 +117,10 @@ def _source(cell: Any) -> Source:
     if isinstance(cell, dict):
         return cell.get("bytes") or cell.get("path") or b""
     return cell or b""
+
+
+def _path(cell: Any) -> str:
+    return (cell.get("path") if isinstance(cell, dict) else None) or ""
 
 
 class _Rows(Data):
@@ -154,9 +164,17 @@ class _Table(_Rows, Images):
         row = int(self.kept[index])
         return _source(self.rows[row][self.image]), f"{self.name} row {row}"
 
+    def notes(self, record: int) -> dict[str, Any]:
+        row = self.rows[int(self.kept[self.index_of(record)])]
+        return {column: value for column, value in row.items() if column != self.image}
+
+    def names(self, record: int) -> Sequence[str]:
+        path = _path(self.rows[int(self.kept[self.index_of(record)])][self.image])
+        return [path] * 2 if path else ()
+
     def listing(self) -> str:
         stored = files.digest_listing(self.paths or [entry["filename"] for entry in self.rows.cache_files])
-        return files.digest(stored, self.name, self.rows.column_names)
+        return files.digest(stored, self.name, [self.image, self.label] if self.label else [self.image])
 
 
 class _Streamed(_Rows, Stream):
@@ -181,14 +199,11 @@ class _Streamed(_Rows, Stream):
     def _convert(self, rows: Any) -> Iterable[Record]:
         # `iter` reads every file it is given; plain iteration would split them among loader workers again.
         for chunk in files.resumed(lambda: rows.iter(batch_size=64), self.name):
-            for cell, label in zip(
-                chunk[self.image], chunk[self.label] if self.label else itertools.repeat(None), strict=False
-            ):
+            for row in (dict(zip(chunk, values, strict=True)) for values in zip(*chunk.values(), strict=True)):
+                cell, label = row.pop(self.image), row.get(self.label)
                 if label is not None and not isinstance(label, int):
                     raise UserError(
                         f"A stream's labels must be numbers, and '{self.label}' has {label!r}. Drop --streaming."
                     )
-                path = cell.get("path") if isinstance(cell, dict) else None
-                yield Record(
-                    _source(cell), f"{self.name} {path or 'row'}", label if label is not None and label >= 0 else None
-                )
+                label = label if label is not None and label >= 0 else None
+                yield Record(_source(cell), f"{self.name} {_path(cell) or 'row'}", label, _path(cell), row)

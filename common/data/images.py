@@ -11,7 +11,7 @@ from common.backend import cores_per_process
 from common.codecs import Pixels
 from common.config import ImageConfig
 from common.data.decode import Decoder, Source, probe
-from common.errors import progress
+from common.errors import UserError, progress
 from common.interfaces import Data, Example, Space, Unreadable, choose_size
 
 _SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # limits for decoding a set once, into memory
@@ -21,6 +21,8 @@ PROBES = 256
 def make_decoder(shapes: Sequence[tuple[int, int, int]], cfg: ImageConfig, train: bool) -> Decoder:
     """Settle the shape from the flags, or else from the (channels, height, width) of some of the pictures."""
     size = choose_size(cfg.resolution, {shape[1:] for shape in shapes}, train)
+    if cfg.channels not in (None, 1, 3):
+        raise UserError(f"--channels {cfg.channels}: pictures have 1 or 3.")
     channels = cfg.channels or max(shape[0] for shape in shapes)
     return Decoder((channels, *size), cfg.crop, cfg.flip, quick=train)
 
@@ -40,7 +42,7 @@ class Images(Data):
     ) -> None:
         if labels is None or not cfg.conditional:
             labels, classes = np.zeros(count, np.int64), []
-        self._labels = labels
+        self._labels, self._kept = labels, np.arange(count)  # the index of each record's source
         self._pixels: np.ndarray | None = None
         shapes = self._probe(count)
         if not shapes:
@@ -61,6 +63,12 @@ class Images(Data):
         if self._pixels is not None:
             return Example(self.decoder.mirror(self._pixels[record], chance), self._labels[record])
         return Example(self.decoder(*self.source(record), chance), self._labels[record])
+
+    def index_of(self, record: int) -> int:
+        return int(self._kept[record])
+
+    def picture(self, record: int) -> tuple[Source, str]:
+        return self.source(self.index_of(record))
 
     def fingerprint(self) -> str:
         return files.digest(self.listing(), self.decoder.shape, self.decoder.quick)
@@ -99,4 +107,5 @@ class Images(Data):
                     bar.update()
         if not readable.any():
             raise self.nothing_readable()
-        self._pixels, self._labels = pixels if readable.all() else pixels[readable], self._labels[readable]
+        self._pixels = pixels if readable.all() else pixels[readable]
+        self._labels, self._kept = self._labels[readable], self._kept[readable]

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -13,6 +12,9 @@ from torch import Tensor
 
 from common import backend, files, pretrained
 from common.checkpoint import open_autoencoder
+from common.codecs import fields_of
+from common.data import adopt_codec
+from common.data.conditions import Conditioned
 from common.data.images import Images
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, notice
@@ -26,10 +28,13 @@ def encode_data(data: Data, vae: str, script: Sequence[str] = (), keep_pixels: b
 
     With `keep_pixels`, a batch's context is the uint8 pictures that its latents stand for.
     """
-    if not data.space.codec.bounded:
-        raise UserError("--vae encodes pictures. It does not combine with beatmaps or k-space.")
+    if isinstance(data, Conditioned):
+        data.use(encode_data(data.samples, vae, script, keep_pixels))
+        return data
+    if not (data.space.codec.bounded or fields_of(data.space.codec)):
+        raise UserError("--vae encodes pictures or arrays. It does not combine with beatmaps or k-space.")
     codec = open_autoencoder(pretrained.locate_input(vae, "--vae"), data.space.shape, script, PartialState().device)
-    data.space = dataclasses.replace(data.space, codec=codec)
+    adopt_codec(data, codec, "--vae")
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
     data.keeps_pixels = keep_pixels
     if isinstance(data, Images) and data.decoder.crop == "center" and (cached := _Cached(data)).complete():

@@ -136,6 +136,7 @@ class Loader:
             raise UserError(batch)
         for name, reason in skipped:
             self._data.skip(name, reason)
+        self._data.count_flaws(batch)
         return batch
 
     def close(self) -> None:

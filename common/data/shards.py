@@ -21,6 +21,7 @@ from common.data.stream import LOOK_AHEAD, Record, Stream
 from common.errors import brief, require
 from common.rng import mix
 
+_BESIDE = (".cls", ".json", ".txt")
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
@@ -43,6 +44,13 @@ def _label(fields: dict[str, bytes]) -> int | None:
                 value = next(value[key] for key in ("label", "cls", "class", "class_id") if key in value)
         return int(value) if float(value) == int(value) >= 0 else None
     return None
+
+
+def _notes(fields: dict[str, bytes]) -> dict[str, Any]:
+    notes = {"txt": fields[".txt"].decode("utf-8-sig", "replace")} if ".txt" in fields else {}
+    with contextlib.suppress(ValueError, TypeError):
+        notes = json.loads(fields.get(".json", b"{}")) | notes
+    return notes
 
 
 class _Tail:
@@ -117,7 +125,7 @@ class Shards(Stream):
             passed_over = 0 if member.lower().endswith(EXTENSIONS) else passed_over + 1
             if passed_over > 5000:
                 raise ValueError("it has 5,000 members in a row that are not images")
-            return posixpath.basename(member)[:1] != "." and member.lower().endswith((*EXTENSIONS, ".cls", ".json"))
+            return posixpath.basename(member)[:1] != "." and member.lower().endswith((*EXTENSIONS, *_BESIDE))
 
         def key(member: dict[str, Any]) -> str:  # webdataset's rule: up to the first dot of the file's name
             folder, name = posixpath.split(member["fname"])
@@ -140,7 +148,8 @@ class Shards(Stream):
         shared = by_stem[min(by_stem, key=len)]
         for stem, fields in by_stem.items():
             if extension := next((extension for extension in fields if extension in EXTENSIONS), ""):
-                label = _label(fields)
+                label, path = _label(fields), stem + extension
+                label = _label(shared) if label is None else label
                 yield Record(
-                    fields[extension], f"{shard}:{stem}{extension}", _label(shared) if label is None else label
+                    fields[extension], f"{shard}:{path}", label, posixpath.normpath(path), _notes(shared | fields)
                 )

@@ -2,8 +2,8 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class Record(NamedTuple):
     source: Source
     name: str
     label: int | None
+    path: str = ""  # within the data, if it has one
+    notes: Mapping[str, Any] = {}
 
 
 class Stream(Data):
@@ -76,6 +78,15 @@ class Stream(Data):
                 "Start a new run with --num_classes set to the true count."
             )
         return Example(self.decoder(record.source, record.name, chance), label)
+
+    def picture(self, record: Record) -> tuple[Source, str]:
+        return record.source, record.name
+
+    def names(self, record: Record) -> Sequence[str]:
+        return [record.path] * 2 if record.path else ()
+
+    def notes(self, record: Record) -> Mapping[str, Any]:
+        return record.notes
 
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Record]:
         chooser = random.Random(mix(seed, "buffer", reader))

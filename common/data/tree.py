@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from common import files
 from common.config import ImageConfig
 from common.data.decode import Source
 from common.data.images import Images
+from common.data.notes import FolderNotes
 from common.errors import notice
 
 HELD_OUT = ("val", "valid", "validation", "test")
@@ -53,15 +55,22 @@ def choose_split(root: Path, names: list[str], split: str) -> tuple[Path, list[s
     return (root / top, [name[len(top) + 1 :] for name in names if name.startswith(top + "/")]) if top else (root, [])
 
 
+def unwrap(root: Path, names: list[str]) -> tuple[Path, list[str]]:
+    """Step into a lone folder, as archives leave."""
+    while len(tops := top_folders(names)) == 1 and "" not in tops:
+        root, names = root / tops.pop(), [name.partition("/")[2] for name in names]
+    return root, names
+
+
 class ImageFolder(Images):
     """Each top folder is a class, if there are several and no picture lies beside them."""
 
-    def __init__(self, root: Path, names: list[str], cfg: ImageConfig, train: bool) -> None:
+    def __init__(self, root: Path, names: list[str], notes: FolderNotes, cfg: ImageConfig, train: bool) -> None:
         super().__init__()
         self.name = str(root)
-        while len(tops := top_folders(names)) == 1 and "" not in tops:  # a lone wrapper, as archives leave
-            root, names = root / tops.pop(), [name.partition("/")[2] for name in names]
-        self.root, self.parts = str(root), names
+        root, names = unwrap(root, names)
+        self.root, self.parts, self._notes, tops = str(root), names, notes, top_folders(names)
+        self._prefix = "".join(f"{folder}/" for folder in root.relative_to(notes.root).parts)
         labels, classes = None, sorted(tops)
         if "" not in tops:
             numbers = {name: number for number, name in enumerate(classes)}
@@ -73,6 +82,13 @@ class ImageFolder(Images):
     def source(self, index: int) -> tuple[Source, str]:
         path = f"{self.root}/{self.parts[index]}"
         return path, path
+
+    def names(self, record: int) -> tuple[str, str]:
+        name = str(self.parts[self.index_of(record)])
+        return self._prefix + name, name
+
+    def notes(self, record: int) -> dict[str, Any]:
+        return self._notes(self.names(record)[0])
 
     def listing(self) -> str:
         return files.digest_listing(f"{self.root}/{name}" for name in self.parts)

@@ -13,8 +13,9 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, files, generate
-from common.codecs import psnr
+from common.codecs import fields_of, psnr
 from common.config import RunConfig
+from common.data.conditions import Conditioned
 from common.errors import UserError, brief, notice, progress
 from common.evaluation import metrics
 from common.evaluation.features import Features, load_features
@@ -68,6 +69,8 @@ class Scorer:
     def for_training(cls, cfg: RunConfig, space: Space) -> "Scorer":
         if len(space.shape) != 3:
             raise UserError("--fid_every: FID does not apply to beatmaps. Score the run with common.eval_fid.")
+        if fields_of(space.codec):
+            raise UserError("--fid_every: FID does not apply to arrays. Score the run with common.eval_fid.")
         if (num := cfg.fid_num or default_count()) < 2:
             raise UserError("--fid_num must be at least 2.")
         reference = read_statistics(cfg.fid_ref or "") or generate.source_data(space, cfg.fid_ref, "--fid_ref")
@@ -83,22 +86,23 @@ class Scorer:
             request = request._replace(labels=space.labels_at((torch.arange(self.num) + 0.5) / self.num))
         comparable = bool(space.classes) and self.features.classes == tuple(space.classes)
         errors: list[Tensor] = []
+        paired = generator.reads_data or bool(space.partner and isinstance(data, Conditioned))  # batch.x is the truth
+        total = min(self.num, data.size or self.num) if data and paired else self.num
 
         def rounds() -> Iterator[Round]:
-            for made in generate.samples(request, self.num, data, batch_size):
+            for made in generate.samples(request, total, data, batch_size):
                 if made is None:
                     yield None
                     continue
                 x, batch = made
                 images = generate.draw(space, x, batch)
-                if generator.reads_data:
+                if paired:
                     difference = images.double() - generate.draw(space, batch.x, batch)
                     errors.append((difference / 127.5).square().flatten(1).mean(dim=1))
                 yield images, batch.labels.cpu() if comparable else None
 
-        total = min(self.num, data.size or self.num) if data and generator.reads_data else self.num
         result = self._score(rounds(), total) | dataclasses.asdict(sampling) | {"seed": seed}
-        if generator.reads_data:
+        if paired:
             result["psnr"] = psnr(sum(backend.gather(sum(float(e.sum()) for e in errors))) / result["num_samples"])
         return result
 

@@ -63,7 +63,7 @@ def _download(repository: str, flag: str) -> Path:
     try:
         folder = snapshot_download(
             repository,
-            allow_patterns=["*.json", "*.safetensors", "*.py"],
+            allow_patterns=["*.json", "*.safetensors", "*.py", "*.txt", "*.model"],
             ignore_patterns=["*optimizer.safetensors", "*.fp16.*", "*.non_ema.*"],
             etag_timeout=10,
         )

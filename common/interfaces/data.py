@@ -4,7 +4,8 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from tqdm import tqdm
 from common import files
 from common.backend import autocast, to_device
 from common.errors import UserError, notice
-from common.interfaces.models import Batch, Space
+from common.interfaces.models import Batch, Condition, Space
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
 
@@ -28,7 +29,7 @@ class Unreadable(Exception):
 class Example(NamedTuple):
     x: np.ndarray  # uint8 for a picture that the codec has yet to encode; float32 once in the model's space
     label: int = 0
-    context: np.ndarray = np.zeros(0, np.float32)
+    context: Any = np.zeros(0, np.float32)  # or a Condition of a caption and two arrays
 
 
 class Data:
@@ -47,6 +48,7 @@ class Data:
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
+        self.tally: Counter[str] = Counter()  # flawed samples since the last log line, by their key in it
 
     def read(self, record: Any, chance: np.ndarray | None = None) -> Example:
         """The example at an index, or in a stream's record. `chance` is five uniform numbers for augmentation."""
@@ -64,9 +66,20 @@ class Data:
         """Changes when the data does. None if that cannot be known, so that nothing is cached."""
         return None
 
+    def notes(self, record: Any) -> Mapping[str, Any]:
+        """What came with a record beside its picture, by column: its caption may be among them."""
+        return {}
+
+    def names(self, record: Any) -> Sequence[str]:
+        """A record's path within the data, if it has one, and then without the folders of its split and wrappers."""
+        return ()
+
     def peek(self, index: int) -> bytes:
         """Enough of one of `parts` to know it again."""
         return files.excerpt(os.path.join(self.root, str(self.parts[index])))
+
+    def count_flaws(self, batch: Batch) -> None:
+        """Add to `tally` what is amiss in a training batch, though not enough to skip a sample."""
 
     def skip(self, name: str, reason: str) -> None:
         if name in self.skipped:
@@ -139,7 +152,14 @@ def may_pass(reasons: Iterable[str]) -> bool:
 
 def collate(examples: Sequence[Example]) -> Batch:
     x, labels, context = zip(*examples, strict=True)
-    return Batch(*(torch.from_numpy(part) for part in (np.array(x), np.array(labels, np.int64), np.array(context))))
+    return Batch(_stack(x), _stack(labels).long(), _stack(context))
+
+
+def _stack(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], Condition):
+        captions, partners, pixels = zip(*parts, strict=True)
+        return Condition(np.array(captions, object), _stack(partners), _stack(pixels))
+    return torch.from_numpy(np.array(parts))
 
 
 def choose_size(resolution: str, sizes: set[tuple[int, int]], train: bool) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Batches, the space that a model works in, and the three protocols that join the scripts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -8,12 +9,34 @@ import torch
 from torch import Tensor
 
 from common.rng import Rng
+from common.text import TextEncoder
+
+
+class Condition(NamedTuple):
+    """A batch's context, where the user has asked for one. A part that is not in use is (B, 0)."""
+
+    text: Any  # (B, length, width) token states, with zeros for padding; until `Data.prepare`, the captions themselves
+    partner: Tensor  # (B, channels, H, W), on the sample's grid
+    pixels: Tensor  # the uint8 pictures that latents stand for, if they are kept
+
+    def dropped(self, where: Tensor) -> "Condition":
+        """With no words and a blank partner, for the samples where `where` is true."""
+        text, partner = (part * ~where.reshape(-1, *[1] * (part.ndim - 1)) for part in self[:2])
+        return self._replace(text=text, partner=partner)
+
+    def then_none(self) -> "Condition":
+        """Twice as long: these conditions, then dropped ones."""
+        return Condition(*(torch.cat([part, torch.zeros_like(part)]) for part in self))
 
 
 class Batch(NamedTuple):
     x: Tensor  # (B, *space.shape), as the model sees it
     labels: Tensor  # (B,), all zero when there are no classes
-    context: Tensor  # what else belongs to a sample: a beatmap's rhythm, a pair's noise; else (B, 0)
+    context: Any  # what else belongs to a sample: a beatmap's rhythm, a pair's noise, a Condition; else (B, 0)
+
+    def map(self, change: Callable[[Any], Any]) -> "Batch":
+        context = Condition(*map(change, self.context)) if isinstance(self.context, Condition) else change(self.context)
+        return Batch(change(self.x), change(self.labels), context)
 
 
 class Codec(Protocol):
@@ -48,6 +71,22 @@ class Space:
     classes: list[str] = field(default_factory=list)
     class_counts: list[int] = field(default_factory=list)
     source: dict[str, Any] | None = None  # the data flags that open the training data again
+    text: TextEncoder | None = None
+    partner: tuple[int, ...] = ()  # the (C, H, W) that partner pictures are decoded to, if there are any
+
+    @property
+    def conditioned(self) -> bool:
+        """Whether a batch's context is a Condition."""
+        return bool(self.text or self.partner)
+
+    @property
+    def partner_shape(self) -> tuple[int, ...]:
+        """As the model sees it: pixels stay pixels, and any other codec encodes partners too."""
+        return (self.partner if self.codec.bounded else self.shape) if self.partner else (0,)
+
+    def files(self) -> dict[str, Path]:
+        """What a checkpoint must carry for this space, by path inside the checkpoint."""
+        return self.codec.files() | (self.text.files() if self.text else {})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,9 +104,12 @@ class Space:
 
     def blank(self, count: int, device: torch.device) -> Batch:
         """A batch of zeros."""
-        context = getattr(self.codec, "context_shape", (0,))
-        x, labels = torch.zeros(count, *self.shape), torch.zeros(count, dtype=torch.long)
-        return Batch(x.to(device), labels.to(device), torch.zeros(count, *context).to(device))
+        context: Any = torch.zeros(count, *getattr(self.codec, "context_shape", (0,)))
+        if self.conditioned:
+            text = torch.zeros(count, self.text.length, self.text.width) if self.text else context
+            context = Condition(text, torch.zeros(count, *self.partner_shape), context)
+        batch = Batch(torch.zeros(count, *self.shape), torch.zeros(count, dtype=torch.long), context)
+        return batch.map(lambda part: part.to(device))
 
 
 @dataclass(frozen=True)
@@ -99,7 +141,10 @@ class Denoiser(Protocol):
     signal: Tensor  # alpha^2 at each of the model's discrete timesteps
 
     def denoise(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, guidance: float = 1.0) -> Tensor:
-        """x0 from x = alpha * x0 + sigma * noise, where alpha and sigma are (B,) and alpha^2 + sigma^2 = 1."""
+        """x0 from x = alpha * x0 + sigma * noise, where alpha and sigma are (B,) and alpha^2 + sigma^2 = 1.
+
+        In a conditioned space, it also takes the Condition as `context=`.
+        """
 
 
 class Request(NamedTuple):

@@ -37,12 +37,19 @@ class Pretrained:
         sampler: str | None = None,
         data: str | None = None,
         guidance_interval: tuple[float, float] | None = None,
+        prompts: Sequence[str] = (),
+        condition_data: str | None = None,
+        init_image: str | None = None,
+        strength: float | None = None,
+        mask: str | None = None,
     ) -> list[Image.Image]:
         """The pictures that `python -m common.sample` gives for the same flags."""
         generator = self.generator()
         sampling = generate.resolve(generator, self.space, Sampling(steps, guidance, sampler, guidance_interval))
         request = Request(generator, self.space, sampling, seed, generate.choose_labels(self.space, labels, num))
-        inputs = generate.source_data(self.space, data) if generator.reads_data else None
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        inputs = generate.choose_inputs(generator, self.space, data, prompts, condition_data)
+        request = generate.edit(request, init_image, strength, mask)
         return [generate.to_pil(image) for images, _ in generate.pictures(request, num, inputs) for image in images]
 
     def generator(self) -> Generator:
@@ -92,8 +99,8 @@ def load(
 
 
 @backend.scope()
-def load_teacher(source: str, script: Sequence[str] = ()) -> Pretrained:
-    """Load a diffusion model of pictures, or say why it cannot teach."""
+def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = False) -> Pretrained:
+    """Load a diffusion model of pictures, or say why it cannot teach. With `conditions`, it may need some."""
     teacher = load(locate_input(source, "--teacher"), script=script, flag="--teacher")
     model = teacher.model
     if not isinstance(model, Denoiser):
@@ -106,6 +113,11 @@ def load_teacher(source: str, script: Sequence[str] = ()) -> Pretrained:
         raise UserError(
             f"--teacher {source} names no sampler to learn from. In its script, give the model a "
             "`samplers` such as ('euler',), whose first entry is deterministic."
+        )
+    if teacher.space.conditioned and not conditions:
+        raise UserError(
+            f"--teacher {source} is conditioned on {'captions' if teacher.space.text else 'partner pictures'}, and "
+            "this script gives it only noise and labels. Today's train_speedup.py can distil it."
         )
     if teacher.generator().reads_data:
         raise UserError(f"--teacher {source} needs real data to sample from, and a student has only noise and labels.")

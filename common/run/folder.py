@@ -10,7 +10,17 @@ from common import backend, checkpoint, files
 from common.checkpoint import Checkpoint
 from common.errors import UserError, brief, notice
 
-_WRITTEN = ("config.json", "checkpoints", "log.jsonl", "loss.png", "samples", "autoencoder", "teacher", "inputs")
+_WRITTEN = (
+    "config.json",
+    "checkpoints",
+    "log.jsonl",
+    "loss.png",
+    "samples",
+    "autoencoder",
+    "teacher",
+    "inputs",
+    "text_encoder",
+)
 
 
 def claim(folder: Path, script: str) -> Checkpoint | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -127,7 +128,7 @@ class Run:
         self._signals.waiting(False)
         for index, rng in enumerate(self.rngs()):
             rows = slice(index * len(rng), (index + 1) * len(rng))
-            yield data.prepare(Batch(*(part[rows] for part in share)), self.accelerator.device), rng
+            yield data.prepare(share.map(operator.itemgetter(rows)), self.accelerator.device), rng
 
     def update(self, optimizer: Optimizer, lr: float) -> None:
         """Average, unscale and clip the gradients, and step. A non-finite update is skipped on all processes."""

@@ -20,7 +20,8 @@ _REPORTS = {
     "log_every", "sample_every", "save_every", "keep", "keep_every", "log_with", "eval_every", "val_data", "fid_every",
     "fid_num", "fid_ref", "features", "inception_file",
 }  # fmt: skip
-_PLACES = ("data", "vae", "init_from", "teacher", "pairs")  # they are compared by what they hold
+# These are compared by what they hold.
+_PLACES = ("data", "vae", "init_from", "teacher", "pairs", "text_encoder", "condition_data")
 
 
 def refusal(saved: Checkpoint, change: str) -> UserError:
@@ -57,8 +58,10 @@ class Origin:
                 refused.append(f"what --{flag} holds" + _aside(changed, flag, "pairs"))
         if "init_from" in changed and cfg.init_from and not self._same_start(saved):
             refused.append(changed["init_from"])
-        if not refused and not backend.on_main(lambda: self._same_data(saved, "data" in changed)):
-            refused.append("what --data holds" + _aside(changed, "data"))
+        if not refused and not self._same_data(saved, "data" in changed):
+            refused.append(
+                f"what --data{' or --condition_data' * bool(self.space.partner)} holds" + _aside(changed, "data")
+            )
         if refused:
             raise refusal(saved, "; ".join(refused))
 
@@ -86,6 +89,10 @@ class Origin:
             ]
             flags = _aside(changed, "data", "resolution", "channels", "vae", "kspace", "seq_len", "teacher", "pairs")
             found.append(f"the data's shape or encoding, with {', '.join(differences)}{flags}")
+        if old.get("text", {}).get("digest") != new.get("text", {}).get("digest"):
+            found.append("what --text_encoder holds" + _aside(changed, "text_encoder"))
+        if old.get("partner") != new.get("partner"):
+            found.append("the partners' shape, by --condition_data" + _aside(changed, "condition_data"))
         if old["classes"] != new["classes"]:
             old_names, new_names = (f"{len(side['classes'])} {side['classes'][:4]}" for side in (old, new))
             found.append(f"the classes, by --data or --conditional ({old_names} -> {new_names})")
@@ -99,11 +106,11 @@ class Origin:
         return files.digest_contents([source.weights_file]) == saved.config["state"]["init_from"]
 
     def _same_data(self, saved: Checkpoint, moved: bool) -> bool:
-        before, source = saved.config.get("data"), saved.config["space"]["source"]
-        if not before and moved and source:  # it stored no marks: make them now, if its data is still there
+        before, source, data = saved.config.get("data"), saved.config["space"]["source"], self.data
+        if data and not before and moved and source:  # it stored no marks: make them now, if its data is still there
             with contextlib.suppress(UserError):
                 before = marks.describe(open_data(from_dict(DataConfig, source)))
-        return not (before and self.data) or marks.recognises(before, self.described["data"], self.data)
+        return backend.on_main(lambda: not (before and data) or marks.recognises(before, self.described["data"], data))
 
 
 def _teacher_of_pairs(saved: Checkpoint) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import math
 import shlex
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +87,10 @@ class Reporter:
         record["peak_memory_mb"] = backend.peak_memory_mb(self.accelerator.device)
         if skipped := self.state.pop("skipped_updates", 0):
             record["skipped_updates"] = skipped
-        if data and (unreadable := set().union(*backend.gather(set(data.skipped)))):
-            record["skipped_files"] = len(unreadable)
+        if data:
+            skips, tallies = zip(*backend.gather((set(data.skipped), data.tally)), strict=True)
+            record |= sum(tallies, Counter(skipped_files=len(set().union(*skips))))  # a sum leaves out zeros
+            data.tally.clear()
         record, self.pending = record | self.pending, {}
         self.state["scores"]["loss"] = record["loss"]
         backend.on_main(lambda: self._writer.write(record))

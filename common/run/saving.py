@@ -83,7 +83,7 @@ class Saver:
             with files.atomic(self.folder / self._script.name) as partial:
                 partial.write_bytes(self._script_text)
             pretrained.copy_inputs()
-            return files.stage(self.folder, {**self._origin.space.codec.files(), **carry})
+            return files.stage(self.folder, {**self._origin.space.files(), **carry})
 
         self._carried = backend.on_main(write)
         return settings

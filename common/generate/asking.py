@@ -1,0 +1,116 @@
+"""What a command may ask of a generator: its settings, labels, and the data or conditions that it needs."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from pathlib import PurePath
+
+import torch
+from torch import Tensor
+
+from common.config import DataConfig, from_dict
+from common.data import adopt_codec, open_data, open_held_out
+from common.data.conditions import Conditioned, Inputs, require_captions
+from common.data.partners import Partners
+from common.errors import UserError, notice
+from common.interfaces import Data, Generator, Sampling, Space
+
+
+def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
+    """The generator's defaults, overridden by what was asked for, which must make sense for it."""
+    defaults = generator.defaults
+    if asked.guidance not in (None, 1):
+        if not (space.classes or space.conditioned):
+            raise UserError("--guidance contrasts a class with no class, and this model has no classes. Leave it out.")
+        if defaults.guidance is None:
+            raise UserError("--guidance needs a model trained with label dropout, and this one was not. Leave it out.")
+    if (interval := asked.guidance_interval) is not None:
+        if defaults.guidance_interval is None:
+            raise UserError("--guidance_interval: this model's script has no such setting. Leave it out.")
+        if len(interval) != 2 or not 0 <= interval[0] <= interval[1] <= 1:
+            raise UserError("--guidance_interval takes LOW and HIGH, in that order, from 0 (clean) to 1 (noise).")
+        if (defaults.guidance if asked.guidance is None else asked.guidance) in (None, 1):
+            notice("--guidance_interval has no effect without --guidance.")
+    if asked.steps is not None and (defaults.steps is None or asked.steps < 1):
+        raise UserError("--steps must be at least 1." if defaults.steps else "This model has no --steps to set.")
+    if asked.sampler is not None and asked.sampler not in generator.samplers:
+        raise UserError(f"--sampler {asked.sampler}: this model has {', '.join(generator.samplers) or 'no choice'}.")
+    return dataclasses.replace(defaults, **{name: value for name, value in vars(asked).items() if value is not None})
+
+
+def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor | None:
+    """Cycle through the classes that were asked for, by index or name. None leaves the choice to `samples`."""
+    if not asked:
+        return None
+    if not space.classes:
+        raise UserError("--labels: this model has no classes. Leave it out.")
+    indices = []
+    for label in map(str, asked):
+        if label.isdecimal() and int(label) < space.num_classes:
+            indices.append(int(label))
+            continue
+        named = [i for i, name in enumerate(space.classes) if name == label]
+        named = named or [i for i, name in enumerate(space.classes) if PurePath(name).name in (label, f"{label}.osu")]
+        if len(named) != 1:
+            raise UserError(
+                f"--labels {label} names {len(named)} classes. Give an index from 0 to {space.num_classes - 1}, "
+                f"or a name such as '{space.classes[named[0] if named else 0]}'."
+            )
+        indices += named
+    return torch.tensor(list(itertools.islice(itertools.cycle(indices), num)))
+
+
+def source_data(space: Space, data: str | None, flag: str = "--data", split: str | None = None) -> Data:
+    """The model's training data, or other `data`, opened as the model needs it and without augmentation."""
+    if data is None and space.source is None:
+        raise UserError(f"This model does not record its training data. Name the data with {flag}.")
+    cfg = from_dict(DataConfig, space.source or {})
+    if data is not None:
+        cfg = DataConfig(data=data, kspace=cfg.kspace, seq_len=cfg.seq_len, stride=cfg.stride)
+    channels, height, width = space.codec.image_shape
+    cfg.resolution, cfg.channels = f"{height}x{width}", channels
+    try:
+        opened = open_held_out(cfg, flag) if split == "val" else open_data(cfg, train=False, flag=flag)
+    except UserError as error:
+        if data is None:
+            raise UserError(f"The training data cannot be opened, so name it with {flag}. ({error})") from None
+        raise
+    if opened is None:
+        raise UserError(f"--split val: {cfg.data} has no validation or test split.")
+    adopt_codec(opened, space.codec, flag)
+    return opened
+
+
+def source_conditions(
+    space: Space, data: str | None = None, partners: str | None = None, flag: str = "--data", split: str | None = None
+) -> Conditioned:
+    """`source_data`, with the conditions that the model needs. Unset, the `partners` are those of its training."""
+    source = space.source or {}
+    if partners and not space.partner:
+        raise UserError("--condition_data: this model was trained without partner pictures. Leave it out.")
+    folder = Partners(partners or source["partners"], split or "train") if space.partner else None
+    opened = Conditioned(source_data(space, data, flag, split), source["caption_column"], folder, strict=False)
+    opened.settle(space.text, space.partner)
+    if space.text:
+        require_captions(opened, f"Name other data with {flag}.")
+    return opened
+
+
+def choose_inputs(
+    generator: Generator, space: Space, data: str | None, prompts: Sequence[str], partners: str | None
+) -> Data | None:
+    """What a command's samples are made for: its own prompts and partners, or else `data`, if the model needs any."""
+    if prompts and not space.text:
+        raise UserError("--prompts: this model was trained without --text_encoder, and cannot read them.")
+    if partners and not space.partner:
+        raise UserError("--condition_data: this model was trained without partner pictures. Leave it out.")
+    if prompts or partners:
+        if (space.text and not prompts) or (space.partner and not partners):
+            raise UserError("This model takes both --prompts and --condition_data. Give both, or neither.")
+        return Inputs(space, prompts, Partners(partners).paths if partners else [])
+    if not space.conditioned:
+        return source_data(space, data) if generator.reads_data else None
+    try:
+        return source_conditions(space, data)
+    except UserError as error:
+        raise UserError(f"Give {'--prompts' if space.text else '--condition_data'}. Without that: {error}") from None

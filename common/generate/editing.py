@@ -1,0 +1,112 @@
+"""Editing a picture with any denoiser: SDEdit (Meng et al., arXiv 2108.01073), and inpainting.
+
+Levels are a flow's times: z = (1 - t) x + t noise. Under a mask, each estimate of x gets the known part put back, and
+each step is taken several times, going back in between, so that the rest comes to fit it (RePaint, arXiv 2201.09865).
+"""
+
+import dataclasses
+import itertools
+import math
+import os
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.backend import flush
+from common.codecs import Latents, fields_of, outer_codec
+from common.data.decode import Decoder
+from common.errors import UserError
+from common.generate.asking import source_data
+from common.interfaces import Batch, Condition, Data, Denoiser, Generator, Request, Sampling, Space, Unreadable, collate
+from common.rng import Rng
+from common.schedulers import nearest_timestep
+
+_TAKES = 3  # of each step, under a mask
+
+
+class Editor(nn.Module, Generator):
+    """Sample i starts from original i, and is decoded already, so that known pixels never pass through a codec."""
+
+    def __init__(self, model: Any, space: Space, originals: Data, strength: float, mask: Tensor | None) -> None:
+        super().__init__()
+        self.model, self.space, self.originals, self.strength, self.mask = model, space, originals, strength, mask
+        self.defaults = model.defaults
+
+    def levels(self, steps: int) -> list[float]:
+        """Evenly from the strength down to 0, moved to the model's own timesteps."""
+        signal, t = self.model.signal.cpu(), torch.linspace(min(self.strength, 0.99), 0, steps + 1)[:-1]
+        signal = signal[nearest_timestep(signal, 1 - t, t).unique_consecutive()]
+        return [*((1 - signal).sqrt() / (signal.sqrt() + (1 - signal).sqrt())).tolist(), 0.0]
+
+    def estimate(self, z: Tensor, t: float, batch: Batch, sampling: Sampling) -> Tensor:
+        norm, (low, high) = math.hypot(1 - t, t), sampling.guidance_interval or (0, 1)
+        alpha, sigma = (torch.full((len(z),), value / norm).to(z.device) for value in (1 - t, t))
+        guidance = sampling.guidance if sampling.guidance is not None and low <= t <= high else 1.0
+        options = {"context": batch.context} if isinstance(batch.context, Condition) else {}
+        x = self.model.denoise(z / norm, alpha, sigma, batch.labels, guidance, **options)
+        return x.clamp(-1, 1) if self.space.codec.bounded else x
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        codec, rng = self.space.codec, rng.at(*rng.key)  # from the start: `noise` need not have the model's shape
+        given = collate([self._read(position) for position in rng.positions]).x.to(noise.device)
+        given = given / 127.5 - 1 if given.dtype == torch.uint8 else given
+        if not self.strength:
+            return given
+        mask, noise = None if self.mask is None else self.mask.to(noise.device), rng.normal(*codec.shape)
+        if self.strength == 1 and mask is None:
+            return codec.decode(self.model.generate(noise, batch, rng, sampling))
+
+        known, levels = codec.encode(given), self.levels(sampling.steps or 1)
+        z = noise if self.strength == 1 else known + levels[0] * (noise - known)
+        for t, t_next in itertools.pairwise(levels):
+            for take in range(_TAKES if mask is not None and t_next else 1):
+                if take:
+                    kept = (1 - t) / (1 - t_next)
+                    z = kept * z + math.sqrt(t**2 - (kept * t_next) ** 2) * rng.normal(*codec.shape)
+                x = self.estimate(z, t, batch, sampling)
+                noise = (z - (1 - t) * x) / t
+                if mask is not None and isinstance(codec, Latents):  # a latent is free if any of its pixels is
+                    x = torch.where(F.adaptive_max_pool2d(mask.float(), x.shape[2:]) > 0, x, known)
+                elif mask is not None:
+                    x = codec.encode(torch.where(mask, codec.decode(x), given))
+                z = x + t_next * (noise - x)
+                flush()
+        return codec.decode(z) if mask is None else torch.where(mask, codec.decode(z), given)
+
+    def _read(self, position: int) -> Any:
+        try:
+            return self.originals.read(position % (self.originals.size or 1))
+        except Unreadable as error:
+            raise UserError(f"--init_image: {error.args[0]} is unreadable ({error.args[1]}).") from None
+
+
+def edit(request: Request, image: str | None, strength: float | None, mask: str | None) -> Request:
+    """The request that these flags make of `request`. Without an `image`, it stays as it is."""
+    if not image:
+        if strength is not None or mask:
+            raise UserError("--strength and --mask apply to a picture that is edited. Name it with --init_image.")
+        return request
+    model, space = request.generator, request.space
+    if not isinstance(model, Denoiser) or model.reads_data:
+        raise UserError("--init_image needs a diffusion model of pictures. For a student, use its teacher.")
+    strength = (1.0 if mask else 0.6) if strength is None else strength
+    if not 0 <= strength <= 1:
+        raise UserError(f"--strength {strength} must be from 0, which returns the picture, to 1, which ignores it.")
+    if request.sampling.sampler != model.defaults.sampler:
+        raise UserError("--sampler does not apply to --init_image, which has a sampler of its own.")
+    originals = source_data(space, image, "--init_image")
+    if originals.is_stream or not (originals.holds_pictures or fields_of(space.codec)):
+        raise UserError(f"--init_image {image} must be a picture, or a folder of them.")
+    free = None
+    if mask:
+        try:
+            _, height, width = space.codec.image_shape
+            gray = Decoder((1, height, width))(os.path.expanduser(mask), mask)
+        except Unreadable as error:
+            raise UserError(f"--mask {mask} cannot be read ({error.args[1]}).") from None
+        if not (free := torch.from_numpy(gray > 127)).any():
+            raise UserError(f"--mask {mask} has no white, and white marks what is repainted.")
+    outer = dataclasses.replace(space, codec=outer_codec(space.codec))
+    return request._replace(generator=Editor(model, space, originals, strength, free), space=outer)

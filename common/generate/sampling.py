@@ -1,0 +1,83 @@
+"""Running a generator on all processes, so that sample i of a seed is the same at any batch size or process count."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common import backend
+from common.codecs import fields_of
+from common.errors import UserError
+from common.interfaces import Batch, Data, Request, Space
+from common.rng import Rng
+
+
+def samples(
+    request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False
+) -> Iterator[tuple[Tensor, Batch] | None]:
+    """This process's (samples, batch they were made for) in each round, or None when a round has nothing for it."""
+    generator, space, sampling, seed, labels = request
+    device = backend.device_of(generator)
+    rounds: Iterator[tuple[Sequence[int], Batch | None]]
+    if not (generator.reads_data or space.conditioned):
+        data = None
+    if data:
+        rounds = data.shares(batch_size, num, spread or space.conditioned)
+    else:
+        parts = backend.shares(num, batch_size)
+        rounds = ((rows, space.blank(len(rows), device) if rows else None) for rows in parts)
+    for rows, batch in rounds:
+        if batch is None:
+            yield None
+            continue
+        if data:
+            batch = data.prepare(batch, device)
+        if labels is not None:
+            batch = batch._replace(labels=labels[list(rows)].to(device))
+        elif not (data and data.space.classes == space.classes):
+            batch = batch._replace(labels=(torch.tensor(rows) % max(1, space.num_classes)).to(device))
+        rng = Rng(seed, "sample", positions=rows, device=device)
+        with backend.inference():
+            made = generator.generate(rng.normal(*batch.x.shape[1:]), batch, rng, sampling).float()
+        backend.flush()
+        yield made, batch
+
+
+def _finite(x: Tensor) -> Tensor:
+    if not x.isfinite().all().cpu():
+        raise UserError("The model's samples are not finite. Try --mixed_precision no, or less guidance.")
+    return x
+
+
+def draw(space: Space, x: Tensor, batch: Batch) -> Tensor:
+    with backend.inference():
+        return space.codec.draw(_finite(x), batch.context)
+
+
+def in_units(space: Space, x: Tensor, batch: Batch) -> Tensor:
+    """In place of `draw`, for a model of arrays: samples as the user's own."""
+    fields = fields_of(space.codec)
+    assert fields
+    with backend.inference():
+        return torch.from_numpy(fields.to_user(space.codec.decode(_finite(x))))
+
+
+def pictures(
+    request: Request,
+    num: int,
+    data: Data | None = None,
+    batch_size: int = 64,
+    spread: bool = False,
+    finish: Callable[[Space, Tensor, Batch], Tensor] = draw,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each round's uint8 pictures and labels from all processes, in order."""
+    for made in samples(request, num, data, batch_size, spread):
+        own = (finish(request.space, *made).numpy(), made[1].labels.cpu().numpy()) if made else None
+        if parts := [part for part in backend.gather(own) if part]:
+            images, labels = (torch.cat([torch.from_numpy(part[i]) for part in parts]) for i in (0, 1))
+            yield images, labels
+
+
+def to_pil(image: Tensor) -> Image.Image:
+    return Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())

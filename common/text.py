@@ -1,0 +1,124 @@
+"""A frozen transformers model that turns captions into token states."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common import files
+from common.errors import UserError, brief, require
+
+CACHE_BYTES = 1 << 29
+_LONGEST = 128  # tokens, where the user has not chosen
+_CARRIED = "text_encoder"  # a checkpoint's folder for an encoder that is not on the Hub
+
+
+class TextEncoder:
+    """`length` tokens of `width` values for each caption. The model is loaded when it is first needed."""
+
+    def __init__(self, source: str, length: int = 0, width: int = 0, digest: str = "") -> None:
+        self.source, self.length, self.width, self.digest = source, length, width, digest
+        self._cache: OrderedDict[str, Tensor] = OrderedDict()
+
+    @classmethod
+    def fit(cls, source: str, captions: Sequence[str], length: int) -> "TextEncoder":
+        """For a new run. A `length` of 0 holds the longest of `captions`."""
+        encoder = cls(source)
+        config, tokenizer = encoder._model.config, encoder._tokenizer
+        limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**9))
+        if length > limit:
+            raise UserError(f"--caption_length {length} is more than the {limit} tokens that {source} takes.")
+        longest = max(map(encoder.count_tokens, captions))
+        encoder.length, encoder.width = length or min(-(-longest // 4) * 4, _LONGEST, limit), config.hidden_size
+        return encoder
+
+    @classmethod
+    def restore(cls, stored: Mapping[str, Any], checkpoint: Path) -> "TextEncoder":
+        source = stored["hub_id"] or str(checkpoint / _CARRIED)
+        return cls(source, stored["length"], stored["width"], stored["digest"])
+
+    def describe(self) -> dict[str, Any]:
+        return {"hub_id": self._hub_id, "length": self.length, "width": self.width, "digest": self.digest}
+
+    def files(self) -> dict[str, Path]:
+        if self._hub_id:
+            return {}
+        wanted = (".json", ".safetensors", ".txt", ".model")
+        return {f"{_CARRIED}/{path.name}": path for path in sorted(self._folder.iterdir()) if path.suffix in wanted}
+
+    @property
+    def _hub_id(self) -> str:
+        return self.source if files.is_hub_id(self.source) else ""
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        return files.locate(self.source, "--text_encoder")
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = self._load("AutoTokenizer")
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # transformers makes an empty one from a config
+            raise UserError(f"--text_encoder {self.source} has no tokenizer files. Save the tokenizer there too.")
+        return tokenizer
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        weights = sorted(self._folder.glob("*.safetensors"))
+        if not weights:
+            raise UserError(f"--text_encoder {self.source} has no .safetensors weights, and pickles are not read.")
+        digest = files.digest_contents(weights)
+        if digest != (self.digest or digest):
+            raise UserError(f"The text encoder {self.source} is damaged, or has changed since this model was trained.")
+        self.digest = digest
+        halves = require("transformers", "--text_encoder").MODEL_FOR_TEXT_ENCODING_MAPPING  # T5 without its decoder
+        kind = "AutoModelForTextEncoding" if type(self._load("AutoConfig")) in halves else "AutoModel"
+        model = self._load(kind, use_safetensors=True, dtype=torch.float32)
+        model = model.get_encoder() if hasattr(model, "decoder") else getattr(model, "text_model", model)
+        if model.main_input_name != "input_ids":
+            raise UserError(f"--text_encoder {self.source} is a {type(model).__name__}, which does not read text.")
+        return model.eval().requires_grad_(False)
+
+    def _load(self, kind: str, **options: Any) -> Any:
+        loader, folder = getattr(require("transformers", "--text_encoder"), kind), self._folder
+        try:
+            with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
+                return loader.from_pretrained(folder, trust_remote_code=False, **options)
+        except Exception as error:  # transformers, tokenizers and safetensors raise unrelated types
+            raise UserError(f"--text_encoder {self.source} cannot be loaded as one ({brief(error)}).") from None
+
+    def count_tokens(self, caption: str) -> int:
+        return len(self._tokenizer(caption, verbose=False)["input_ids"])
+
+    def __call__(self, captions: Sequence[str], device: torch.device) -> Tensor:
+        """(B, length, width). Each token has unit scale, padding is zeros, and an empty caption is all padding."""
+        new = [caption for caption in dict.fromkeys(captions) if caption not in self._cache]
+        # Alone, a caption is encoded to the same bits whatever the cache holds. Accelerators need one shape instead.
+        size = 1 if device.type == "cpu" else 32
+        for some in (new[first : first + size] for first in range(0, len(new), size)):
+            states = self._encode(some + [""] * (size - len(some)), device)
+            self._cache.update(zip(some, (each.clone() for each in states), strict=False))
+        for caption in captions:
+            self._cache.move_to_end(caption)
+        result = torch.stack([self._cache[caption] for caption in captions]).float()
+        while len(self._cache) * self.length * self.width * 2 > CACHE_BYTES:
+            self._cache.popitem(last=False)
+        return result
+
+    @torch.no_grad()
+    def _encode(self, captions: list[str], device: torch.device) -> Tensor:
+        tokens = [
+            self._tokenizer(each, truncation=True, max_length=self.length)["input_ids"] or [0] for each in captions
+        ]
+        length = len(tokens[0]) if len(tokens) == 1 else self.length
+        ids = torch.tensor([each + [0] * (length - len(each)) for each in tokens]).to(device)
+        real = (torch.arange(length) < torch.tensor([[len(each)] for each in tokens])).to(device)
+        with torch.autocast(device.type, enabled=False):  # T5 overflows in fp16
+            states = self._model.to(device)(input_ids=ids, attention_mask=real.long()).last_hidden_state
+        real = real & torch.tensor([[bool(each)] for each in captions]).to(device)
+        states = F.layer_norm(states, states.shape[-1:]) * real[..., None]
+        return F.pad(states, (0, 0, 0, self.length - length)).half()
