@@ -31,7 +31,7 @@ def test_it_trains_previews_saves_and_resumes_with_steady_graphs(case, tmp_path)
     compiles, reads, fallbacks = report["counters"]["8" if case[0] == "train_speedup.py" else "4"]
     assert compiles > 0 and fallbacks == [] and report["counters"]["14"] == [compiles, reads, []]
 
-    assert "Resuming" in on_xla(*flags, "--sample_every", 16).out
+    assert "Resuming" in on_xla(*flags, "--sample_every", 16, "--num_workers", 0).out
     assert steps_saved(tmp_path / "run") == [14, 16] and (tmp_path / "run/samples/step_0000016.png").exists()
     assert {value.dtype for value in tensors(tmp_path / "run").values()} == {torch.float32}
     run("common.sample", tmp_path / "run", "--out", tmp_path / "without_xla.png", "--num", 2)
