@@ -86,7 +86,7 @@ class Run:
         optimizers = self._parts.optimizers.items()
         self._updaters = {name: Updater(each, accelerator.scaler, cfg.max_grad_norm) for name, each in optimizers}
         self._signals, self._phase = Signals(cfg.log_every), Phase(parts.values())
-        self._loaders: dict[Data, Loader] = {}
+        self._loaders: dict[int, Loader] = {}  # by the id of their data
         self._unreported = False  # a signal has made this step leave out a report
 
     # ---- the loop
@@ -119,12 +119,12 @@ class Run:
 
     def microbatches(self, data: Data) -> Iterator[tuple[Batch, Rng]]:
         """This process's microbatches in this step, on the device and in the model's space, the same at each call."""
-        if data not in self._loaders:
+        if id(data) not in self._loaders:
             self._data = self._data if self._loaders else data
-            self._loaders[data] = Loader(data, self.cfg, range(self.step, self._end + 1))
-            backend.at_exit(self._loaders[data].close)
+            self._loaders[id(data)] = Loader(data, self.cfg, range(self.step, self._end + 1))
+            backend.at_exit(self._loaders[id(data)].close)
         self._signals.waiting(True)
-        share = self._loaders[data].share(self.step)
+        share = self._loaders[id(data)].share(self.step)
         self._signals.waiting(False)
         for index, rng in enumerate(self.rngs()):
             rows = slice(index * len(rng), (index + 1) * len(rng))
@@ -144,11 +144,13 @@ class Run:
         if reached and self._stopping():
             self._unreported = True
             return False
+        self._signals.waiting(reached and self._phase.trained)  # a signal need not wait for a report
         return self._settled_if(reached)
 
     @property
     def saving(self) -> bool:
         """True if this step will end in a checkpoint."""
+        self._signals.waiting(False)  # what a script does for a checkpoint is not abandoned
         self._after_training()
         best = self._saver.state["best"]
         periodic = any(every and self.step % every == 0 for every in (self.cfg.save_every, self.cfg.keep_every))
@@ -169,12 +171,12 @@ class Run:
         for loader in self._loaders.values() if self.step < self._end else ():
             loader.share(self.step + 1)
 
-    def _settled_if(self, condition: bool) -> bool:
+    @staticmethod
+    def _settled_if(condition: bool) -> bool:
         """The caller is about to read the weights. On XLA each read would run the pending all-reduce again, and
         wait for ever for a replica that reads less often."""
         if condition:
             backend.flush()
-            self._signals.waiting(self._phase.trained)
         return condition
 
     # ---- what a script reports
@@ -227,7 +229,6 @@ class Run:
         backend.flush()
         reporter, every = self._reporter, self.cfg.log_every
         saving, last = self.saving, self.step == self._end or self._stopping()
-        self._signals.waiting(False)
         self._unreported &= self._phase.reports_last
         logging = (last or bool(reporter.pending) or bool(every and self.step % every == 0)) and not self._unreported
         reporter.advance(last)
