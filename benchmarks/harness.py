@@ -22,9 +22,10 @@ from common import backend
 from common.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
-_KINDS = {  # of operator, by name
-    "matrix products": r"::(add|b|badd)?mm$", "attention": "attention", "activation": "gelu|silu",
-    "optimizer and EMA": "adam|lerp|vector_norm", "other": "",
+_KINDS = {  # of operator or GPU kernel, by name
+    "attention": "^(?!triton).*(attention|flash|sdpa|fmha)", "convolution": "^(?!triton).*(conv(?!ert)|dgrad|wgrad)",
+    "matrix products": r"::(add|b|badd)?mm$|gemm|nvjet|cublas", "compiled kernels": "^triton",
+    "optimizer and EMA": "adam|lerp|vector_norm|multi_tensor", "activation": "gelu|silu", "other": "",
 }  # fmt: skip
 
 
@@ -69,27 +70,31 @@ class Timing(NamedTuple):
     theirs: list[float]
     run: Run
     profile: str  # where our time goes
+    kernels: str  # the same in full
 
 
-def _shares(profiler: torch.profiler.profile) -> str:
-    """Each kind of operator's share of the time, on the GPU if there is one."""
-    events, times = [e for e in profiler.key_averages() if e.device_type.name == "CPU"], Counter[str]()
-    on_device = any(event.self_device_time_total for event in events)
-    for event in events:
-        kind = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, event.key))
-        times[kind] += event.self_device_time_total if on_device else event.self_cpu_time_total
-    return ", ".join(f"{kind} {times[kind] / times.total():.0%}" for kind in _KINDS)
+def _profile(profiler: torch.profiler.profile, steps: int, seconds: float) -> tuple[str, str]:
+    """Each kind of operator's share of the time, and each one's own. On a GPU these are its kernels."""
+    events = [event for event in profiler.key_averages() if not event.is_user_annotation]
+    kernels = Counter({e.key: e.self_device_time_total for e in events if e.device_type.name != "CPU"})
+    times, kinds = kernels or Counter({e.key: e.self_cpu_time_total for e in events}), Counter[str]()
+    for name, time_taken in times.items():
+        kinds[next(kind for kind, pattern in _KINDS.items() if re.search(pattern, name))] += time_taken
+    shares = ", ".join(f"{kind} {taken / times.total():.0%}" for kind, taken in kinds.most_common())
+    busy = f"; the GPU is busy for {kernels.total() / 1e6 / steps / seconds:.0%} of a step" if kernels else ""
+    rows = (f"{taken / 1000 / steps:9.2f} ms a step  {name[:200]}\n" for name, taken in times.most_common(50))
+    return shares + busy, "".join(rows)
 
 
 def race(
     script: ModuleType,
     flags: str,
-    make_peer: Callable[[Run], Callable[[], None]],
+    make_peer: Callable[[Run], Callable[[], None]] | None,
     steps: int,
     turns: int,
     **patches: Any,
 ) -> Timing:
-    """A script's own `main`, and a peer that takes `steps` steps after each `steps` of ours.
+    """A script's own `main`, and any peer, which takes `steps` steps after each `steps` of ours.
 
     A turn of warm-up comes first, and one of ours under the profiler last. `patches` replace names in the script, to
     give it synthetic data.
@@ -97,7 +102,7 @@ def race(
     timings, original = [], Run.steps
 
     def alternate(run: Run) -> Iterator[int]:
-        peer, numbers, ours, theirs = make_peer(run), original(run), [], []
+        peer, numbers, ours, theirs = make_peer(run) if make_peer else lambda: None, original(run), [], []
         for _ in range(turns + 1):
             began = now()
             yield from itertools.islice(numbers, steps)
@@ -108,7 +113,10 @@ def race(
             theirs.append((now() - began) / steps)
         with torch.profiler.profile() as profiler:
             yield from itertools.islice(numbers, steps)
-        timings.append(Timing(ours[1:], theirs[1:], run, "" if backend.on_xla() else _shares(profiler)))
+            now()
+        profile = ("", "") if backend.on_xla() else _profile(profiler, steps, statistics.median(ours[1:]))
+        timings.append(Timing(ours[1:], theirs[1:], run, *profile))
+        run._saved_step = run.step  # nothing here is worth a checkpoint
 
     with tempfile.TemporaryDirectory() as folder:
         options = f"{flags} --max_steps 100000 --sample_every 0 --save_every 0".split()
@@ -118,7 +126,7 @@ def race(
             mock.patch.dict(vars(script), patches),
         ):
             script.main()
-    return timings[0]
+    return timings.pop()
 
 
 def python(*argv: object) -> str:

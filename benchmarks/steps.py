@@ -89,7 +89,7 @@ def _bare_loop(run: Run) -> Step:
 def dit(on_cpu: bool, turns: int) -> Iterator[Row]:
     data = {"open_data": lambda _: Synthetic((4, 32, 32), 1000)}
     for model, batch in [("DiT-S/4", 16)] if on_cpu else [("DiT-B/2", 128), ("DiT-XL/2", 64)]:
-        ours, theirs, run, profile = race(
+        ours, theirs, run, profile, _ = race(
             train_dit,
             f"--model {model} --recipe paper --batch_size {batch}",
             _diffusers_loop,
@@ -132,7 +132,7 @@ def tae(on_cpu: bool, turns: int) -> Iterator[Row]:
         return _stepper(run, lambda: F.mse_loss(model(x), x), torch.optim.AdamW(model.parameters(), 1e-4))
 
     patches = {"open_data": lambda _: Synthetic(shape), "open_validation": lambda *_: (None, None)}
-    ours, theirs, _, profile = race(
+    ours, theirs, _, profile, _ = race(
         train_tae, f"--model {name} --recipe paper --batch_size {batch} --eval_every 0", timm_loop, 10, turns, **patches
     )
     yield Row(f"{name} step, batch {batch}", "timm's blocks, AdamW, no EMA", ours, theirs, profile)
@@ -158,7 +158,7 @@ def get(on_cpu: bool, turns: int) -> Iterator[Row]:
         return _stepper(run, loss, torch.optim.AdamW(model.parameters(), 1e-4), lambda: ema.step(model.parameters()))
 
     flags = f"--model GET-T/2 --recipe paper --pairs synthetic --batch_size {batch} --eval_every 0"
-    ours, theirs, _, profile = race(
+    ours, theirs, _, profile, _ = race(
         train_get, flags, torchdeq_loop, 2 if on_cpu else 10, turns, open_pairs=lambda *_, **__: (data, data)
     )
     yield Row(f"GET-T/2 step, 6 iterations, batch {batch}", "torchdeq, AdamW, EMAModel", ours, theirs, profile)

@@ -9,6 +9,8 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "ACCELERATE_USE_CPU": "true",  # test_gpu.py and test_xla.py lift these
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # torch's own way of looking for a GPU spoils it for forked processes
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "USE_TORCH_XLA": "0",
     "PJRT_DEVICE": "CPU",
     "TPU_SKIP_MDS_QUERY": "1",

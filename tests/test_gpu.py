@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import NANO, config, finish, last, launcher, log, run, sample, tensors
+from helpers import NANO, config, finish, last, launcher, log, pictures, run, sample, tensors, write_folder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = {"ACCELERATE_USE_CPU": "false"}
@@ -20,42 +20,36 @@ common.run.Run.steps = steps
 """
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16"])
-def test_a_gpu_run_follows_the_cpu_run_and_resumes(case, tmp_path, precision):
+@pytest.mark.parametrize("precision, compiling", [("no", "--no_compile"), ("bf16", "--compile")])
+def test_a_gpu_run_follows_the_cpu_run_and_resumes(case, tmp_path, precision, compiling):
     run(*case, "--output_dir", tmp_path / "cpu")
-    flags = (*case, "--output_dir", tmp_path / "gpu", "--mixed_precision", precision, "--sample_every", 10)
+    flags = (*case, "--output_dir", tmp_path / "gpu", "--mixed_precision", precision, compiling, "--sample_every", 10)
     assert "x cuda" in run(*flags, "--stop_at", 7, env=GPU).err
     run(*flags, env=GPU)
-    assert log(tmp_path / "gpu", "loss") == pytest.approx(
-        log(tmp_path / "cpu", "loss"), rel=0.01 if precision == "no" else 0.1
-    )
+    tolerance = 0.01 if precision == "no" else 0.1
+    assert log(tmp_path / "gpu", "loss") == pytest.approx(log(tmp_path / "cpu", "loss"), rel=tolerance)
     assert not [key for key in tensors(tmp_path / "gpu") if "_orig_mod" in key]
 
 
-def test_fp16_scales_its_loss(case, tmp_path):
-    run(*case, "--output_dir", tmp_path, "--mixed_precision", "fp16", "--no_compile", "--max_steps", 60, env=GPU)
-    assert config(last(tmp_path))["state"]["scaler"]["scale"] > 0 and log(tmp_path, "grad_norm")[-1] is not None
+def test_fp16_scales_its_loss_and_nothing_is_read_back_between_log_steps(case, tmp_path):
+    flags = ("--mixed_precision", "fp16", "--no_compile", "--max_steps", 60, "--log_every", 60)
+    run(*case, "--output_dir", tmp_path, *flags, env=GPU, before=FORBID_READS)
+    assert log(tmp_path, "step") == [60] and log(tmp_path, "grad_norm")[-1] is not None
+    assert config(last(tmp_path))["state"]["scaler"]["scale"] > 0
 
 
-def test_nothing_is_read_back_between_log_steps(images, tmp_path):
-    run(
-        *NANO,
-        "--data",
-        images,
-        "--output_dir",
-        tmp_path,
-        "--max_steps",
-        10,
-        "--mixed_precision",
-        "auto",
-        env=GPU,
-        before=FORBID_READS,
-    )
-    assert log(tmp_path, "step") == [10]
-
-
-def test_gpu_samples_are_the_cpu_samples(teacher, tmp_path):
+def test_gpu_samples_and_scores_are_the_cpu_s(teacher, classifier, tmp_path):
     assert np.abs(sample(teacher, tmp_path, env=GPU) - sample(teacher, tmp_path)).mean() < 1
+    command = ("common.eval_fid", teacher, "--features", classifier, "--num", 64, "--mixed_precision", "no", "--json")
+    on_gpu = run(*command, env=GPU | {"GENERATIVE_SCRIPTS_CACHE": str(tmp_path)}).json
+    assert on_gpu["fid"] == pytest.approx(run(*command).json["fid"], rel=0.02)
+
+
+def test_a_dit_trains_on_latents_and_edits(images, autoencoder, tmp_path):
+    run(*NANO, "--data", images, "--vae", autoencoder, "--max_steps", 10, "--output_dir", tmp_path / "dit", env=GPU)
+    flags = ("--init_image", write_folder(tmp_path / "originals", pictures(4)[0]), "--strength", 0.5)
+    on_gpu, on_cpu = (sample(tmp_path / "dit", tmp_path, *flags, env=env) for env in (GPU, {}))
+    assert np.abs(on_gpu - on_cpu).mean() < 1
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

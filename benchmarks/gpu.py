@@ -1,0 +1,212 @@
+"""Prove a GPU with one command and no network: its tests, large DiT steps beside plain PyTorch, and the whole chain.
+
+python -m benchmarks.gpu --data CIFAR10
+
+It writes report.md, with pictures and profiles beside it. Without a GPU it runs in miniature.
+"""
+
+import gc
+import math
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import accelerate
+import torch
+import tyro
+
+import train_dit
+from benchmarks import plain_dit
+from benchmarks.harness import ROOT, in_turns, now, python, race
+from benchmarks.quality import read_log
+from benchmarks.steps import Synthetic
+from common import backend, eval_fid
+
+OURS = {"`train_dit.py`": "modern", "`train_dit.py --recipe paper`": "paper"}
+PEERS = {"plain PyTorch, compiled": True, "plain PyTorch, eager": False}
+
+CHAIN = {  # each script's flags on a GPU
+    "classifier": "--flip --batch_size 256 --max_steps 2500 --no_compile",
+    "dit": "--model DiT-8x256x4/4 --lr 5e-3 --weight_decay 0.05 --flip --batch_size 512 --max_steps 2500",
+    "tae": "--patch_size 4 --latent_dim 4 --flip --batch_size 256 --max_steps 4000 --no_compile",
+    "speedup": "--nfe 4 --batch_size 128 --max_steps 600 --no_compile",
+    "get": "--batch_size 256 --max_steps 2000 --no_compile",
+}
+MINIATURE = {
+    "classifier": "--max_steps 2",
+    "dit": "--model DiT-Nano --max_steps 2",
+    "tae": "--model tae_nano --max_steps 2",
+    "speedup": "--nfe 2 --critic_steps 1 --max_steps 2",
+    "get": "--model GET-Nano --num_pairs 64 --teacher_steps 2 --max_steps 2",
+}
+
+# ------------------------------------------------------------------------------------------------------------- steps
+
+
+class Speed(NamedTuple):
+    seconds: float  # of a step
+    flops: float  # of a sample, without the optimizer's
+    memory_mb: float
+    profile: str = ""
+    kernels: str = ""
+
+
+def time_step(contender: str, model: str, batch: int, steps: int) -> Speed:
+    """The median of three turns of `steps`, after one to warm up."""
+    device = backend.connect().device
+    if contender in OURS:
+        flags = f"--model {model} --recipe {OURS[contender]} --batch_size {batch}"
+        timing = race(train_dit, flags, None, steps, 3, open_data=lambda _: Synthetic((4, 32, 32), 1000))
+        seconds, flops, notes = timing.ours, timing.run._reporter.flops, (timing.profile, timing.kernels)
+    else:
+        compiled = PEERS[contender] and device.type != "cpu"
+        step, flops = plain_dit.make_step(train_dit.dimensions(model), batch, device, compiled)
+        turns = in_turns(4, lambda: [step() for _ in range(steps)])[0]
+        seconds, notes = [each / steps for each in turns[1:]], ("", "")
+    return Speed(statistics.median(seconds), flops, backend.peak_memory_mb(device), *notes)
+
+
+def warm_up(contender: str, model: str, batch: int) -> None:
+    """Blocks share their compiled graph, so one of them prepares this process for the whole model."""
+    _, width, heads, patch = train_dit.dimensions(model)
+    time_step(contender, f"DiT-1x{width}x{heads}/{patch}", batch, 1)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def peak_flops(device: torch.device) -> float:
+    """What the device really reaches on one large matrix product."""
+    side, kind = (256, torch.float32) if device.type == "cpu" else (8192, torch.bfloat16)
+    matrix = torch.randn(side, side, dtype=kind, device=device)
+    return 10 * 2 * side**3 / min(in_turns(3, lambda: [matrix @ matrix for _ in range(10)])[0])
+
+
+def sizes(device: torch.device) -> dict[str, int]:
+    """Each model's batch: the largest power of two at which the eager peer fits."""
+    if device.type == "cpu":
+        return {"DiT-Nano/8": 2}
+    gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
+    room = {"DiT-B/2": min(256, (gigabytes - 4) / 0.13), "DiT-XL/2": (gigabytes - 16) / 0.45}
+    return {model: 2 ** int(math.log2(samples)) for model, samples in room.items() if samples >= 1}
+
+
+def steps_table(workers: dict[tuple[str, str, int], ProcessPoolExecutor], device: torch.device, out: Path) -> list[str]:
+    """One contender at a time, each in a process of its own."""
+    peak, speeds = peak_flops(device), {}
+    for key, worker in workers.items():
+        with worker:
+            speeds[key] = worker.submit(time_step, *key, 4).result()
+        print(*key, f"{speeds[key].seconds:.3f} s a step", sep=", ", flush=True)
+    lines = [
+        f"The peak is {peak / 1e12:.3g} TFLOP/s, as measured on one large matrix product.\n",
+        "| model | batch | step | images a second | against eager | share of peak | memory, GB |\n" + "|---" * 7 + "|",
+    ]
+    for (contender, model, batch), speed in speeds.items():
+        rate, ratio = batch / speed.seconds, speeds["plain PyTorch, eager", model, batch].seconds / speed.seconds
+        figures = f"{rate:,.0f} | {ratio:.2f}× | {rate * speed.flops / peak:.0%} | {speed.memory_mb * 2**20 / 1e9:.1f}"
+        lines.append(f"| {model} | {batch} | {contender} | {figures} |")
+    profiled = {f"{key[1]}, {key[0]}": speed for key, speed in speeds.items() if speed.profile}
+    (out / "kernels.txt").write_text("\n".join(f"{name}\n{speed.kernels}" for name, speed in profiled.items()))
+    return [*lines, "", *(f"- {name}: {speed.profile}." for name, speed in profiled.items())]
+
+
+# ------------------------------------------------------------------------------------------------------------- chain
+
+
+def train_chain(data: str, flags: dict[str, str], out: Path) -> None:
+    """All at once, but that the students wait for their teacher."""
+
+    def train(name: str, after: Future[None] | None = None) -> None:
+        if after:
+            after.result()
+        script = "examples/train_classifier.py" if name == "classifier" else f"train_{name}.py"
+        source = ("--teacher", out / "dit") if after else ("--data", data)
+        rarely = ("--sample_every", 10**6, "--save_every", 0, "--threads", 2)  # a run's end has a preview and a save
+        python(script, *source, *flags[name].split(), *rarely, "--output_dir", out / name)
+
+    with ThreadPoolExecutor(len(flags)) as pool:
+        jobs = {name: pool.submit(train, name) for name in ("classifier", "dit", "tae")}
+        jobs |= {name: pool.submit(train, name, jobs["dit"]) for name in ("speedup", "get")}
+    for job in jobs.values():
+        job.result()
+
+
+def chain_table(flags: dict[str, str], num: int, out: Path) -> list[str]:
+    lines = [
+        f"FD is of {num:,} samples against the held-out split, in the features of a classifier trained here. "
+        "The runs shared the device with each other and with the tests.\n",
+        "| script | flags | seconds | FD | recall |\n|---|---|---|---|---|",
+    ]
+    pictures = []
+    for name in ("dit", "speedup", "get", "tae"):
+        settings = eval_fid.Config(str(out / name), features=str(out / "classifier"), split="val", num=num)
+        settings.batch_size = 500
+        scores, seconds = eval_fid.evaluate(settings), read_log(out / name)[-1]["seconds"]
+        figures = f"{seconds:.0f} | {scores['fid']:.2f} | {scores['recall']:.2f}"
+        lines.append(f"| `train_{name}.py` | `{flags[name]}` | {figures} |")
+        pictures.append(f"![train_{name}.py]({max((out / name).glob('samples/*.png')).relative_to(out)})")
+    return [*lines, "", *pictures]
+
+
+# ------------------------------------------------------------------------------------------------------------ report
+
+
+def run_tests(out: Path) -> tuple[bool, str]:
+    workers = str(backend.cores_per_process() // 2)
+    command = [sys.executable, "-m", "pytest", "-q", "-n", workers, "tests/test_gpu.py"]
+    result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    (out / "tests.txt").write_text(result.stdout)
+    return result.returncode == 0, f"`tests/test_gpu.py`: {result.stdout.splitlines()[-1]}."
+
+
+@backend.command
+def main() -> None:
+    data, out = tyro.cli(options, use_underscores=True)
+    began, device = time.perf_counter(), backend.connect().device
+    on_gpu = device.type == "cuda"
+    flags, spawn = CHAIN if on_gpu else MINIATURE, multiprocessing.get_context("spawn")
+    keys = [(contender, model, batch) for model, batch in sizes(device).items() for contender in OURS | PEERS]
+    workers = {key: ProcessPoolExecutor(1, spawn) for key in keys}
+    sections: dict[str, list[str]] = {}
+
+    def record(title: str, lines: list[str]) -> None:
+        """A later failure loses none of this."""
+        sections[title] = [f"\n## {title}\n", *lines]
+        hardware = torch.cuda.get_device_name() if on_gpu else "a CPU, in miniature"
+        versions = f"torch {torch.__version__} and accelerate {accelerate.__version__}"
+        head = f"# Report on {hardware}\n\nWith {versions}, in {now() - began:.0f} seconds."
+        (out / "report.md").write_text("\n".join([head, *(line for each in sections.values() for line in each), ""]))
+
+    # Whatever is not timed comes first, and all at once.
+    with ThreadPoolExecutor() as pool:
+        warming = [worker.submit(warm_up, *key) for key, worker in workers.items() if on_gpu]
+        chain = pool.submit(train_chain, data, flags, out)
+        passed, summary = run_tests(out) if on_gpu else (True, "Not run: they need a GPU.")
+        record("Tests", [summary])
+    for job in warming:
+        job.result()
+    record("Training steps", steps_table(workers, device, out))
+    chain.result()
+    record("The chain", chain_table(flags, 10_000 if on_gpu else 16, out))
+    print((out / "report.md").read_text())
+    sys.exit(0 if passed else f"error: some tests failed. See {out / 'tests.txt'}.")
+
+
+def options(data: str = "", out: Path = Path("runs/gpu")) -> tuple[str, Path]:
+    """Nothing else should be using the GPU.
+
+    Args:
+        data: Small pictures with classes and a held-out split, such as CIFAR-10. Unset, bundled Fashion-MNIST.
+        out: A folder for the report and the runs. Runs that it already holds are resumed.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    return str(Path(data).resolve()) if data and Path(data).exists() else data, out.resolve()
+
+
+if __name__ == "__main__":
+    main()
