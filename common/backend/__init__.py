@@ -1,6 +1,17 @@
 """Everything that differs between CPUs, GPUs and TPUs, and between one process and many."""
 
-from common.backend.device import autocast, device_of, flush, inference, peak_memory_mb, reseed, scalar, to_device, tune
+from common.backend.device import (
+    autocast,
+    device_of,
+    flush,
+    in_full_precision,
+    inference,
+    peak_memory_mb,
+    reseed,
+    scalar,
+    to_device,
+    tune,
+)
 from common.backend.launch import connect, start
 from common.backend.processes import (
     at_exit,

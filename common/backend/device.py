@@ -49,6 +49,19 @@ def inference() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def in_full_precision() -> Iterator[None]:
+    """Without a GPU's TF32, which keeps 10 bits of each number: enough to train, but it shifts a score."""
+    products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(products)
+        torch.backends.cudnn.allow_tf32 = convolutions
+
+
 def flush() -> None:
     """End the graph that a lazy backend has traced so far. Call it once per turn of a sampler's loop."""
     if on_xla():

@@ -122,7 +122,7 @@ class Scorer:
             for own in rounds:
                 message: list[Any] = []
                 if own:
-                    with torch.no_grad():
+                    with torch.no_grad(), backend.in_full_precision():
                         outputs = (*self.features.measure(own[0]), own[1])
                     message = [None if part is None else part.cpu().numpy() for part in outputs]
                 for features, logits, asked in filter(None, backend.gather(message)):
