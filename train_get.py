@@ -52,7 +52,7 @@ class Config(RunConfig):
     guidance: float = 1.0
     """The teacher's classifier-free guidance. It is folded in: the student needs none."""
     teacher_steps: PositiveInt | None = None
-    """Steps of the teacher's deterministic sampler. Unset, 10 of a flow model's multistep, or 50 of DDIM."""
+    """Steps of the teacher's deterministic sampler. Unset, the folder's own, or 20 of 'shifted', or 50 of DDIM."""
     pairs: str = ""
     """A folder of pairs to train on, or with --teacher to make them in. Unset, <output_dir>/pairs."""
     num_pairs: PositiveInt | None = None

@@ -1,14 +1,16 @@
-"""Turn a diffusion model into a few-step sampler by HSIVI-SM (Yu et al., arXiv 2310.17153), with no samples.
+"""Turn a diffusion model into a sampler of one step or a few, with no data.
 
-The sampler is a short chain of noisy DDIM-like layers. A critic learns the score of the sampler's own samples at each
-level, and the sampler moves so that this score agrees with the teacher's. Both start from the teacher's weights, and
-everything works on x = alpha x0 + sigma noise with alpha^2 + sigma^2 = 1.
+A critic learns the score of the sampler's own samples at each noise level, and the sampler moves so that this score
+agrees with the teacher's. Both start from the teacher's weights. SiD (Zhou et al., arXiv 2404.04057) matches the
+finished samples, and HSIVI-SM (Yu et al., arXiv 2310.17153) each layer of a chain of noisy DDIM-like steps. Everything
+works on x = alpha x0 + sigma noise with alpha^2 + sigma^2 = 1.
 
-    accelerate launch train_speedup.py --teacher runs/dit --nfe 5
+    accelerate launch train_speedup.py --teacher runs/dit --nfe 1
     accelerate launch train_speedup.py --teacher google/ddpm-cifar10-32 --nfe 10 --recipe paper
 """
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,37 +30,39 @@ from common.generate import resolve, source_conditions
 from common.interfaces import Batch, Condition, Generator, Sampling, Space
 from common.layers import per_sample
 from common.optim import learning_rate, make_optimizer
-from common.pretrained import load_architecture, load_teacher
+from common.pretrained import Pretrained, load_architecture, load_student, load_teacher
 from common.rng import Rng
 from common.run import Run
+from common.schedulers import nearest_timestep
 
 # ---------------------------------------------------------------------------------------------------------- settings
 
 
 @dataclass
 class Config(RunConfig):
-    FIXED = ("nfe", "grid", "eta", "noise_scale")
+    FIXED = ("method", "nfe", "grid", "eta", "noise_scale", "from_noise")
+    FORMER = {"method": "hsivi", "from_noise": False}
 
     teacher: str = "runs/dit"
     """A train_dit.py run, or a diffusers UNet2DModel pipeline: a folder or a Hub id."""
     script: tuple[str, ...] = ()
-    """The file to rebuild the teacher from, if its own script is gone."""
+    """The files to rebuild the teacher and --student from, if their own scripts are gone."""
     guidance: float = 1.0
     """The teacher's classifier-free guidance. It is folded in: the student needs none."""
     nfe: PositiveInt = 5
     """Network evaluations per sample."""
     grid: Literal["auto", "quadratic", "uniform"] = "uniform"
-    """Spacing of the timesteps. 'auto' is uniform if the quadratic grid would not start from nearly pure noise."""
+    """hsivi: spacing of the timesteps. 'auto' is uniform if the quadratic grid would start far from pure noise."""
     eta: float = 0.5
-    """Noise in each layer, as in DDIM. Training needs some."""
+    """hsivi: noise in each layer, as in DDIM. Training needs some."""
     noise_scale: Literal["scalar", "pixel", "layer", "layer_pixel"] = "pixel"
-    """The learned factor on that noise: one number or one per pixel, shared or for each layer."""
+    """hsivi: the learned factor on that noise: one number or one per pixel, shared or for each layer."""
     critic_steps: PositiveInt = 10
     """Critic updates per sampler update. A step is a critic update."""
-    lr: float = 3e-4
-    """The critic's peak learning rate."""
-    sampler_lr: NonNegativeFloat = 2e-5
-    """The sampler's peak learning rate. It follows the same schedule."""
+    lr: float | None = 3e-4  # type: ignore[assignment]
+    """The critic's peak learning rate. Unset, a quarter of the one that the teacher was trained at."""
+    sampler_lr: NonNegativeFloat | None = 2e-5
+    """The sampler's peak learning rate, on the same schedule. Unset, a third of the critic's."""
 
     max_steps: int = 2000
     batch_size: int = 32
@@ -71,13 +75,53 @@ class Config(RunConfig):
     condition_data: str | None = None
     """Likewise, where its partner pictures are now."""
 
+    method: Literal["sid", "hsivi"] = "hsivi"
+    """The loss. It is sid, unless you type --recipe paper or a flag of hsivi's."""
+    student: str = ""
+    """sid: a one-step model, such as a train_get.py run, to start from in place of the teacher's network."""
+    from_noise: bool = True
+    """hsivi: start a uniform grid from nearly pure noise at any --nfe. The published one does not below 4."""
+
 
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
         nfe=10, critic_steps=20, optimizer="amsgrad", lr=8e-5, sampler_lr=1.6e-5, beta2=0.999, warmup_steps=2500,
         lr_schedule="step", lr_period=3000, lr_factor=0.9, batch_size=128, max_steps=200_000, grid="auto", eta=0.2,
+        from_noise=False,
     ),
 }  # fmt: skip
+
+_HSIVI_FLAGS = ("grid", "eta", "noise_scale", "from_noise")
+
+
+def preset(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that suit the method, from those that were typed or stored. The dataclass's own suit HSIVI."""
+    if given.get("method", "hsivi" if given.keys() & _HSIVI_FLAGS else "sid") == "hsivi":
+        return {}
+    return dict(
+        method="sid", nfe=1 if given.get("student") else Config.nfe, critic_steps=1, lr=None, sampler_lr=None,
+        max_steps=1500, lr_schedule="linear", beta1=0.0, beta2=0.999,
+    )  # fmt: skip
+
+
+def settle(cfg: Config, teacher: Pretrained) -> tuple[float, float]:
+    """Refuse settings that do not fit together, and work out the two rates, in `cfg` too."""
+    if cfg.method == "hsivi" and cfg.student:
+        raise UserError("--student needs --method sid, with --recipe modern.")
+    if cfg.method == "sid" and (unused := [f for f in _HSIVI_FLAGS if getattr(cfg, f) != getattr(Config, f)]):
+        raise UserError(f"--{unused[0]} is a setting of --method hsivi, as are those of --recipe paper.")
+    if cfg.student and cfg.nfe != 1:
+        raise UserError(f"--student takes one step, so leave out --nfe {cfg.nfe}.")
+    if not 0 < cfg.eta <= 1:
+        raise UserError(f"--eta {cfg.eta} must be at most 1, and above 0: the losses divide by each layer's noise.")
+    if cfg.max_steps < cfg.critic_steps:
+        notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
+    if cfg.lr is None:  # a pipeline does not record its rate, so it is taken to be DDPM's
+        cfg.lr = (teacher.checkpoint.settings(RunConfig).lr if teacher.checkpoint else 2e-4) / 4
+    if cfg.sampler_lr is None:
+        cfg.sampler_lr = cfg.lr / 3
+    return cfg.lr, cfg.sampler_lr
+
 
 # ------------------------------------------------------------------------------------------------------------- model
 
@@ -86,7 +130,8 @@ def timesteps(cfg: Config, signal: Tensor) -> Tensor:
     """nfe + 1 of the teacher's timesteps, from the noisiest down to 0."""
     length = len(signal)
     if cfg.grid == "uniform" or (cfg.grid == "auto" and signal[int(0.8 * length)] > 0.01):
-        steps = torch.arange(cfg.nfe + 1) * (length // (cfg.nfe + 1))
+        pure = min(length - 1, int((signal > 0.002).sum())) if cfg.from_noise else 0  # where little signal is left
+        steps = torch.arange(cfg.nfe + 1) * max(length // (cfg.nfe + 1), pure // cfg.nfe)
     else:
         steps = torch.linspace(0, (0.8 * length) ** 0.5, cfg.nfe + 1, dtype=torch.float64).square().round().long()
     if len(steps.unique()) <= cfg.nfe:
@@ -94,6 +139,12 @@ def timesteps(cfg: Config, signal: Tensor) -> Tensor:
             f"--nfe {cfg.nfe} would repeat a timestep of the teacher's {length}. Use fewer, or --grid uniform."
         )
     return steps.flip(0)
+
+
+def levels(signal: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+    """The alpha and sigma of the teacher's timesteps that are closest to (1 - t) x0 + t noise."""
+    signal = signal[nearest_timestep(signal, 1 - t, t)]
+    return signal.sqrt(), (1 - signal).sqrt()
 
 
 class NoisePredictor(nn.Module):
@@ -104,13 +155,59 @@ class NoisePredictor(nn.Module):
         self.denoiser, self.guidance = denoiser, guidance
 
     def forward(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, context: Any = None) -> Tensor:
+        return (x - per_sample(alpha, x) * self.clean(x, alpha, sigma, labels, context)) / per_sample(sigma, x)
+
+    def clean(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, context: Any = None) -> Tensor:
         given = {"context": context} if isinstance(context, Condition) else {}
-        clean = self.denoiser.denoise(x, alpha, sigma, labels, self.guidance, **given)
-        return (x - per_sample(alpha, x) * clean) / per_sample(sigma, x)
+        return self.denoiser.denoise(x, alpha, sigma, labels, self.guidance, **given)
+
+
+def check_steps(sampling: Sampling, nfe: int) -> None:
+    if sampling.steps != nfe:
+        raise UserError(f"--steps {sampling.steps}: this sampler was trained for {nfe}, and takes no other number.")
+
+
+class Leaper(nn.Module, Generator):
+    """SiD's sampler. It predicts the clean sample, noises that afresh to a lower level, and predicts again."""
+
+    alpha: Tensor
+    sigma: Tensor
+
+    def __init__(self, denoiser: Any, cfg: Config) -> None:
+        super().__init__()
+        self.phi, self.nfe, self.defaults = NoisePredictor(denoiser), cfg.nfe, Sampling(steps=cfg.nfe)
+        t = 0.75 * (1 - torch.arange(cfg.nfe) / cfg.nfe)  # from any higher, the first samples would be all alike
+        for name, value in zip(("alpha", "sigma"), levels(denoiser.signal.cpu(), t), strict=True):
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, noise: Tensor, batch: Batch, rng: Rng) -> Tensor:
+        clean = torch.zeros_like(noise)
+        for i, (alpha, sigma) in enumerate(zip(self.alpha, self.sigma, strict=True)):
+            x = alpha * clean + sigma * (rng.normal(*noise.shape[1:]) if i else noise)
+            clean = self.phi.clean(x, alpha.expand(len(x)), sigma.expand(len(x)), batch.labels, batch.context)
+        return clean
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        check_steps(sampling, self.nfe)
+        return self(noise, batch, rng)
+
+
+class Student(nn.Module, Generator):
+    """Any one-step model, in the place of a Leaper."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network, self.defaults = network, network.defaults
+
+    def forward(self, noise: Tensor, batch: Batch, rng: Rng) -> Tensor:
+        return self.generate(noise, batch, rng, self.defaults)
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        return self.network.generate(noise, batch, rng, sampling)
 
 
 class Sampler(nn.Module, Generator):
-    """Layer i takes x from level i down to level i + 1."""
+    """HSIVI's chain. Layer i takes x from level i down to level i + 1."""
 
     alpha: Tensor
     sigma: Tensor
@@ -149,19 +246,71 @@ class Sampler(nn.Module, Generator):
         return inputs, means, deviations
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        if sampling.steps != self.nfe:
-            raise UserError(
-                f"--steps {sampling.steps}: this sampler was trained for {self.nfe}, and takes no other number."
-            )
+        check_steps(sampling, self.nfe)
         return self.roll_out(noise, batch.labels, rng, batch.context)[1][:, -1]  # without the last layer's noise
 
 
-def load(checkpoint: Checkpoint) -> Sampler:
+def make_sampler(network: Any, cfg: Config, space: Space) -> Leaper | Student | Sampler:
+    if cfg.method == "hsivi":
+        return Sampler(network, cfg, space)
+    return Student(network) if cfg.student else Leaper(network, cfg)
+
+
+def load(checkpoint: Checkpoint) -> Leaper | Student | Sampler:
     """How `common.sample` and `common.eval_fid` rebuild this script's model."""
-    return checkpoint.restore(Sampler(load_architecture(checkpoint), checkpoint.settings(Config), checkpoint.space))
+    cfg = checkpoint.settings(Config)
+    network = load_architecture(checkpoint, "student" if cfg.student else "teacher")
+    return checkpoint.restore(make_sampler(network, cfg, checkpoint.space))
 
 
-# -------------------------------------------------------------------------------------------------------- the losses
+# --------------------------------------------------------------------------------------------------------------- SiD
+
+
+@dataclass
+class SiD:
+    """Score identity distillation. Its symbols are a flow's: t = sigma / (alpha + sigma)."""
+
+    sampler: nn.Module  # outside its DDP wrapper
+    teacher: NoisePredictor
+    space: Space
+    conditions: Any
+
+    def draw(self, sampler: nn.Module, rng: Rng) -> tuple[Batch, Tensor, Tensor, Tensor]:
+        """New samples with their labels and conditions, the same with noise, and its alpha and sigma."""
+        context = self.conditions.draw(rng) if self.conditions else None  # those of random training samples
+        noise = rng.normal(*self.space.shape)
+        batch = Batch(noise, self.space.labels_at(rng.uniform()), context or noise.new_zeros(len(noise), 0))
+        batch = batch._replace(x=sampler(noise, batch, rng))
+        alpha, sigma = levels(self.teacher.denoiser.signal, torch.sigmoid(0.69 + 1.6 * rng.normal()))
+        noisy = per_sample(alpha, noise) * batch.x + per_sample(sigma, noise) * rng.normal(*self.space.shape)
+        return batch, noisy, alpha, sigma
+
+    @staticmethod
+    def miss(network: nn.Module, batch: Batch, x: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
+        """A network's estimate of the clean sample, minus the sample."""
+        noise = network(x, alpha, sigma, batch.labels, batch.context)
+        return (x - per_sample(sigma, x) * noise) / per_sample(alpha, x) - batch.x
+
+    def critic_loss(self, critic: nn.Module, step: int, rng: Rng) -> Tensor:
+        """Flow matching, on the sampler's own samples."""
+        with inference():
+            batch, x, alpha, sigma = self.draw(self.sampler, rng)
+        t = sigma / (alpha + sigma)
+        return (self.miss(critic, batch, x, alpha, sigma) / per_sample(t.clamp_min(0.05), x)).square().mean()
+
+    def sampler_loss(self, sampler: nn.Module, critic: nn.Module, step: int, rng: Rng) -> Tensor:
+        """SiD's loss at its alpha = 1. Gradients pass through the samples and the inputs of both networks.
+
+        The Fisher divergence is the mean of (R - F)^2, and F moves with the samples. This loss gives that part of its
+        gradient, and leaves out the part with F held still, which an imperfect critic spoils.
+        """
+        batch, x, alpha, sigma = self.draw(sampler, rng.at("sampler", step))
+        R, F = (self.miss(network, batch, x, alpha, sigma) for network in (self.teacher, critic))
+        weight = alpha / (alpha + sigma) / R.detach().abs().flatten(1).mean(dim=1).clamp_min(1e-5)
+        return (per_sample(weight, x) * (R - F) * F).mean()
+
+
+# ------------------------------------------------------------------------------------------------------------- HSIVI
 
 
 @dataclass
@@ -249,51 +398,65 @@ def sampler_loss(sampler: nn.Module, critic: nn.Module, teacher: nn.Module, at: 
     return weighted(2 * f * (u - target) - f.square(), at.sigma)  # its mean is |f|^2 if f is the true gap
 
 
+@dataclass
+class HSIVI:
+    rollouts: Rollouts
+    teacher: NoisePredictor
+
+    def critic_loss(self, critic: nn.Module, step: int, rng: Rng) -> Tensor:
+        return critic_loss(critic, self.rollouts.visit(step, rng), rng)
+
+    def sampler_loss(self, sampler: nn.Module, critic: nn.Module, step: int, rng: Rng) -> Tensor:
+        at = self.rollouts.visit(step, rng, ahead=1)
+        return sampler_loss(sampler, critic, self.teacher, at, rng.at("sampler", step))
+
+
 # ---------------------------------------------------------------------------------------------------------- training
 
 
 @command
 def main() -> None:
-    cfg = parse(Config, RECIPES)
-    if not 0 < cfg.eta <= 1:
-        raise UserError(
-            f"--eta {cfg.eta} must be above 0, since the losses divide by each layer's noise, and at most 1."
-        )
-    if cfg.max_steps < cfg.critic_steps:
-        notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
+    cfg = parse(Config, RECIPES, preset)
     accelerator = start(cfg)
     loaded = load_teacher(cfg.teacher, cfg.script, conditions=True)
-    space, device = loaded.space, accelerator.device
+    space, device, (critic_lr, sampler_lr) = loaded.space, accelerator.device, settle(cfg, loaded)
     if (cfg.data or cfg.condition_data) and not space.conditioned:
         raise UserError("--data and --condition_data give a teacher its conditions, and this one has none.")
     conditions = source_conditions(space, cfg.data, cfg.condition_data) if space.conditioned else None
-    guided = resolve(
-        loaded.model, space, Sampling(steps=cfg.nfe, guidance=cfg.guidance, sampler=loaded.model.samplers[0])
-    )
+    guided = resolve(loaded.model, space, Sampling(cfg.nfe, cfg.guidance, loaded.model.samplers[0]))
+    origin = load_student(cfg.student, space, cfg.script) if cfg.student else loaded
+    network, role = copy.deepcopy(origin.model), "student" if cfg.student else "teacher"
 
     # All three stay in eval mode: dropout would add noise that the losses do not know of.
     teacher = NoisePredictor(loaded.model, cfg.guidance)
-    sampler = Sampler(copy.deepcopy(loaded.model), cfg, space).to(device).requires_grad_()
+    sampler = make_sampler(network, cfg, space).to(device).requires_grad_()
     critic = NoisePredictor(copy.deepcopy(loaded.model)).requires_grad_()
     ema = EMA(sampler, cfg.ema_decay)
     optimizer, sampler_optimizer = make_optimizer(critic, cfg), make_optimizer(sampler, cfg)
-    blank = space.blank(1, device)
-    passes = 4 + 7 / cfg.critic_steps  # per step: a rollout's share, the critic's three, and the sampler's share
-    flops = passes * layers.count_flops(lambda: ema.model(blank.x, blank.labels, blank.labels, blank.context))
-    tune([*sampler.phi.denoiser.blocks, *critic.denoiser.blocks], cfg)
+    blank, half = space.blank(1, device), torch.full((1,), 0.5**0.5).to(device)
+    one_pass = layers.count_flops(lambda: critic(blank.x, half, half, blank.labels, blank.context))
+    method: SiD | HSIVI
+    if isinstance(sampler, Sampler):  # a step is a rollout's share, the critic's 3 passes, and the sampler's share
+        method = HSIVI(Rollouts(sampler, space, cfg.critic_steps, conditions), teacher)
+        flops = one_pass * (4 + 7 / cfg.critic_steps)
+    else:
+        method = SiD(sampler, teacher, space, conditions)
+        sampling = layers.count_flops(lambda: sampler(blank.x, blank, Rng(0, device=device)))
+        flops = sampling + 3 * one_pass + (3 * sampling + 4 * one_pass) / cfg.critic_steps
+    tune([*getattr(network, "blocks", ()), *critic.denoiser.blocks], cfg)
     model, critic_model = accelerator.prepare(sampler, critic)
     run = Run(
-        cfg, accelerator, space, flops=flops, carry=loaded.architecture(), identity={"teacher": loaded.fingerprint()},
+        cfg, accelerator, space, flops=flops, carry=origin.architecture(role),
+        identity={"teacher": loaded.fingerprint(), role: origin.fingerprint()},
+        trained_against=origin.checkpoint.trained_against if cfg.student and origin.checkpoint else "",
         model=model, ema=ema, critic=critic_model, optimizer=optimizer, sampler_optimizer=sampler_optimizer,
     )  # fmt: skip
-    rollouts = Rollouts(sampler, space, cfg.critic_steps, conditions)
 
     for step in run.steps():
         lr = learning_rate(step, cfg)
         for rng in run.rngs():
-            visit = rollouts.visit(step, rng)
             with accelerator.accumulate(critic_model):
-                loss = critic_loss(critic_model, visit, rng)
+                loss = method.critic_loss(critic_model, step, rng)
                 accelerator.backward(loss)
             run.log(loss=loss)
         run.update(optimizer, lr=lr)
@@ -301,14 +464,13 @@ def main() -> None:
         if step % cfg.critic_steps == 0:
             critic.requires_grad_(False)  # and it is called outside its DDP wrapper, which would wait for gradients
             for rng in run.rngs():
-                visit = rollouts.visit(step, rng, ahead=1)
                 with accelerator.accumulate(model):
                     with accelerator.autocast():
-                        loss = sampler_loss(model, critic, teacher, visit, rng.at("sampler", step))
+                        loss = method.sampler_loss(model, critic, step, rng)
                     accelerator.backward(loss)
                 run.log(sampler_loss=loss)
             critic.requires_grad_()
-            run.update(sampler_optimizer, lr=lr * cfg.sampler_lr / cfg.lr if cfg.lr else cfg.sampler_lr)
+            run.update(sampler_optimizer, lr=lr * sampler_lr / critic_lr if critic_lr else sampler_lr)
             ema.update(step // cfg.critic_steps)
 
         if run.due(cfg.sample_every):

@@ -34,14 +34,14 @@ CHAIN = {  # each script's flags on a GPU
     "classifier": "--flip --batch_size 256 --max_steps 2500 --no_compile",
     "dit": "--model DiT-8x256x4/4 --lr 5e-3 --weight_decay 0.05 --flip --batch_size 512 --max_steps 2500",
     "tae": "--patch_size 4 --latent_dim 4 --flip --batch_size 256 --max_steps 4000 --no_compile",
-    "speedup": "--nfe 4 --batch_size 128 --max_steps 600 --no_compile",
+    "speedup": "--nfe 1 --batch_size 128 --max_steps 600 --no_compile",
     "get": "--batch_size 256 --max_steps 2000 --no_compile",
 }
 MINIATURE = {
     "classifier": "--max_steps 2",
     "dit": "--model DiT-Nano --max_steps 2",
     "tae": "--model tae_nano --max_steps 2",
-    "speedup": "--nfe 2 --critic_steps 1 --max_steps 2",
+    "speedup": "--nfe 1 --max_steps 2",
     "get": "--model GET-Nano --num_pairs 64 --teacher_steps 2 --max_steps 2",
 }
 

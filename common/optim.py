@@ -58,7 +58,7 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
             for (muon, matrix), parameters in groups.items()
         ],
         {
-            "lr": cfg.lr, "betas": (0.9, cfg.beta2), "eps": 1e-8, "amsgrad": cfg.optimizer == "amsgrad",
+            "lr": cfg.lr, "betas": (cfg.beta1, cfg.beta2), "eps": 1e-8, "amsgrad": cfg.optimizer == "amsgrad",
             "bf16": cfg.mixed_precision == "bf16",
         },
     )  # fmt: skip
@@ -150,4 +150,4 @@ class MaskedOptimizer(torch.optim.Optimizer):
                 largest = self._slots([p], "max_exp_avg_sq")[0]
                 square = largest.copy_(torch.maximum(largest, square))
             size = (square / -torch.expm1(count * math.log(beta2 or 1e-30))).sqrt() + group["eps"]
-            p.sub_(lr * (mean / size / -torch.expm1(count * math.log(beta1)) + group["weight_decay"] * p))
+            p.sub_(lr * (mean / size / -torch.expm1(count * math.log(beta1 or 1e-30)) + group["weight_decay"] * p))

@@ -367,6 +367,7 @@ CASES = {
     "conditions": "train_dit.py --model DiT-Nano --data {captioned}/images --condition_data {captioned}/partners "
     "--text_encoder {captioned}/encoder --crop resized --flip",
     "tae": "train_tae.py --model tae_nano --data {images}",
-    "speedup": "train_speedup.py --teacher {teacher} --nfe 2 --critic_steps 3 --guidance 1.5",
+    "speedup": "train_speedup.py --teacher {teacher} --nfe 2 --guidance 1.5",
+    "hsivi": "train_speedup.py --teacher {teacher} --method hsivi --nfe 2 --critic_steps 3",
     "get": "train_get.py --model GET-Nano --teacher {teacher} --teacher_steps 2 --num_pairs 22 --start noise",
 }

@@ -199,10 +199,11 @@ def test_what_cannot_use_a_condition_says_so(model, teacher, captioned, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-def test_a_student_of_a_conditioned_teacher_follows_prompts_and_resumes_exactly(model, captioned, tmp_path):
+@pytest.mark.parametrize("method", ["sid", "hsivi"])
+def test_a_student_of_a_conditioned_teacher_follows_prompts_and_resumes_exactly(method, model, captioned, tmp_path):
     flags = ("train_speedup.py", *QUIET, "--teacher", model, "--nfe", 3, "--critic_steps", 3, "--max_steps", 6)
     assert "--data" in refused(*flags, "--output_dir", tmp_path / "a")
-    flags += ("--data", captioned / "images", "--guidance", 1.5, "--log_every", 1, "--output_dir")
+    flags += ("--data", captioned / "images", "--method", method, "--guidance", 1.5, "--log_every", 1, "--output_dir")
     run(*flags, tmp_path / "a", "--sample_every", 6)
     run(*flags, tmp_path / "b", "--stop_at", 2)
     run(*flags, tmp_path / "b")

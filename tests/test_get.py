@@ -18,6 +18,7 @@ from train_get import GET, Config, pair_loss
 
 from helpers import (
     QUIET,
+    ROOT,
     assert_identical,
     config,
     last,
@@ -109,7 +110,7 @@ def test_pairs_are_the_teacher_s_samples_and_extend_resume_and_never_mix(teacher
     data, held_out = open_pairs(pairs, None)
     assert (data.size, held_out.size) == (1440, 160)
     batch, model = data.head(1440), pretrained.load(teacher).model
-    expected = model.generate(batch.context, batch, Rng(0), Sampling(3, 2.0, model.samplers[0])).clamp(-1, 1)
+    expected = model.generate(batch.context, batch, Rng(0), Sampling(3, 2.0, "shifted", (0, 1))).clamp(-1, 1)
     assert (batch.x - expected).abs().max() < 1e-3 and len(batch.context.unique(dim=0)) == 1440
 
     write_unet(tmp_path / "unet")
@@ -117,6 +118,15 @@ def test_pairs_are_the_teacher_s_samples_and_extend_resume_and_never_mix(teacher
     for change in (("--guidance", 3), ("--teacher", tmp_path / "unet", "--guidance", 1)):
         assert "never mixed" in refused(*flags, *change, "--output_dir", tmp_path / "c")
     assert snapshot(pairs) == before
+
+
+def test_a_released_folder_of_pairs_extends_with_its_own_sampler(tmp_path):
+    work = shutil.copytree(ROOT / "tests/releases/fbf1690/stored", tmp_path / "work")
+    before = open_pairs(work / "get/pairs", None)[0].head(18).x
+    flags = ("--teacher", "teacher", "--pairs", "get/pairs", "--guidance", 1.5, "--num_pairs", 40)
+    run(*GET_NANO, *flags, "--output_dir", "more", cwd=work)
+    after = open_pairs(work / "get/pairs", None)[0]
+    assert after.size == 38 and (after.head(18).x - before).abs().max() < 2e-3
 
 
 @pytest.fixture(scope="module")

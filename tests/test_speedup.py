@@ -1,23 +1,27 @@
-"""HSIVI-SM on teachers whose answers are known."""
+"""SiD and HSIVI-SM on teachers whose answers are known."""
 
 import json
 import shutil
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import train_speedup
 from common import pretrained
 from common.codecs import Pixels
+from common.config import parse
 from common.interfaces import Space
 from common.rng import Rng
-from train_speedup import Config, NoisePredictor, Rollouts, Sampler, critic_loss, sampler_loss, timesteps
+from train_speedup import Config, Leaper, NoisePredictor, Rollouts, Sampler, SiD, critic_loss, sampler_loss, timesteps
 
 from helpers import NANO, QUIET, assert_identical, config, last, refused, run, sample, snapshot, tensors, write_unet
 
 CPU, SPACE = torch.device("cpu"), Space(Pixels((1,)))
-SPEEDUP = ("train_speedup.py", *QUIET, "--nfe", 3, "--critic_steps", 4)
+SPEEDUP = ("train_speedup.py", *QUIET, "--method", "hsivi", "--nfe", 3, "--critic_steps", 4)
 
 
 class Mixture(nn.Module):
@@ -35,7 +39,8 @@ class Mixture(nn.Module):
         a, s = alpha[:, None], sigma[:, None]
         variance = a**2 * self.STD**2 + s**2
         centre = torch.tanh(a * x / variance)
-        return centre + a * self.STD**2 * (x - a * centre) / variance + s * self.extra(3 * torch.cat([x, a, s], dim=1))
+        extra = self.extra(3 * torch.stack(torch.broadcast_tensors(x, a, s), dim=-1))[..., 0]
+        return centre + a * self.STD**2 * (x - a * centre) / variance + s * extra
 
 
 def error(sampler):
@@ -83,13 +88,79 @@ def test_the_critic_reaches_the_known_score_and_the_sampler_beats_ddim():
     assert error(sampler) < 0.5 * ddim
 
 
+def test_sid_turns_a_blurred_first_guess_into_the_known_mixture():
+    """A sample is 16 independent values, since the loss divides by a sample's mean error."""
+    torch.manual_seed(0)
+    sampler, critic = Leaper(Mixture(), Config(nfe=2)), NoisePredictor(Mixture())
+    method, before = SiD(sampler, NoisePredictor(Mixture()), Space(Pixels((16,))), None), error(sampler)
+    turns = [
+        (torch.optim.Adam(critic.parameters(), betas=(0.0, 0.999)), 9e-3, method.critic_loss),
+        (torch.optim.Adam(sampler.parameters(), betas=(0.0, 0.999)), 3e-3, partial(method.sampler_loss, sampler)),
+    ]
+    for step in range(400):
+        for optimizer, lr, loss in turns:
+            optimizer.param_groups[0]["lr"] = lr * (1 - step / 400)
+            optimizer.zero_grad()
+            loss(critic, step, Rng(0, step, positions=range(64))).backward()
+            optimizer.step()
+    assert error(sampler) < 0.25 * before
+
+
+@pytest.mark.parametrize(
+    "flags, method, nfe",
+    [
+        ("", "sid", 5), ("--student x", "sid", 1), ("--method hsivi", "hsivi", 5), ("--eta 0.3 --nfe 2", "hsivi", 2),
+        ("--noise-scale=layer", "hsivi", 5), ("--recipe paper", "hsivi", 10),
+    ],
+)  # fmt: skip
+def test_the_method_is_sid_unless_a_flag_asks_for_hsivi(flags, method, nfe, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["train_speedup.py", "--output_dir", str(tmp_path), *flags.split()])
+    cfg = parse(Config, train_speedup.RECIPES, train_speedup.preset)
+    assert (cfg.method, cfg.nfe, cfg.critic_steps == 1) == (method, nfe, method == "sid")
+
+
+@pytest.mark.parametrize("schedule", ["linear", "squaredcos_cap_v2"])
+def test_a_uniform_grid_starts_from_nearly_pure_noise_at_any_nfe(schedule):
+    from diffusers import DDPMScheduler
+
+    signal = DDPMScheduler(beta_schedule=schedule).alphas_cumprod
+    for nfe in range(1, 16):
+        steps = timesteps(Config(nfe=nfe), signal)
+        assert signal[steps[0]] < 0.004 and steps[-1] == 0 and len(steps.diff().unique()) == 1
+
+
+def test_a_get_goes_on_as_a_student_that_resumes_and_samples_alone(teacher, autoencoder, tmp_path):
+    get = ("train_get.py", "--model", "GET-Nano", *QUIET, "--num_pairs", 20, "--teacher_steps", 1, "--max_steps", 9)
+    run(*get, "--teacher", teacher, "--start", "noise", "--output_dir", tmp_path / "get")
+    first = sample(tmp_path / "get", tmp_path, "--num", 3)
+    flags = ("train_speedup.py", *QUIET, "--teacher", teacher, "--student", tmp_path / "get", "--max_steps", 4)
+    run(*flags, "--output_dir", tmp_path / "still", "--sampler_lr", 0)
+    run(*flags, "--output_dir", tmp_path / "a")
+    run(*flags, "--output_dir", tmp_path / "b", "--stop_at", 2)
+
+    write_unet(tmp_path / "unet")
+    for change, reason in (
+        (("--student", teacher), "no run of train_get.py"), (("--student", autoencoder), "no run of train_get.py"),
+        (("--teacher", tmp_path / "unet"), "differs from the teacher"), (("--nfe", 2), "one step"),
+        (("--method", "hsivi"), "needs --method sid"), (("--method", "sid", "--eta", 0.3), "--eta is a setting of"),
+    ):  # fmt: skip
+        assert reason in refused(*flags, *change, "--output_dir", tmp_path / "x")
+
+    shutil.rmtree(tmp_path / "get")
+    run(*flags, "--output_dir", tmp_path / "b")
+    assert_identical(tmp_path / "a", tmp_path / "b")
+    moved = last(tmp_path / "a").rename(tmp_path / "moved")
+    assert (sample(tmp_path / "still", tmp_path, "--num", 3) == first).all()
+    assert (sample(moved, tmp_path, "--num", 3) != first).any()
+
+
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
 @pytest.mark.parametrize("schedule, grid", [("linear", "uniform"), ("linear", "auto"), ("squaredcos_cap_v2", "auto")])
 def test_an_untrained_chain_without_noise_is_diffusers_ddim(prediction, schedule, grid, tmp_path):
     from diffusers import DDIMScheduler
 
     unet, scheduler = write_unet(tmp_path, prediction, schedule)
-    teacher, cfg = pretrained.load_teacher(str(tmp_path)), Config(nfe=4, eta=1e-6, grid=grid)
+    teacher, cfg = pretrained.load_teacher(str(tmp_path)), Config(nfe=4, eta=1e-6, grid=grid, from_noise=False)
     expected = [800, 450, 200, 50, 0] if (schedule, grid) == ("linear", "auto") else [800, 600, 400, 200, 0]
     assert timesteps(cfg, teacher.model.signal).tolist() == expected
     sampler, rng = Sampler(teacher.model, cfg, teacher.space), Rng(0, positions=range(2))

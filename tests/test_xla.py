@@ -22,20 +22,26 @@ def on_xla(*argv, **env):
     return result
 
 
-def test_it_trains_previews_saves_and_resumes_with_steady_graphs(case, tmp_path):
+def test_it_trains_with_steady_graphs_previews_and_saves(case, tmp_path):
     flags = (*case, "--output_dir", tmp_path / "run", "--mixed_precision", "auto", "--max_steps", 16, "--log_every", 0)
-    on_xla("tests/xla_probe.py", tmp_path, *flags, "--stop_at", 14)
+    on_xla("tests/xla_probe.py", tmp_path, *flags, "--stop_at", 14, "--sample_every", 14, "--num_workers", 0)
     report = json.loads((tmp_path / "0.json").read_text())
     assert report["device"] == "xla" and report["dtypes"] == ["torch.bfloat16"]
     # HSIVI has met each of its kinds of step twice by step 7. The counters are read at the start of a step.
-    compiles, reads, fallbacks = report["counters"]["8" if case[0] == "train_speedup.py" else "4"]
+    compiles, reads, fallbacks = report["counters"]["8" if "hsivi" in case else "4"]
     assert compiles > 0 and fallbacks == [] and report["counters"]["14"] == [compiles, reads, []]
 
-    assert "Resuming" in on_xla(*flags, "--sample_every", 16, "--num_workers", 0).out
-    assert steps_saved(tmp_path / "run") == [14, 16] and (tmp_path / "run/samples/step_0000016.png").exists()
+    assert steps_saved(tmp_path / "run") == [14] and (tmp_path / "run/samples/step_0000014.png").exists()
     assert {value.dtype for value in tensors(tmp_path / "run").values()} == {torch.float32}
     run("common.sample", tmp_path / "run", "--out", tmp_path / "without_xla.png", "--num", 2)
     assert (tmp_path / "without_xla.png").exists()
+
+
+@pytest.mark.parametrize("case", ["dit"], indirect=True)
+def test_the_launcher_resumes_a_script_with_loader_workers(case, tmp_path):
+    run(*case, "--output_dir", tmp_path, "--stop_at", 8)
+    assert "Resuming" in on_xla(*case, "--output_dir", tmp_path, "--num_workers", 2).out
+    assert steps_saved(tmp_path) == [8, 10]
 
 
 @pytest.mark.parametrize("case", ["dit", "dit-align", "tae", "speedup", "get"], indirect=True)  # each loop once

@@ -25,6 +25,7 @@ C = TypeVar("C")
 M = TypeVar("M", bound=nn.Module)
 _KEYS: dict[str, Any] = {"script": str, "step": int, "settings": dict, "space": dict, "state": dict}
 _KEYS |= {"files": dict[str, int], "checksums": dict[str, str], "identity": dict[str, str]}
+_ARCHITECTURES = ("teacher/", "student/")  # the folders from which a distilled model is rebuilt
 _SPACE_KEYS = {"codec": dict, "classes": list[str], "class_counts": list[int], "source": dict | None}
 
 
@@ -126,7 +127,7 @@ class Checkpoint:
 
     def carried(self, folder: str) -> dict[str, Path]:
         """The files that another checkpoint needs to hold this one inside its `folder`."""
-        inner = [name for name in self.config["files"] if name.endswith(".py") or name.startswith("teacher/")]
+        inner = [name for name in self.config["files"] if name.endswith(".py") or name.startswith(_ARCHITECTURES)]
         names = ["config.json", *inner] + ([self.weights_file.name] if self.weights else [])
         return {f"{folder}/{name}": self.path / name for name in names if (self.path / name).is_file()}
 

@@ -1,7 +1,7 @@
 """The flags that the scripts share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 import tyro
@@ -62,6 +62,8 @@ class RunConfig:
     """Size of each drop of the 'step' schedule."""
     warmup_steps: NonNegativeInt = 50
     """Steps of linear warm-up."""
+    beta1: Fraction = field(default=0.9, kw_only=True)
+    """Adam's decay of gradients."""
     beta2: Fraction = 0.95
     """Adam's decay of squared gradients."""
     weight_decay: NonNegativeFloat = 0.0

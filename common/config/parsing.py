@@ -24,6 +24,7 @@ from common.errors import UserError, notice
 
 C = TypeVar("C")
 Settings = Mapping[str, Any]
+Preset = Callable[[Any], Settings]
 _parsing = threading.Lock()  # tyro keeps global state, and XLA replicas can be threads
 
 # These belong to one launch, and are never taken from a stored run. `script` names code to run: only the user may.
@@ -34,10 +35,11 @@ LAUNCH = {
 _OUTPUTS = ("output_dir", "pairs", "out")  # the flags that name a place to write to
 
 
-def parse(
-    cls: type[C], recipes: Mapping[str, Settings] | None = None, preset: Callable[[str], Settings] | None = None
-) -> C:
-    """Read the command line. `recipes` has the settings of each --recipe, and `preset` gives those of a --model."""
+def parse(cls: type[C], recipes: Mapping[str, Settings] | None = None, preset: Preset | None = None) -> C:
+    """Read the command line. `recipes` has the settings of each --recipe, and `preset` gives those of a --model.
+
+    In a script that has no --model, `preset` receives all that was typed or stored instead.
+    """
     cfg: Any = _parse_run(cls, recipes or {}, preset) if issubclass(cls, RunConfig) else _read_flags(cls, {})
     ranges = dict(_ranges(cls))
     for name, value in vars(cfg).items():
@@ -97,10 +99,10 @@ def _read_flags(cls: Any, defaults: Settings) -> Any:
         )
 
 
-def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Callable[[str], Settings] | None) -> RunConfig:
+def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None) -> RunConfig:
     script = Path(inspect.getfile(cls))
     defaults = {"output_dir": cls.output_dir or os.path.join("runs", script.stem.removeprefix("train_"))}
-    early = _peek("output_dir", "init_from", "recipe", "model")  # these decide where the other settings come from
+    early = _peek(*(field.name for field in dataclasses.fields(cls)))  # some decide where the others come from
 
     source = Path(files.output_path(early.get("output_dir", defaults["output_dir"]), "--output_dir"))
     stored = _settings_in(source / "checkpoints", cls, script)
@@ -109,8 +111,8 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Callable[[str]
         found = _settings_in(source / "checkpoints", cls, script) or _settings_in(source, cls, script)
         stored = {name: value for name, value in found.items() if name in cls.FIXED}
 
-    chosen = {"recipe": cls.recipe, "model": getattr(cls, "model", "")} | stored | early
-    suited = dict(preset(chosen["model"])) if preset else {}
+    chosen = {"recipe": cls.recipe} | stored | early
+    suited = dict(preset(chosen.get("model", cls.model) if hasattr(cls, "model") else chosen)) if preset else {}
     if chosen["recipe"] == "paper":  # the paper's settings stand: a preset only says what size the pictures are
         suited = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
     cfg = _read_flags(cls, defaults | suited | dict(recipes.get(chosen["recipe"], {})))

@@ -31,13 +31,22 @@ def _noise(seed: int, rows: range, shape: Sequence[int]) -> Tensor:
     return Rng(seed, "pair", positions=rows).normal(*shape)
 
 
+def _choose_sampling(teacher: Pretrained, folder: Path, asked: Sampling) -> dict[str, Any]:
+    """A folder goes on with its own sampler, and a new one takes the teacher's best that is deterministic."""
+    generator = teacher.generator()
+    sampler, steps = ("shifted", 20) if "shifted" in generator.samplers else (generator.samplers[0], 50)
+    own = _read_manifest(folder)["sampling"] if (folder / "pairs.json").exists() else {}
+    if own.get("sampler") in generator.samplers:
+        sampler, steps = own["sampler"], own["steps"]
+    sampling = generate.resolve(generator, teacher.space, Sampling(asked.steps or steps, asked.guidance, sampler))
+    return {"steps": sampling.steps, "guidance": sampling.guidance, "sampler": sampling.sampler}
+
+
 def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Sampling, seed: int) -> None:
     """Bring `folder` up to `count` pairs. A pair's noise is not stored: it follows from the seed and its number."""
     generator, space, device = teacher.generator(), teacher.space, PartialState().device
-    steps = asked.steps or (10 if generator.samplers[0] == "multistep" else 50)
-    sampling = generate.resolve(generator, space, Sampling(steps, asked.guidance, generator.samplers[0]))
-    recorded: dict[str, Any] = {"steps": sampling.steps, "guidance": sampling.guidance, "sampler": sampling.sampler}
-    sampling = Sampling(**recorded)  # guided at every noise level
+    recorded = backend.on_main(lambda: _choose_sampling(teacher, folder, asked))
+    sampling = Sampling(**recorded, guidance_interval=(0.0, 1.0))
 
     def settle() -> dict[str, Any]:
         wanted = {"teacher": teacher.fingerprint(), "sampling": recorded}
@@ -154,6 +163,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest = files.read_json(folder / "pairs.json")
     files.check_version(manifest.get("format_version"), FORMAT_VERSION, folder)
     files.check_keys(manifest, _KEYS, folder / "pairs.json")
+    files.check_keys(manifest["sampling"], {"sampler": str, "steps": int}, folder / "pairs.json")
     check_space(manifest["space"], folder / "pairs.json")
     if not torch.allclose(_noise(manifest["seed"], range(1), [8])[0], torch.tensor(manifest["noise_check"]), atol=1e-4):
         raise UserError(f"The noise of the pairs in {folder} cannot be made again here: pairs.json's check fails.")

@@ -61,11 +61,11 @@ class Pretrained:
         """Follows the weights, wherever they are moved."""
         return files.digest_contents([self.checkpoint.weights_file] if self.checkpoint else [self.model.weights_file])
 
-    def architecture(self) -> dict[str, Path]:
+    def architecture(self, folder: str = "teacher") -> dict[str, Path]:
         """The files from which `load_architecture` rebuilds this model, by path inside a student's checkpoint."""
         if self.checkpoint:
-            return Checkpoint(self.checkpoint.path, weights=None).carried("teacher")
-        return {f"teacher/{name}": path for name, path in self.model.config_files.items()}
+            return Checkpoint(self.checkpoint.path, weights=None).carried(folder)
+        return {f"{folder}/{name}": path for name, path in self.model.config_files.items()}
 
 
 def open_checkpoint(source: str, flag: str) -> Checkpoint:
@@ -124,9 +124,24 @@ def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = Fal
     return teacher
 
 
-def load_architecture(student: Checkpoint) -> Any:
-    """A new model of the teacher's kind, without its weights, from the files in a student's checkpoint."""
-    if not is_ours(folder := student.path / "teacher"):
+@backend.scope()
+def load_student(source: str, space: Space, script: Sequence[str] = ()) -> Pretrained:
+    """Load a generator of a fixed number of steps that works in `space`, or say why it cannot be trained on."""
+    student = load(locate_input(source, "--student"), script=script, flag="--student")
+    model, theirs = student.model, student.space
+    if not isinstance(model, Generator) or isinstance(model, Denoiser) or model.reads_data or hasattr(model, "nfe"):
+        raise UserError(f"--student {source} is no run of train_get.py. For one of this script, use --init_from.")
+    if (theirs.codec.describe(), theirs.classes, False) != (space.codec.describe(), space.classes, space.conditioned):
+        raise UserError(
+            f"--student {source} differs from the teacher in its samples' shape or encoding, its classes or its "
+            "conditions. Give --teacher the model that made its pairs."
+        )
+    return student
+
+
+def load_architecture(student: Checkpoint, name: str = "teacher") -> Any:
+    """A new model without its weights, from the files that `Pretrained.architecture` put in a student's checkpoint."""
+    if not is_ours(folder := student.path / name):
         return UNetTeacher(folder, "The teacher", with_weights=False)
     teacher = Checkpoint(folder, None, student.scripts, student.device)
     teacher.space = student.space  # the student carries the autoencoder for both

@@ -4,7 +4,7 @@ import contextlib
 import math
 import operator
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from accelerate import Accelerator
@@ -35,7 +35,7 @@ class Run:
 
     `data` is the training data, or just its space for a method that needs none. `flops` is the work per training
     sample. `carry` maps paths inside each checkpoint to files to put there. `identity` maps flags to fingerprints
-    of what they name, which a resume must find unchanged. `trained_against` is the fingerprint of a feature
+    of what they name, which a resume must find unchanged. `trained_against` is the fingerprint of each feature
     network in the loss, which is then refused for scores.
     """
 
@@ -48,7 +48,7 @@ class Run:
         flops: float = 0,
         carry: Mapping[str, Path] | None = None,
         identity: Mapping[str, str] | None = None,
-        trained_against: str = "",
+        trained_against: str | Sequence[str] = "",
         **parts: nn.Module | EMA | Optimizer,
     ) -> None:
         self.cfg, self.accelerator, self.folder = cfg, accelerator, Path(cfg.output_dir)
@@ -66,7 +66,8 @@ class Run:
         self._parts = Parts(parts, accelerator)
         self._saver = Saver(cfg, accelerator, data, self._parts, identity or {})
         self.step, state = self._saver.resume(), self._saver.state
-        state["trained_against"] = sorted({*state["trained_against"], trained_against} - {""})
+        networks = [trained_against] if isinstance(trained_against, str) else trained_against
+        state["trained_against"] = sorted({*state["trained_against"], *networks} - {""})
         if self._scorer:
             refuse_trained_against(state["trained_against"], self._scorer.features)
         for module in self._parts.modules.values():

@@ -21,7 +21,7 @@ _REPORTS = {
     "fid_num", "fid_ref", "features", "inception_file",
 }  # fmt: skip
 # These are compared by what they hold.
-_PLACES = ("data", "vae", "init_from", "teacher", "pairs", "text_encoder", "condition_data")
+_PLACES = ("data", "vae", "init_from", "teacher", "student", "pairs", "text_encoder", "condition_data")
 
 
 def refusal(saved: Checkpoint, change: str) -> UserError:
