@@ -62,7 +62,7 @@ class Config(RunConfig):
     lr: float | None = 3e-4  # type: ignore[assignment]
     """The critic's peak learning rate. Unset, a quarter of the one that the teacher was trained at."""
     sampler_lr: NonNegativeFloat | None = 2e-5
-    """The sampler's peak learning rate, on the same schedule. Unset, a third of the critic's."""
+    """The sampler's peak learning rate, on the same schedule. Unset, a twelfth of the teacher's, or of --student's."""
 
     max_steps: int = 2000
     batch_size: int = 32
@@ -98,13 +98,20 @@ def preset(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that suit the method, from those that were typed or stored. The dataclass's own suit HSIVI."""
     if given.get("method", "hsivi" if given.keys() & _HSIVI_FLAGS else "sid") == "hsivi":
         return {}
+    nfe = 1 if given.get("student") else Config.nfe
+    far = str(given.get("nfe", nfe)) in ("1", "2")  # from the teacher: a longer chain has less to learn
     return dict(
-        method="sid", nfe=1 if given.get("student") else Config.nfe, critic_steps=1, lr=None, sampler_lr=None,
-        max_steps=1500, lr_schedule="linear", beta1=0.0, beta2=0.999,
+        method="sid", nfe=nfe, critic_steps=1, lr=None, sampler_lr=None, max_steps=1500 if far else 600,
+        lr_schedule="linear", beta1=0.0, beta2=0.999,
     )  # fmt: skip
 
 
-def settle(cfg: Config, teacher: Pretrained) -> tuple[float, float]:
+def trained_at(model: Pretrained) -> float:
+    """A diffusers pipeline does not record its learning rate, so it is taken to be DDPM's."""
+    return model.checkpoint.settings(RunConfig).lr if model.checkpoint else 2e-4
+
+
+def settle(cfg: Config, teacher: Pretrained, origin: Pretrained) -> tuple[float, float]:
     """Refuse settings that do not fit together, and work out the two rates, in `cfg` too."""
     if cfg.method == "hsivi" and cfg.student:
         raise UserError("--student needs --method sid, with --recipe modern.")
@@ -116,10 +123,9 @@ def settle(cfg: Config, teacher: Pretrained) -> tuple[float, float]:
         raise UserError(f"--eta {cfg.eta} must be at most 1, and above 0: the losses divide by each layer's noise.")
     if cfg.max_steps < cfg.critic_steps:
         notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
-    if cfg.lr is None:  # a pipeline does not record its rate, so it is taken to be DDPM's
-        cfg.lr = (teacher.checkpoint.settings(RunConfig).lr if teacher.checkpoint else 2e-4) / 4
-    if cfg.sampler_lr is None:
-        cfg.sampler_lr = cfg.lr / 3
+    cfg.lr = trained_at(teacher) / 4 if cfg.lr is None else cfg.lr
+    cfg.sampler_lr = trained_at(origin) / 12 if cfg.sampler_lr is None else cfg.sampler_lr
+    notice(f"{cfg.method} for --nfe {cfg.nfe}, with --lr {cfg.lr:.3g} and --sampler_lr {cfg.sampler_lr:.3g}.")
     return cfg.lr, cfg.sampler_lr
 
 
@@ -419,12 +425,13 @@ def main() -> None:
     cfg = parse(Config, RECIPES, preset)
     accelerator = start(cfg)
     loaded = load_teacher(cfg.teacher, cfg.script, conditions=True)
-    space, device, (critic_lr, sampler_lr) = loaded.space, accelerator.device, settle(cfg, loaded)
+    space, device = loaded.space, accelerator.device
     if (cfg.data or cfg.condition_data) and not space.conditioned:
         raise UserError("--data and --condition_data give a teacher its conditions, and this one has none.")
     conditions = source_conditions(space, cfg.data, cfg.condition_data) if space.conditioned else None
     guided = resolve(loaded.model, space, Sampling(cfg.nfe, cfg.guidance, loaded.model.samplers[0]))
     origin = load_student(cfg.student, space, cfg.script) if cfg.student else loaded
+    critic_lr, sampler_lr = settle(cfg, loaded, origin)
     network, role = copy.deepcopy(origin.model), "student" if cfg.student else "teacher"
 
     # All three stay in eval mode: dropout would add noise that the losses do not know of.

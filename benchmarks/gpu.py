@@ -5,9 +5,11 @@ python -m benchmarks.gpu --data CIFAR10
 It writes report.md, with pictures and profiles beside it. Without a GPU it runs in miniature.
 """
 
+import contextlib
 import gc
 import math
 import multiprocessing
+import runpy
 import statistics
 import subprocess
 import sys
@@ -22,10 +24,11 @@ import tyro
 
 import train_dit
 from benchmarks import plain_dit
-from benchmarks.harness import ROOT, in_turns, now, python, race
+from benchmarks.harness import ROOT, in_turns, now, race
 from benchmarks.quality import read_log
 from benchmarks.steps import Synthetic
 from common import backend, eval_fid
+from common.errors import UserError
 
 OURS = {"`train_dit.py`": "modern", "`train_dit.py --recipe paper`": "paper"}
 PEERS = {"plain PyTorch, compiled": True, "plain PyTorch, eager": False}
@@ -44,6 +47,14 @@ MINIATURE = {
     "speedup": "--nfe 1 --max_steps 2",
     "get": "--model GET-Nano --num_pairs 64 --teacher_steps 2 --max_steps 2",
 }
+
+
+def new_process() -> ProcessPoolExecutor:
+    """Without a GPU, which a fork could not use, processes share their imports."""
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context.set_forkserver_preload(["benchmarks.gpu", "torch._dynamo", "torchvision", "matplotlib.figure"])
+    return ProcessPoolExecutor(1, context)
+
 
 # ------------------------------------------------------------------------------------------------------------- steps
 
@@ -118,6 +129,13 @@ def steps_table(workers: dict[tuple[str, str, int], ProcessPoolExecutor], device
 # ------------------------------------------------------------------------------------------------------------- chain
 
 
+def run_script(log: Path, *argv: object) -> None:
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as they would for a user
+    sys.argv = [str(word) for word in argv]
+    with open(log, "w") as file, contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
 def train_chain(data: str, flags: dict[str, str], out: Path) -> None:
     """All at once, but that the students wait for their teacher."""
 
@@ -127,7 +145,10 @@ def train_chain(data: str, flags: dict[str, str], out: Path) -> None:
         script = "examples/train_classifier.py" if name == "classifier" else f"train_{name}.py"
         source = ("--teacher", out / "dit") if after else ("--data", data)
         rarely = ("--sample_every", 10**6, "--save_every", 0, "--threads", 2)  # a run's end has a preview and a save
-        python(script, *source, *flags[name].split(), *rarely, "--output_dir", out / name)
+        command, log = (ROOT / script, *source, *flags[name].split(), *rarely), out / f"{name}.txt"
+        with new_process() as process:
+            if error := process.submit(run_script, log, *command, "--output_dir", out / name).exception():
+                raise UserError(f"{script} failed ({error!r}). See {log}.")
 
     with ThreadPoolExecutor(len(flags)) as pool:
         jobs = {name: pool.submit(train, name) for name in ("classifier", "dit", "tae")}
@@ -169,9 +190,9 @@ def main() -> None:
     data, out = tyro.cli(options, use_underscores=True)
     began, device = time.perf_counter(), backend.connect().device
     on_gpu = device.type == "cuda"
-    flags, spawn = CHAIN if on_gpu else MINIATURE, multiprocessing.get_context("spawn")
+    flags = CHAIN if on_gpu else MINIATURE
     keys = [(contender, model, batch) for model, batch in sizes(device).items() for contender in OURS | PEERS]
-    workers = {key: ProcessPoolExecutor(1, spawn) for key in keys}
+    workers = {key: new_process() for key in keys}
     sections: dict[str, list[str]] = {}
 
     def record(title: str, lines: list[str]) -> None:
@@ -194,7 +215,8 @@ def main() -> None:
     chain.result()
     record("The chain", chain_table(flags, 10_000 if on_gpu else 16, out))
     print((out / "report.md").read_text())
-    sys.exit(0 if passed else f"error: some tests failed. See {out / 'tests.txt'}.")
+    if not passed:
+        raise UserError(f"Some tests failed. See {out / 'tests.txt'}.")
 
 
 def options(data: str = "", out: Path = Path("runs/gpu")) -> tuple[str, Path]:

@@ -1,0 +1,23 @@
+"""The command that proves a GPU, in miniature. Its figures mean nothing here."""
+
+import re
+import subprocess
+import sys
+
+from benchmarks.plain_dit import PlainDiT
+
+from helpers import ROOT
+
+
+def test_the_peer_has_the_published_parameter_count():
+    assert sum(p.numel() for p in PlainDiT(12, 384, 6, 2).parameters()) == 32_865_056
+
+
+def test_the_gpu_command_reports_every_contender_and_script_with_its_picture(images, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--data", images, "--out", tmp_path]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    report = (tmp_path / "report.md").read_text()
+    assert len(re.findall(r"^\| DiT-Nano.* \d+\.\d\d× ", report, re.MULTILINE)) == 4
+    assert re.findall(r"^\| `train_(\w+).py`", report, re.MULTILINE) == ["dit", "speedup", "get", "tae"]
+    assert [(tmp_path / path).is_file() for path in re.findall(r"!\[.*\]\((.*)\)", report)] == [True] * 4
