@@ -149,12 +149,12 @@ def race(
     return [Row(measure, f"--recipe paper {flags}", list(times), [goal.seconds] * len(times), note)]
 
 
-def plot(curves: dict[str, list[Point]], path: Path) -> None:
+def plot(curves: dict[str, list[Point]], path: Path, time: str = "training time, s") -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel="training time, s", ylabel="Fréchet distance", xscale="log", yscale="log")
+    axes = figure.add_subplot(xlabel=time, ylabel="Fréchet distance", xscale="log", yscale="log")
     for name, points in curves.items():
         axes.plot([p.seconds for p in points], [p.distance for p in points], marker="o", label=name)
     for axis in (axes.xaxis, axes.yaxis):

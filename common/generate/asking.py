@@ -81,13 +81,17 @@ def source_data(space: Space, data: str | None, flag: str = "--data", split: str
     return opened
 
 
+def _refuse_unusable(partners: str | None, space: Space) -> None:
+    if partners and not space.partner:
+        raise UserError("--condition_data: this model was trained without partner pictures. Leave it out.")
+
+
 def source_conditions(
     space: Space, data: str | None = None, partners: str | None = None, flag: str = "--data", split: str | None = None
 ) -> Conditioned:
     """`source_data`, with the conditions that the model needs. Unset, the `partners` are those of its training."""
     source = space.source or {}
-    if partners and not space.partner:
-        raise UserError("--condition_data: this model was trained without partner pictures. Leave it out.")
+    _refuse_unusable(partners, space)
     folder = Partners(partners or source["partners"], split or "train") if space.partner else None
     opened = Conditioned(source_data(space, data, flag, split), source["caption_column"], folder, strict=False)
     opened.settle(space.text, space.partner)
@@ -102,8 +106,7 @@ def choose_inputs(
     """What a command's samples are made for: its own prompts and partners, or else `data`, if the model needs any."""
     if prompts and not space.text:
         raise UserError("--prompts: this model was trained without --text_encoder, and cannot read them.")
-    if partners and not space.partner:
-        raise UserError("--condition_data: this model was trained without partner pictures. Leave it out.")
+    _refuse_unusable(partners, space)
     if prompts or partners:
         if (space.text and not prompts) or (space.partner and not partners):
             raise UserError("This model takes both --prompts and --condition_data. Give both, or neither.")

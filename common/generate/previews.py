@@ -62,7 +62,7 @@ def captioned(images: Tensor, captions: Sequence[str]) -> Tensor:
     strips = []
     for caption in captions:
         strip = Image.new("L", (images.shape[3], 40), 255)
-        lines = textwrap.wrap(caption, images.shape[3] // 5, max_lines=3, placeholder="...")
+        lines = textwrap.wrap(caption, images.shape[3] // 6, max_lines=3, placeholder="...")
         ImageDraw.Draw(strip).multiline_text((2, 1), "\n".join(lines), fill=0, spacing=2)
         strips.append(np.asarray(strip))
     return torch.cat([images, torch.from_numpy(np.stack(strips))[:, None].expand(-1, images.shape[1], -1, -1)], dim=2)
