@@ -189,7 +189,8 @@ def validate(tae: TAE, data: Data, limit: int | None, batch_size: int) -> float:
     """The mean squared error in [-1, 1] over every image, each counted once at any process count."""
     top = 1 if tae.bounded else math.inf
     errors = (
-        (tae(b.x).clamp(-top, top) - b.x).square().flatten(1).mean(dim=1) for b in data.batches(batch_size, limit)
+        (tae(b.x).clamp(-top, top) - b.x).square().flatten(1).mean(dim=1)
+        for b in data.batches(batch_size, limit, spread=True)
     )
     return float(exact_mean(errors))
 

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 from accelerate import PartialState
 
-from common import backend
+from common.backend import xla
 from common.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -55,11 +55,8 @@ def print_table(rows: Iterable[Row]) -> None:
 
 def now() -> float:
     """The time once the device has finished its work."""
-    backend.flush()
-    if backend.on_xla():
-        import torch_xla
-
-        torch_xla.sync(wait=True)
+    if xla.active():
+        xla.sync(wait=True)
     elif torch.accelerator.is_available():
         torch.accelerator.synchronize()
     return time.perf_counter()
@@ -114,7 +111,7 @@ def race(
         with torch.profiler.profile() as profiler:
             yield from itertools.islice(numbers, steps)
             now()
-        profile = ("", "") if backend.on_xla() else _profile(profiler, steps, statistics.median(ours[1:]))
+        profile = ("", "") if xla.active() else _profile(profiler, steps, statistics.median(ours[1:]))
         timings.append(Timing(ours[1:], theirs[1:], run, *profile))
         run._saved_step = run.step  # nothing here is worth a checkpoint
 

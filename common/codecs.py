@@ -1,7 +1,9 @@
 """Codecs for pictures: plain pixels, and an autoencoder's latents."""
 
+import contextlib
 import math
 from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from common import files
-from common.backend import device_of
+from common.backend import device_of, job
 from common.errors import UserError, brief
 from common.interfaces import Codec
 
@@ -113,6 +115,10 @@ class Latents(Codec):
         return self._carried
 
 
+# A loader worker that is spawned, and not forked, gets the codec without its autoencoder: it only reads files.
+ForkingPickler.register(Latents, lambda codec: (object.__new__, (Latents,), vars(codec) | {"_model": None}))
+
+
 class _Standardised(nn.Module):
     """A diffusers autoencoder, with the shift and scale that its config asks for."""
 
@@ -123,12 +129,19 @@ class _Standardised(nn.Module):
         scale = config["scaling_factor"] / torch.tensor(config.get("latents_std") or 1.0)
         self.shift, self.scale = nn.Buffer(shift.reshape(-1, 1, 1)), nn.Buffer(scale.reshape(-1, 1, 1))
 
+    def _precision(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
+        """Many overflow in fp16, and their config says so. bf16 has the range of fp32."""
+        overflows = self.vae.config.get("force_upcast") and getattr(job, "precision", "") == "fp16"
+        return torch.autocast(x.device.type, enabled=False) if overflows else contextlib.nullcontext()
+
     def encode(self, x: Tensor) -> Tensor:
-        output = self.vae.encode(x, return_dict=False)[0]
+        with self._precision(x):
+            output = self.vae.encode(x.float(), return_dict=False)[0]
         return ((output if isinstance(output, Tensor) else output.mode()).float() - self.shift) * self.scale
 
     def decode(self, x: Tensor) -> Tensor:
-        return self.vae.decode(x / self.scale + self.shift, return_dict=False)[0]
+        with self._precision(x):
+            return self.vae.decode(x.float() / self.scale + self.shift, return_dict=False)[0]
 
 
 def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.device | str = "cpu") -> Latents:
@@ -138,10 +151,16 @@ def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.de
     kind = files.read_json(folder / "config.json").get("_class_name")
     if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
         raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
+    if not weights.exists():
+        raise UserError(
+            f"--vae {folder} has no {weights.name}. A .bin is a pickle, which can run code, and is never read. If you "
+            f"trust it, convert it once, with its folder or Hub id as SOURCE, and then pass --vae vae:\n"
+            f"  python -c \"import diffusers; diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('vae')\""
+        )
     try:
         vae = getattr(diffusers, kind).from_pretrained(folder, use_safetensors=True, low_cpu_mem_usage=False)
     except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"--vae: {weights} is missing or damaged ({brief(error)}).") from None
+        raise UserError(f"--vae: {weights} is damaged ({brief(error)}).") from None
     factor = 2 ** (len(vae.config.get("encoder_block_out_channels") or vae.config["block_out_channels"]) - 1)
     channels, height, width = image_shape
     if channels != vae.config["in_channels"] or height % factor or width % factor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw as adamw_step
 
 from common.backend import scalar
+from common.backend.sharding import is_sharded, local, sharded_like, share_out
 from common.config import RunConfig
 from common.errors import notice
 
@@ -65,15 +66,24 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
 
 
 def _orthogonalize(x: Tensor) -> Tensor:
-    """Push the singular values of a stack of matrices towards 1, by five Newton-Schulz steps."""
+    """Push the singular values of a stack of matrices towards 1, by five Newton-Schulz steps.
+
+    A step is x <- Q x, with Q = a + b A + c A A and A = x x^T. The next A is then Q A Q, so for an oblong x, several
+    steps are cheaper on the small squares alone. Rounding errors grow meanwhile, so A is made afresh in between.
+    """
     a, b, c = 3.4445, -4.7750, 2.0315  # each step takes a singular value s to a s + b s^3 + c s^5
     tall = x.shape[1] > x.shape[2]
     x = x.mT if tall else x  # so that A is the smaller Gram matrix
+    x = F.hardshrink(x, 1e-15)  # a dead unit's momentum decays to denormals, which are slow on a CPU
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)  # now every s is at most 1
-    for _ in range(5):
-        A = x @ x.mT
-        B = torch.baddbmm(A, A, A, beta=b, alpha=c)  # b A + c A A
-        x = torch.baddbmm(x, B, x, beta=a)  # a x + B x
+    for steps in (2, 3) if x.shape[2] >= 2 * x.shape[1] else (1,) * 5:
+        A, product = x @ x.mT, None
+        for left in reversed(range(steps)):
+            Q = torch.baddbmm(A, A, A, beta=b, alpha=c)
+            Q.diagonal(dim1=1, dim2=2).add_(a)
+            product = Q if product is None else Q @ product
+            A = Q @ A @ Q if left else A
+        x = product @ x
     return x.mT if tall else x
 
 
@@ -100,35 +110,34 @@ class MaskedOptimizer(torch.optim.Optimizer):
         for p in parameters:
             if name not in self.state[p]:
                 # Made on the host, or XLA would compile one graph for the first step and another for the rest.
-                self.state[p][name] = (torch.zeros(()) if name == "step" else torch.zeros_like(p, device="cpu")).to(p)
-        return [self.state[p][name] for p in parameters]
+                zeros = sharded_like(p, torch.zeros(() if name == "step" else p.shape, dtype=p.dtype))
+                self.state[p][name] = zeros.to(p.device)
+        return local(self.state[p][name] for p in parameters)
 
     def _muon(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
         on = finite.float()  # 0 masks the update
-        lr = scalar(group["lr"], on.device) * on
+        lr, new = scalar(group["lr"], on.device) * on, (1 - _MOMENTUM) * on
         by_shape = defaultdict(list)
         for p in parameters:
-            by_shape[p.shape].append(p)
-        for shape, weights in by_shape.items():  # matrices of one shape go through as one stack
-            G = torch.where(finite, torch.stack([p.grad for p in weights]).div_(divisor), 0.0)
+            by_shape[p.shape, is_sharded(p)].append(p)
+        for weights in by_shape.values():  # matrices of one shape go through as one stack
+            G = torch.where(finite, torch.stack(local(p.grad for p in weights)).div_(divisor), 0.0)
 
             slots = self._slots(weights, "momentum")
-            M = torch.stack(slots)
-            M.addcmul_(G - M, (1 - _MOMENTUM) * on)  # a moving average of the gradients
+            M = torch.stack(slots).lerp_(G, new)  # a moving average of the gradients
             torch._foreach_copy_(slots, M.unbind())
 
             direction = G.lerp_(M, _MOMENTUM)  # Nesterov's look ahead
-            direction = F.hardshrink(direction, 1e-15)  # a dead unit's decays to denormals, which are slow on a CPU
-            U = _orthogonalize(direction.bfloat16() if group["bf16"] else direction).float()
-            size = lr * 0.2 * math.sqrt(max(shape))  # that of AdamW's typical update, so that one rate serves both
+            U = share_out(_orthogonalize, direction.bfloat16() if group["bf16"] else direction, weights[0])
+            size = lr * 0.2 * math.sqrt(max(weights[0].shape))  # of AdamW's typical update, so one rate serves both
 
             if group["weight_decay"]:
-                torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-            torch._foreach_sub_(weights, (U * size).contiguous().unbind())
+                torch._foreach_mul_(local(weights), 1 - lr * group["weight_decay"])
+            torch._foreach_sub_(local(weights), G.copy_(U).mul_(size).unbind())
 
     def _fused_adamw(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
         adamw_step(
-            parameters, [p.grad for p in parameters],
+            local(parameters), local(p.grad for p in parameters),
             self._slots(parameters, "exp_avg"), self._slots(parameters, "exp_avg_sq"),
             self._slots(parameters, "max_exp_avg_sq") if group["amsgrad"] else [], self._slots(parameters, "step"),
             fused=True, grad_scale=divisor, found_inf=(~finite).float(), amsgrad=group["amsgrad"], maximize=False,
@@ -142,7 +151,8 @@ class MaskedOptimizer(torch.optim.Optimizer):
         lr = scalar(group["lr"], on.device) * on
         for p in parameters:
             mean, square, step = (self._slots([p], name)[0] for name in ("exp_avg", "exp_avg_sq", "step"))
-            gradient = torch.where(finite, p.grad / divisor, 0.0)
+            weight, gradient = local([p, p.grad])
+            gradient = torch.where(finite, gradient / divisor, 0.0)
             count = step.add_(on).clamp_min(1)
             mean.add_((gradient - mean) * ((1 - beta1) * on))
             square.add_((gradient * gradient - square) * ((1 - beta2) * on))
@@ -150,4 +160,5 @@ class MaskedOptimizer(torch.optim.Optimizer):
                 largest = self._slots([p], "max_exp_avg_sq")[0]
                 square = largest.copy_(torch.maximum(largest, square))
             size = (square / -torch.expm1(count * math.log(beta2 or 1e-30))).sqrt() + group["eps"]
-            p.sub_(lr * (mean / size / -torch.expm1(count * math.log(beta1 or 1e-30)) + group["weight_decay"] * p))
+            change = mean / size / -torch.expm1(count * math.log(beta1 or 1e-30))
+            weight.sub_(lr * (change + group["weight_decay"] * weight))

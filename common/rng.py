@@ -20,8 +20,8 @@ class Rng:
     """Draws one row for each position in a global batch.
 
     A row depends on the seed, the key, its position and the number of draws before it, and not on which other
-    positions are drawn with it. The bits are PCG64's raw stream, which NumPy keeps the same in every version, and
-    become floats on the host. Stored pairs rely on this: changing any of it is a change of format.
+    positions are drawn with it. The bits are PCG64's raw stream, which NumPy keeps the same in every version.
+    Stored pairs rely on this: changing any of it is a change of format.
     """
 
     def __init__(
@@ -55,8 +55,11 @@ class Rng:
         return [torch.Generator().manual_seed(mix(self.seed, *self.key, self._draws, p)) for p in self.positions]
 
     def _uniform(self, shape: tuple[int, ...]) -> Tensor:
-        odd = (self._bits(shape) >> 8) | 1  # 24 bits fit a float32 exactly, and an odd number is never 0
-        return torch.from_numpy(odd.view(np.int32)).float().mul_(2.0**-24)
+        bits = torch.from_numpy(self._bits(shape).view(np.int32))
+        if self.device.type not in ("xla", "mps"):  # the arithmetic is most of a draw's cost; theirs is less exact
+            bits = to_device(bits, self.device)
+        odd = (bits >> 8).bitwise_and_(0xFFFFFF).bitwise_or_(1)  # 24 bits fit a float32 exactly, and odd is never 0
+        return odd.float().mul_(2.0**-24)
 
     def _bits(self, shape: tuple[int, ...]) -> np.ndarray:
         self._draws += 1

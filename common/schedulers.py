@@ -38,9 +38,10 @@ def run_scheduler(
         }
     if sampling.sampler != "ddpm":  # told of a learned variance, DPM-Solver would keep just three channels
         config["variance_type"] = "fixed_small"
-    if sampling.sampler == "dpm" and config.get("clip_sample"):  # its way of clipping to [-1, 1]
-        config |= {"thresholding": True, "sample_max_value": 1.0}
     scheduler = getattr(diffusers, names[str(sampling.sampler)]).from_config(config)
+    if sampling.sampler == "dpm" and config.get("clip_sample"):  # it clips only by a quantile, which needs float64
+        scheduler.register_to_config(thresholding=True)
+        scheduler._threshold_sample = lambda clean: clean.clamp(-1, 1)
     scheduler.set_timesteps(sampling.steps)
     options: dict[str, Any] = {"generator": rng.generators()} if sampling.sampler == "ddpm" else {}
     if sampling.sampler == "ddim":

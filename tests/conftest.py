@@ -121,3 +121,10 @@ def case(request, images, maps, scans, teacher, classifier, captioned):
     paths = dict(images=images, maps=maps, scans=scans, teacher=teacher, classifier=classifier, captioned=captioned)
     words = [word.format(**paths) for word in CASES[request.param].split()]
     return (*words, *QUIET, "--max_steps", 10, "--log_every", 1)
+
+
+@pytest.fixture(scope="session")
+def unbroken(case, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    run(*case, "--output_dir", folder)
+    return folder

@@ -25,15 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Each command is a process of its own, forked from a server that has already paid for the imports.
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(
-    [
-        "torch", "torch._dynamo", "torch.utils.flop_counter", "accelerate", "torchvision", "matplotlib.figure",
-        "matplotlib.backends.backend_agg", "diffusers.schedulers.scheduling_ddpm", "diffusers.models.unets.unet_2d",
-
-        "transformers.models.t5.modeling_t5", "transformers.models.auto.tokenization_auto",
-        "datasets", "webdataset", "slider", "tyro", "pytest", "cleanfid.inception_torchscript",
-    ]
-)  # fmt: skip
+_server.set_forkserver_preload(["tests.warm"])
 
 
 @dataclass
@@ -150,6 +142,7 @@ def wait_for(condition, seconds=60):
 
 
 QUIET = ("--threads", 1, "--sample_every", 0, "--mixed_precision", "no", "--warmup_steps", 2, "--batch_size", 4)
+SHARDED = {"ACCELERATE_USE_FSDP": "true"}  # as accelerate_configs/fsdp.yaml has the launcher set it
 NANO = ("train_dit.py", "--model", "DiT-Nano", *QUIET)
 
 

@@ -1,5 +1,6 @@
 """What every script must do on CPU processes. `helpers.CASES` lists the scripts."""
 
+import functools
 import os
 import signal
 
@@ -7,8 +8,12 @@ import numpy as np
 import pytest
 import torch
 
+from common.backend import tune
+from common.config import RunConfig
+
 from helpers import (
     NANO,
+    SHARDED,
     assert_identical,
     config,
     finish,
@@ -36,13 +41,6 @@ torch.nn.modules.module.register_module_forward_hook(note)
 """
 
 
-@pytest.fixture(scope="session")
-def unbroken(case, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    run(*case, "--output_dir", folder)
-    return folder
-
-
 def assert_same_losses(folder, unbroken):
     assert log(folder, "step") == list(range(1, 11))
     assert log(folder, "lr") == log(unbroken, "lr")
@@ -59,14 +57,14 @@ def test_a_run_stopped_in_its_second_epoch_ends_bit_identical(case, unbroken, tm
     assert log(tmp_path, "loss") == log(unbroken, "loss")
 
 
-def test_two_processes_and_accumulation_make_the_same_run_and_resume_each_other(case, unbroken, tmp_path):
+def test_ddp_sharding_and_accumulation_make_the_same_run_and_resume_each_other(case, unbroken, tmp_path):
     flags = (*case, "--output_dir", tmp_path)
-    run(*flags, "--stop_at", 4, processes=2)
+    run(*flags, "--stop_at", 3, "--gradient_accumulation_steps", 2, processes=2)
     assert config(tmp_path)["num_processes"] == 2
-    assert not [key for key in tensors(tmp_path) if "module." in key]
-    run(*flags, "--stop_at", 7, "--gradient_accumulation_steps", 2, "--gradient_checkpointing")
-    assert config(tmp_path)["num_processes"] == 1
-    run(*flags, "--gradient_accumulation_steps", 2, "--sample_every", 10, processes=2)
+    sharded = run(*flags, "--stop_at", 7, "--sample_every", 6, "--gradient_checkpointing", processes=2, env=SHARDED)
+    assert "sharded" in sharded.err and (tmp_path / "samples/step_0000006.png").exists()
+    run(*flags, "--gradient_accumulation_steps", 2, "--gradient_checkpointing")
+    assert config(tmp_path)["num_processes"] == 1 and tensors(tmp_path).keys() == tensors(unbroken).keys()
     assert_same_losses(tmp_path, unbroken)
     ours, theirs = tensors(tmp_path), tensors(unbroken)
     errors = torch.cat([(ours[key] - theirs[key]).flatten() for key in ours if key.startswith("ema/")])
@@ -263,3 +261,29 @@ def test_a_batch_that_does_not_divide_names_sizes_that_do(images, tmp_path):
         2,
         processes=2,
     )
+
+
+def test_a_side_group_that_cannot_form_names_the_remedy(images, tmp_path):
+    as_on_gpus = """
+import os, torch.distributed as dist
+def new_group(original=dist.new_group, **options):
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    return original(**options)
+dist.get_backend, dist.new_group = lambda *_: "nccl", new_group
+"""
+    message = refused(*NANO, "--data", images, "--output_dir", tmp_path, processes=2, before=as_on_gpus)
+    assert "set GLOO_SOCKET_IFNAME" in message
+
+
+def test_blocks_of_many_shapes_are_all_compiled(monkeypatch):
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T
+
+    graphs, blocks = [], [Block(width, 1) for width in range(2, 14)]
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    tune(blocks, RunConfig(compile=True))
+    for block in blocks:
+        block(torch.ones(1, block.in_features))
+    assert len(graphs) == 12

@@ -249,6 +249,44 @@ def test_when_one_process_s_worker_is_killed_all_save_and_stop(images, tmp_path)
     assert_identical(tmp_path / "a", tmp_path / "b")
 
 
+def writing(action):
+    """Does `action` before a checkpoint's first file is written."""
+    return f"""
+import os, signal, threading, time
+from common.checkpoint import writing
+trainer, later = os.getpid(), threading.Event()
+def save_file(tensors, file, original=writing.save_file, **options):
+    if file.name == "model.safetensors":
+        {action}
+    original(tensors, file, **options)
+writing.save_file = save_file
+"""
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(command, unbroken, tmp_path):
+    run(
+        *command, "--output_dir", tmp_path, before=writing("assert later.wait(30)") + during("update", 6, "later.set()")
+    )
+    assert_identical(*(folder / "checkpoints/step_0000003" for folder in (tmp_path, unbroken)))
+
+
+def test_a_write_that_fails_in_the_background_ends_the_run_which_then_tries_once_more(command, unbroken, tmp_path):
+    flags = (*command, "--output_dir", tmp_path, "--save_every", 1)
+    assert "free space" in refused(*flags, before=writing("if '0002' in str(file): raise OSError(28, 'No space')"))
+    assert steps_saved(tmp_path) == [1, 3]
+    run(*flags)
+    assert_as_unbroken(tmp_path, unbroken)
+
+
+def test_the_save_after_sigterm_outlives_a_launcher_s_kill(command, unbroken, tmp_path):
+    killed = "os.setsid()\n" + writing("os.killpg(trainer, signal.SIGKILL); time.sleep(0.2)")
+    before = "import os; " + killed + during("update", 2, "os.kill(trainer, signal.SIGTERM)")
+    assert Process(*command, "--output_dir", tmp_path, before=before).wait().code == -signal.SIGKILL
+    wait_for(lambda: steps_saved(tmp_path) == [2], 20)
+    run(*command, "--output_dir", tmp_path)
+    assert_as_unbroken(tmp_path, unbroken)
+
+
 @pytest.fixture
 def server(tmp_path):
     """Serves a shard. Its `answers` are for the next requests: a status, 'cut' for half the file, or None."""

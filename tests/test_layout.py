@@ -77,3 +77,8 @@ def test_a_wrong_import_is_noticed_even_inside_a_function(tmp_path, file, line, 
         source.write(f"\ndef hidden():\n    {line}\n")
     with pytest.raises((AssertionError, graphlib.CycleError), match=error):
         check(tmp_path)
+
+
+def test_one_file_imports_torch_xla():
+    sources = [path for pattern in ("*.py", "common/**/*.py", "benchmarks/*.py") for path in ROOT.glob(pattern)]
+    assert [path for path in sources if "torch_xla" in path.read_text()] == [ROOT / "common/backend/xla.py"]

@@ -74,7 +74,20 @@ def test_gray_images_train_in_k_space_and_come_back_as_pictures(images, tmp_path
         and x.abs().max() > 5
     )
     assert np.array_equal(KSpace((8, 8)).draw(x, torch.zeros(20, 0))[:, 0], pictures(20)[0][..., 0])
-    run(*NANO, "--data", images, "--kspace", "--max_steps", 250, "--batch_size", 8, "--output_dir", tmp_path)
+    run(
+        *NANO,
+        "--data",
+        images,
+        "--kspace",
+        "--max_steps",
+        250,
+        "--batch_size",
+        16,
+        "--label_dropout",
+        0,
+        "--output_dir",
+        tmp_path,
+    )
     assert sample(tmp_path, tmp_path, "--num", 12).reshape(4, 3, -1).mean(axis=(0, 2)) == pytest.approx(
         [40, 125, 210], abs=30
     )

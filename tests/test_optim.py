@@ -11,7 +11,7 @@ from torch import nn
 from common.config import RunConfig
 from common.data.loader import indices
 from common.ema import EMA
-from common.optim import MaskedOptimizer, learning_rate, make_optimizer
+from common.optim import MaskedOptimizer, _orthogonalize, learning_rate, make_optimizer
 from common.rng import Rng
 
 
@@ -115,3 +115,16 @@ def test_each_epoch_holds_every_sample_once(size, batch):
         -1, size
     )
     assert (np.sort(order) == np.arange(size)).all() and len(np.unique(order, axis=0)) > 1
+
+
+@pytest.mark.parametrize("shape", [(12, 12), (12, 40), (50, 16)])
+def test_muon_s_iteration_is_its_polynomial_on_the_singular_values(shape):
+    torch.manual_seed(0)
+    x = torch.randn(3, *shape) * torch.logspace(0, -2, shape[1])
+    U, s, V = torch.linalg.svd(x.double(), full_matrices=False)
+    s = s / s.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    expected = (U * s[:, None] @ V).float()
+    assert torch.allclose(_orthogonalize(x), expected, atol=1e-4)
+    assert (_orthogonalize(x.bfloat16()) - expected).norm() < 0.08 * expected.norm()

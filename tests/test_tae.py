@@ -1,7 +1,9 @@
 """The autoencoder, and diffusion on its latents or a diffusers VAE's."""
 
 import os
+import pickle
 import shutil
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from common.codecs import Pixels
 from common.config import DataConfig
 from common.data import open_data
 from common.data.latents import encode_data
+from common.errors import UserError
 from common.interfaces import Space
 from train_tae import PRESETS, TAE, Config
 
@@ -192,9 +195,10 @@ def test_the_cache_is_shared_out_resumes_and_is_rebuilt_when_its_inputs_change(t
     data, cache = write_folder(tmp_path / "data", pictures(1100)[0]), tmp_path / "cache"
     write_vae(tmp_path / "vae")
 
-    def shards(name, **options):
+    def shards(name, *flags, **options):
         run(
             *NANO,
+            *flags,
             "--data",
             data,
             "--vae",
@@ -212,7 +216,15 @@ def test_the_cache_is_shared_out_resumes_and_is_rebuilt_when_its_inputs_change(t
     kept, cut, lost = first
     os.truncate(cut, 1000)
     lost.unlink()
-    second = shards("b")
+    in_workers = """
+import common.data.images as images, torch
+images._SMALL_COUNT = 0
+def read(self, *args, original=images.Images.read):
+    assert torch.utils.data.get_worker_info(), "decoded by the training process"
+    return original(self, *args)
+images.Images.read = read
+"""
+    second = shards("b", "--num_workers", 2, before=in_workers)
     assert second[kept] == first[kept] and [second[p][1] for p in (cut, lost)] == [first[p][1] for p in (cut, lost)]
     put(data / "0000.png", encoded(pictures(1, seed=9)[0][0]))
     assert len(shards("c")) == 6
@@ -247,3 +259,50 @@ def test_an_autoencoder_that_does_not_fit_is_refused_naming_both(images, autoenc
     message = refused(*flags, tmp_path / "vae")
     assert "3 channels" in message and "8x8 with 1 channel" in message
     assert "no autoencoder" in refused(*flags, teacher) and not (tmp_path / "run").exists()
+
+
+def test_an_autoencoder_that_overflows_in_fp16_is_run_in_fp32_if_its_config_asks(images, tmp_path):
+    for upcast in (True, False):
+        vae = write_vae(tmp_path / "vae", force_upcast=upcast)
+        for layer in (vae.encoder.conv_in, vae.decoder.conv_in):
+            layer.weight.data *= 1e6
+        vae.save_pretrained(tmp_path / "vae")
+        flags = (*NANO, "--data", images, "--vae", tmp_path / "vae", "--mixed_precision", "fp16", "--stop_at", 1)
+        flags += ("--output_dir", tmp_path / str(upcast))
+        env = {"GENERATIVE_SCRIPTS_CACHE": str(tmp_path / f"cache_{upcast}")}
+        if not upcast:
+            assert "not finite" in refused(*flags, env=env)
+            continue
+        run(*flags, env=env)
+        half, full = (
+            sample(tmp_path / "True", tmp_path, "--num", 2, "--steps", 2, "--mixed_precision", p)
+            for p in ("fp16", "no")
+        )
+        assert np.abs(half - full).mean() < 2 < full.std()
+
+
+def test_bin_weights_are_never_read_and_the_printed_command_converts_them(images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_vae("original").save_pretrained("SOURCE", safe_serialization=False)
+    data = DataConfig(data=str(images))
+    with pytest.raises(UserError, match="pickle") as error:
+        encode_data(open_data(data), "SOURCE")
+    exec(str(error.value).split('"')[1])
+    assert torch.equal(*(encode_data(open_data(data), name).head(2).x for name in ("vae", "original")))
+
+
+def test_a_spawned_worker_is_sent_no_autoencoder(images, tmp_path):
+    write_vae(tmp_path)
+    data = encode_data(open_data(DataConfig(data=str(images), crop="resized")), str(tmp_path))
+    message = bytes(ForkingPickler.dumps(data))
+    assert b"AutoencoderKL" not in message and np.array_equal(pickle.loads(message).read(3).x, data.read(3).x)
+
+
+def test_reconstruction_fid_takes_pictures_of_every_class(images, autoencoder, classifier, tmp_path):
+    """The data is sorted by class, and its first six are all dark."""
+    flags = ("common.eval_fid", autoencoder, "--ref", images, "--features", classifier, "--json", "--num", 6)
+    even, first = (
+        write_folder(tmp_path / str(rows[1]), pictures(20)[0][rows]) for rows in ([0, 3, 6, 10, 13, 16], range(6))
+    )
+    scores = [run(*flags, *data).json["fid"] for data in ((), ("--data", even), ("--data", first))]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-3) and scores[0] < scores[2] / 2

@@ -2,12 +2,15 @@
 
 import importlib.util
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import ROOT, config, finish, launcher, log, run, steps_saved, tensors
+from helpers import NANO, ROOT, config, finish, launcher, log, run, steps_saved, tensors, wait_for
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch-xla")
 XLA = {"USE_TORCH_XLA": "1", "ACCELERATE_USE_CPU": "false", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
@@ -22,9 +25,18 @@ def on_xla(*argv, **env):
     return result
 
 
+def without_a_launcher(*argv, **env):
+    command = [sys.executable, *map(str, argv)]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | XLA | env, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
 def test_it_trains_with_steady_graphs_previews_and_saves(case, tmp_path):
     flags = (*case, "--output_dir", tmp_path / "run", "--mixed_precision", "auto", "--max_steps", 16, "--log_every", 0)
-    on_xla("tests/xla_probe.py", tmp_path, *flags, "--stop_at", 14, "--sample_every", 14, "--num_workers", 0)
+    without_a_launcher(
+        "tests/xla_probe.py", tmp_path, *flags, "--stop_at", 14, "--sample_every", 14, "--num_workers", 0
+    )
     report = json.loads((tmp_path / "0.json").read_text())
     assert report["device"] == "xla" and report["dtypes"] == ["torch.bfloat16"]
     # HSIVI has met each of its kinds of step twice by step 7. The counters are read at the start of a step.
@@ -38,10 +50,31 @@ def test_it_trains_with_steady_graphs_previews_and_saves(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["dit"], indirect=True)
-def test_the_launcher_resumes_a_script_with_loader_workers(case, tmp_path):
-    run(*case, "--output_dir", tmp_path, "--stop_at", 8)
-    assert "Resuming" in on_xla(*case, "--output_dir", tmp_path, "--num_workers", 2).out
-    assert steps_saved(tmp_path) == [8, 10]
+def test_the_launcher_resumes_a_script_with_loader_workers_and_its_sigterm_saves(case, tmp_path):
+    flags = (*case, "--output_dir", tmp_path, "--max_steps", 10**6, "--save_every", 0)
+    run(*flags, "--stop_at", 8)
+    job = launcher("tpu", *flags, "--num_workers", 1, env=XLA)
+    try:
+        wait_for(lambda: (tmp_path / "log.jsonl").read_text().count("\n") > 9, 120)
+    finally:
+        job.terminate()
+    result = finish(job, 60)
+    assert result.code == 143 and "Resuming" in result.out, result.out
+    assert steps_saved(tmp_path) == [8, log(tmp_path, "step")[-1]]
+
+
+def test_an_error_in_one_replica_ends_the_job(images, tmp_path):
+    flags = (*NANO, "--data", images, "--optimizer", "adamw", "--output_dir", tmp_path / "run")
+    env = XLA | {"CPU_NUM_DEVICES": "2", "PJRT_CPU_ASYNC_CLIENT": "0", "FAILING_REPLICA": "1"}
+    result = finish(launcher("tpu", "tests/xla_probe.py", tmp_path, *flags, env=env))
+    assert result.code != 0 and "in one replica" in result.out and "others on its host are stopped" in result.out
+    assert "BrokenBarrierError" not in result.out  # which is how the probe's own patience ends
+
+
+def test_a_plain_command_on_a_host_with_several_devices_takes_one(teacher, classifier):
+    flags = (teacher, "--features", classifier, "--num", 8, "--steps", 2, "--mixed_precision", "no", "--json")
+    scores = json.loads(without_a_launcher("-m", "common.eval_fid", *flags, CPU_NUM_DEVICES="2"))
+    assert scores["fid"] == pytest.approx(run("common.eval_fid", *flags).json["fid"], rel=0.02)
 
 
 @pytest.mark.parametrize("case", ["dit", "dit-align", "tae", "speedup", "get"], indirect=True)  # each loop once

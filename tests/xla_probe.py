@@ -1,4 +1,4 @@
-"""Launched in place of a script by test_xla.py: `xla_probe.py REPORT_FOLDER SCRIPT FLAGS...`.
+"""Run or launched in place of a script by test_xla.py: `xla_probe.py REPORT_FOLDER SCRIPT FLAGS...`.
 
 It runs the script's `main`, and records XLA's counters at each step and each replica's final weights.
 """
@@ -17,6 +17,7 @@ import torch_xla.debug.metrics as metrics
 import torch_xla.runtime as xr
 from safetensors.torch import save_file
 
+from common.backend import xla
 from common.run import Run
 
 REPLICAS = int(os.environ.get("CPU_NUM_DEVICES", 1))
@@ -34,6 +35,7 @@ def _let_threads_be_replicas():
         _barrier.wait(60)
 
     def rendezvous(tag, payload=b"", replicas=()):
+        assert len(payload) < 100, "XLA's rendezvous is for small messages"
         _mail[xr.global_ordinal()] = payload
         _barrier.wait(60)
         parts = list(_mail)
@@ -49,6 +51,9 @@ def _steps(self, original=Run.steps):
         if isinstance(module, torch.nn.Linear):
             module.register_forward_hook(lambda _, __, output: dtypes.add(str(output.dtype)))
     for step in original(self):
+        if step == 2 and os.environ.get("FAILING_REPLICA") == str(self.accelerator.process_index):
+            xla._PATIENCE = 1
+            raise ZeroDivisionError("in one replica")
         if step == 1:
             metrics.clear_all()
         reads = metrics.metric_data("TransferFromDeviceTime")
@@ -78,3 +83,7 @@ def main():
             if REPLICAS > 1:
                 _let_threads_be_replicas()
     _setup["script"].main()
+
+
+if __name__ == "__main__":
+    main()

@@ -21,8 +21,8 @@ from common.backend.processes import (
     cores_per_process,
     gather,
     job,
+    loader_workers,
     on_main,
-    on_xla,
     scope,
     shares,
 )

@@ -12,20 +12,24 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 from accelerate import PartialState
-from accelerate.utils import is_torch_xla_available
 from torch import Tensor, nn
 
-from common.backend.processes import job, on_xla
+from common.backend import xla
+from common.backend.processes import job
+from common.backend.sharding import ShardingAccelerator
 from common.config import RunConfig
 
 
 def tune(blocks: Iterable[nn.Module], cfg: RunConfig) -> None:
-    """Apply --compile and --gradient_checkpointing to each block in place. Copy the model for the EMA first."""
+    """Apply --compile, --gradient_checkpointing and sharding to each block. Copy the model for the EMA first."""
+    blocks = list(blocks)
     recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
-    if on_xla():
-        from torch_xla.utils.checkpoint import checkpoint
-
-        recompute = checkpoint  # it keeps XLA from merging the two passes
+    recompute = xla.recompute if xla.active() else recompute
+    if isinstance(accelerator := getattr(job, "accelerator", None), ShardingAccelerator):
+        accelerator.blocks += blocks
+    if cfg.compile:  # a UNet's blocks all differ, and those beyond torch's limit would run eagerly
+        torch._dynamo.config.recompile_limit += 4 * len(blocks)
+        torch._dynamo.config.accumulated_recompile_limit += 4 * len(blocks)
 
     def checkpointed(forward: Callable[..., Any], *args: Any) -> Any:
         needed = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
@@ -64,10 +68,8 @@ def in_full_precision() -> Iterator[None]:
 
 def flush() -> None:
     """End the graph that a lazy backend has traced so far. Call it once per turn of a sampler's loop."""
-    if on_xla():
-        import torch_xla
-
-        torch_xla.sync()
+    if xla.active():
+        xla.sync()
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -88,9 +90,7 @@ def reseed(seed: int, device: torch.device) -> None:
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     if device.type == "xla":
-        import torch_xla.core.xla_model as xm
-
-        xm.set_rng_state(seed % 2**31)
+        xla.reseed(seed)
     elif device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
@@ -99,10 +99,8 @@ def peak_memory_mb(device: torch.device) -> float:
     """Of the GPU or TPU if there is one, else of the process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
-    if device.type == "xla" and is_torch_xla_available(check_is_tpu=True):
-        import torch_xla.core.xla_model as xm
-
-        return xm.get_memory_info(device)["peak_bytes_used"] / 2**20
+    if device.type == "xla" and (peak := xla.peak_bytes(device)):
+        return peak / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 

@@ -11,36 +11,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
-from accelerate.utils import DistributedDataParallelKwargs, convert_outputs_to_fp32, is_torch_xla_available
-from torch import nn
+from accelerate.utils import DistributedDataParallelKwargs
 
+from common.backend import xla
 from common.backend.processes import cores_per_process, job
+from common.backend.sharding import ShardingAccelerator
 from common.config import RunConfig
 from common.errors import UserError, notice
 
 
-class _XLAAccelerator(Accelerator):
-    """Accelerate's bf16 would store the weights and the EMA in bf16 on a TPU. This one only autocasts."""
-
-    bf16 = False
-
-    def autocast(self, autocast_handler: Any = None) -> Any:
-        return torch.autocast("xla", torch.bfloat16, enabled=self.bf16)
-
-    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
-        model.to(self.device)
-        model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
-        return model
-
-
 def connect(mixed_precision: str = "auto", threads: int | None = None, **options: Any) -> Accelerator:
     """Join the launcher's processes, and choose the precision and the thread count."""
-    if os.environ.get("ACCELERATE_USE_FSDP") == "true" or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        raise UserError("FSDP and DeepSpeed are not supported. Launch with a file from accelerate_configs/.")
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        raise UserError("DeepSpeed is not supported. To shard a model, launch with accelerate_configs/fsdp.yaml.")
+    if os.environ.pop("ACCELERATE_USE_FSDP", "") == "true":  # Accelerate's own would skip CPUs, the EMA and Muon
+        job.sharded = True
     # Accelerate connects CPU processes only when it is told that they are CPU processes.
-    has_device = torch.cuda.is_available() or torch.xpu.is_available() or is_torch_xla_available()
+    has_device = torch.cuda.is_available() or torch.xpu.is_available() or xla.installed()
     cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
     cpu = cpu or (dist.is_available() and dist.is_torchelastic_launched() and not has_device)
+    if not cpu:
+        xla.stand_alone()
     device = PartialState(cpu=cpu).device
     precision = _choose_precision(mixed_precision, device)
 
@@ -48,11 +39,12 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
     if device.type == "xla":
         if precision == "fp16":
             raise UserError("TPUs have no fp16. Use --mixed_precision bf16.")
-        accelerator = _XLAAccelerator(mixed_precision="no", **options)
+        accelerator = xla.AutocastAccelerator(mixed_precision="no", **options)
         accelerator.bf16 = precision == "bf16"
     else:
         ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-        accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
+        kind = ShardingAccelerator if hasattr(job, "sharded") and PartialState().num_processes > 1 else Accelerator
+        accelerator = kind(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
         if precision == "fp16" and device.type == "cpu":  # left alone, Accelerate would compute in fp32
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     if device.type == "cuda":
@@ -80,6 +72,7 @@ def start(cfg: RunConfig) -> Accelerator:
             f"{accumulation} accumulation step(s). Use a multiple of {parts}, such as {sizes}."
         )
     cfg.compile = _choose_compile(cfg.compile, accelerator.device)
+    job.workers = cfg.num_workers
     job.folder, job.inputs = Path(cfg.output_dir), {}  # for pretrained/finding.py
     torch.manual_seed(cfg.seed)
     return accelerator

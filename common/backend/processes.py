@@ -5,18 +5,20 @@ import errno
 import functools
 import multiprocessing
 import os
-import pickle
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, PartialState
+from accelerate import PartialState
 from torch import Tensor, nn
 
+from common.backend import xla
+from common.backend.sharding import CANNOT
 from common.errors import UserError, brief, notice
 
 T = TypeVar("T")
@@ -25,6 +27,7 @@ job = threading.local()  # XLA replicas can be threads of one process
 
 def command(main: Callable[[], None]) -> Callable[[], None]:
     """Decorates a `main`: a user's mistake ends in one message and status 1, and everything opened is closed."""
+    xla.relay_signals()
 
     @functools.wraps(main)
     def wrapped() -> None:
@@ -35,9 +38,12 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
             notice("Interrupted. To go on, run the same command again.")
             raise SystemExit(130) from None
         except Exception as error:
-            if not (message := _explain(error)):
+            message, among_replicas = _explain(error), xla.active() and PartialState().num_processes > 1
+            if among_replicas:  # whose launcher shows no error until all have ended
+                xla.end_the_others()
+            elif not message:
                 raise
-            print(f"error: {message}", file=sys.stderr, flush=True)
+            print(f"error: {message}" if message else traceback.format_exc(), file=sys.stderr, flush=True)
             raise SystemExit(1) from None
         finally:
             for worker in multiprocessing.active_children():  # loader workers ignore SIGTERM
@@ -59,6 +65,8 @@ def _explain(error: Exception) -> str:
             f"Out of memory ({brief(error)}). Lower --batch_size. To train with the same batch, "
             "raise --gradient_accumulation_steps or add --gradient_checkpointing."
         )
+    if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in str(error):
+        return CANNOT.format("it uses a model's weights outside that model's forward")
     if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS):
         return f"{error}. Check that disk and its free space, and run the command again."
     return ""
@@ -83,24 +91,31 @@ def at_exit(close: Callable[[], Any]) -> None:
         job.cleanup.callback(close)
 
 
-def on_xla() -> bool:
-    return bool(PartialState._shared_state) and PartialState().distributed_type == DistributedType.XLA
-
-
 def gather(value: T) -> list[T]:
     """Every process's host value, in rank order. It is also a barrier."""
     state = PartialState()
     if state.num_processes == 1:
         return [value]
-    if on_xla():
-        import torch_xla.core.xla_model as xm
-
-        return [pickle.loads(part) for part in xm.rendezvous("gather", pickle.dumps(value))]  # from our own replicas
-    if not hasattr(job, "host_group"):  # over gloo, so that a GPU is never made to wait
-        job.host_group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    if not hasattr(job, "host_group"):
+        job.host_group = _join_hosts()
+    if xla.active():
+        return job.host_group.gather(value)
     values: list[Any] = [None] * state.num_processes
     dist.all_gather_object(values, value, group=job.host_group)
     return values
+
+
+def _join_hosts() -> Any:
+    """Over gloo, so that a device is never made to wait."""
+    try:
+        if xla.active():
+            return xla.HostGroup()
+        return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    except RuntimeError as error:
+        raise UserError(
+            f"The processes cannot reach each other over gloo ({brief(error)}). Each machine's host name must resolve "
+            "to an address that the others can reach. Or set GLOO_SOCKET_IFNAME to their interface, as in eth0."
+        ) from None
 
 
 def on_main(work: Callable[[], T]) -> T:
@@ -119,18 +134,14 @@ def on_main(work: Callable[[], T]) -> T:
 
 def broadcast_weights(module: nn.Module) -> None:
     """Give all replicas the first one's weights, where no DDP wrapper has done so."""
-    if on_xla() and PartialState().num_processes > 1:
-        import torch_xla.core.xla_model as xm
-
-        xm.broadcast_master_param(module)
+    if xla.active() and PartialState().num_processes > 1:
+        xla.broadcast(module)
 
 
 def average_gradients(gradients: list[Tensor]) -> None:
     """Average over replicas, where no DDP wrapper has done so."""
-    if on_xla() and (replicas := PartialState().num_processes) > 1:
-        import torch_xla.core.xla_model as xm
-
-        xm.all_reduce("sum", gradients, scale=1 / replicas, pin_layout=False)
+    if xla.active() and PartialState().num_processes > 1:
+        xla.average(gradients)
 
 
 def shares(count: int, batch_size: int) -> Iterator[range]:
@@ -145,3 +156,10 @@ def cores_per_process() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def loader_workers() -> int:
+    """--num_workers, or else as many as the cores allow. A CPU needs most of its cores to compute."""
+    if (asked := getattr(job, "workers", None)) is not None:
+        return asked
+    return min(8, cores_per_process() // (4 if PartialState().device.type == "cpu" else 1))

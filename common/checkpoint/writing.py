@@ -1,15 +1,18 @@
 """A checkpoint in memory, and how it gets to the disk."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from common import files
+from common.backend.sharding import whole
 from common.checkpoint.reading import FORMAT_VERSION
 from common.errors import UserError
 
@@ -25,7 +28,7 @@ class Snapshot:
     def __post_init__(self) -> None:
         self.config = json.loads(json.dumps(self.config, default=str))
         self.tensors = {
-            name: {key: value.detach().to("cpu", copy=True).contiguous() for key, value in values.items()}
+            name: {key: whole(value.detach()).to("cpu", copy=True).contiguous() for key, value in values.items()}
             for name, values in self.tensors.items()
         }
 
@@ -53,3 +56,20 @@ class Snapshot:
             checksums = {f"{name}.safetensors": files.checksum(values) for name, values in self.tensors.items()}
             config = {"format_version": FORMAT_VERSION, **self.config, "files": sizes, "checksums": checksums}
             (partial / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    def write_detached(self, folder: Path) -> None:
+        """The same in a process of its own, which goes on if a launcher loses patience and kills this one."""
+        try:
+            child = os.fork()
+        except OSError:  # too little memory
+            return self.write(folder)
+        if not child:
+            try:
+                os.setsid()
+                torch.set_num_threads(1)  # a fork has lost the others
+                self.write(folder)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        if os.waitpid(child, 0)[1]:
+            self.write(folder)  # to learn why

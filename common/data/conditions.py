@@ -223,6 +223,8 @@ def _mention_captions(reader: Data) -> None:
 class Inputs(Data):
     """Blank samples, of which number i has prompt i and partner i. Both start again when they run out."""
 
+    in_memory = True  # a worker would be sent the text encoder
+
     def __init__(self, space: Space, prompts: Sequence[str], partners: Sequence[str]) -> None:
         super().__init__()
         self.name, self.space, self.prompts, self.partners = "the inputs", space, prompts, partners

@@ -1,7 +1,6 @@
 """Training on an autoencoder's latents: from a cache where that is possible, and otherwise encoded on the fly."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Sequence
 
@@ -48,8 +47,7 @@ class _Cached(Data):
     def __init__(self, pictures: Images) -> None:
         super().__init__()
         self.name, self.size, self.space, self.skipped = pictures.name, pictures.size, pictures.space, pictures.skipped
-        self.flip, self.parts, self.pictures = pictures.decoder.flip, pictures.parts, copy.copy(pictures)
-        del self.pictures.space  # which holds the autoencoder, and reading does not need
+        self.flip, self.parts, self.pictures = pictures.decoder.flip, pictures.parts, pictures
         per_shard = rows_per_shard(math.prod(self.space.shape) * (1 + self.flip))
         self.manifest = {
             "format_version": FORMAT_VERSION, "data": backend.on_main(pictures.fingerprint), "flip": self.flip,
@@ -66,7 +64,9 @@ class _Cached(Data):
                 notice(f"warning: {store.folder} cannot be written, so each batch is encoded when it is needed.")
                 return False
             backend.on_main(lambda: files.write_json(store.folder / "latents.json", self.manifest))
-            store.fill(todo, self._encode, "encoding")
+            chunks = ([(row, row) for row in store.rows(shard)] for shard in store.own(todo))
+            with contextlib.closing(self.pictures.read_ahead(chunks, self.size)) as decoded:
+                store.fill(todo, lambda rows: self._encode(rows, next(decoded)), "encoding")
         store.check_shared()
         notice(f"Latent cache: {store.folder}")
         return True
@@ -82,18 +82,10 @@ class _Cached(Data):
     def peek(self, index: int) -> bytes:
         return self.pictures.peek(index)
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"space": None}  # spawned workers need no autoencoder
-
-    def _encode(self, rows: range) -> dict[str, Tensor]:
+    def _encode(self, rows: range, readable: dict[int, Example]) -> dict[str, Tensor]:
         """'latents' is (rows, views, C, H, W), with the mirrored view second. The label -1 marks a bad file."""
-        examples = []
-        for row in rows:
-            try:
-                examples.append(self.pictures.read(row))
-            except Unreadable as error:
-                self.skip(*error.args)
-                examples.append(Example(np.zeros(self.pictures.decoder.shape, np.uint8), -1))
+        blank = Example(np.zeros(self.pictures.decoder.shape, np.uint8), -1)
+        examples = [readable.get(row, blank) for row in rows]
         pieces = []
         for first in range(0, len(examples), 32):
             batch = collate(examples[first : first + 32])

@@ -2,21 +2,18 @@
 
 import functools
 import itertools
-import multiprocessing.connection
-import signal
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from accelerate import PartialState
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from common.backend import cores_per_process
+from common.backend import loader_workers
 from common.config import RunConfig
-from common.errors import UserError, brief
+from common.errors import UserError
 from common.interfaces import Batch, Data, Example, Unreadable, collate
+from common.interfaces.workers import Workers
 from common.rng import Rng, mix
 
 _PATIENCE = 1000  # unreadable samples in a row that end a run
@@ -64,7 +61,7 @@ class _Steps(Dataset[Any]):
         known = len(self.data.skipped)
         try:
             examples = [_first_readable(self.data, *pair) for pair in zip(sources, chances, strict=True)]
-        except UserError as error:  # as a value, or the DataLoader would put a traceback in its message
+        except UserError as error:
             return str(error), []
         return collate(examples), list(itertools.islice(self.data.skipped.items(), known, None))
 
@@ -83,36 +80,17 @@ class _Stream(IterableDataset[Any]):
             yield steps.read(step, [records] * len(steps.positions))
 
 
-def _start_worker(_: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer needs its workers until it has saved
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
 class Loader:
     """This process's share of each of `steps`, read ahead."""
 
     def __init__(self, data: Data, cfg: RunConfig, steps: range) -> None:
-        state, workers = PartialState(), cfg.num_workers
-        if workers is None:
-            cores = cores_per_process()
-            workers = 0 if data.in_memory else min(8, cores // 4 if state.device.type == "cpu" else cores)
+        state = PartialState()
+        count = 0 if data.in_memory and cfg.num_workers is None else loader_workers()
         items = _Steps(data, cfg.seed, cfg.batch_size, state.process_index, state.num_processes)
-        loader = DataLoader(
-            _Stream(items, steps.start) if data.is_stream else items, sampler=None if data.is_stream else steps,
-            batch_size=None, collate_fn=_unchanged, num_workers=workers, worker_init_fn=_start_worker,
-            pin_memory=state.device.type == "cuda", generator=torch.Generator(),
-        )  # fmt: skip
+        source = (_Stream(items, steps.start), None) if data.is_stream else (items, steps)
+        self._workers = Workers(*source, count, data.name, pin=state.device.type == "cuda")
         self._data, self._step = data, steps.start - 1  # the last that was read
         self._shares: dict[int, Batch] = {}
-        self._iterator: Iterator[Any] = iter(loader)
-        self._workers = getattr(self._iterator, "_workers", [])
-        if self._workers and threading.current_thread() is threading.main_thread():
-            # torch's handler would raise wherever a worker's death finds us, even halfway through an update.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def share(self, step: int) -> Batch:
         """Steps come in order, though the last two may be asked for again."""
@@ -123,23 +101,11 @@ class Loader:
         return self._shares[step]
 
     def _next(self) -> Batch:
-        try:
-            batch, skipped = next(self._iterator)
-        except (RuntimeError, OSError, EOFError) as error:
-            if not multiprocessing.connection.wait([worker.sentinel for worker in self._workers], timeout=1):
-                raise
-            raise UserError(
-                f"A worker that reads {self._data.name} has died ({brief(error)}). "
-                "That is most often for lack of memory: resume with fewer --num_workers."
-            ) from None
-        if isinstance(batch, str):
-            raise UserError(batch)
+        batch, skipped = next(self._workers)
         for name, reason in skipped:
             self._data.skip(name, reason)
         self._data.count_flaws(batch)
         return batch
 
     def close(self) -> None:
-        for worker in self._workers:  # one that waits for a server would hold up the exit
-            worker.kill()
-        self._iterator = iter(())
+        self._workers.close()

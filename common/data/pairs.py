@@ -155,9 +155,6 @@ class _Part(Data):
         """That of the teacher who made the pairs, so it stays the same when more are made."""
         return self.reader.teacher
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"space": None}  # spawned workers need no autoencoder
-
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest = files.read_json(folder / "pairs.json")
@@ -186,9 +183,6 @@ class _Ours:
     def read(self, row: int) -> Example:
         noise = _noise(self.seed, range(row, row + 1), self.shape)[0].numpy()
         return Example(self.store.read("samples", row).astype(np.float32), int(self.store.read("labels", row)), noise)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"space": None}
 
 
 class _Published:

@@ -47,6 +47,11 @@ class Store:
             return 0, []
         return _survey(self.path(shard), info.st_ino, info.st_mtime_ns, info.st_size)
 
+    @staticmethod
+    def own(shards: list[int]) -> list[int]:
+        """Those that this process makes, in `fill`'s order."""
+        return shards[PartialState().process_index :: PartialState().num_processes]
+
     def fill(self, todo: list[int], make: Callable[[range], dict[str, Tensor]], what: str) -> None:
         """Write the shards in `todo`, on which all processes must agree. `make` gives the tensors of some rows."""
         if not todo:
@@ -55,7 +60,7 @@ class Store:
         with progress(what, self.count, "samples", initial=done) as bar:
             for first in range(0, len(todo), state.num_processes):
                 turn = todo[first : first + state.num_processes]
-                for shard in turn[state.process_index :][:1]:
+                for shard in self.own(turn):
                     files.write_sealed(self.path(shard), make(self.rows(shard)))
                 backend.gather(None)
                 bar.update(sum(len(self.rows(shard)) for shard in turn))

@@ -90,7 +90,7 @@ class Scorer:
         total = min(self.num, data.size or self.num) if data and paired else self.num
 
         def rounds() -> Iterator[Round]:
-            for made in generate.samples(request, total, data, batch_size):
+            for made in generate.samples(request, total, data, batch_size, spread=True):
                 if made is None:
                     yield None
                     continue
@@ -107,7 +107,7 @@ class Scorer:
         return result
 
     def _rounds(self, data: Data, limit: int | None) -> Iterator[Round]:
-        for _, batch in data.shares(self.batch_size, limit):
+        for _, batch in data.shares(self.batch_size, limit, spread=True):
             if batch is None:
                 yield None
             else:

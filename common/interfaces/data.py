@@ -1,11 +1,12 @@
 """What every kind of data offers: examples by index or as a stream, and one ordered pass shared among processes."""
 
+import contextlib
 import itertools
 import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,13 @@ from torch.utils.data import get_worker_info
 from tqdm import tqdm
 
 from common import files
-from common.backend import autocast, to_device
+from common.backend import autocast, loader_workers, to_device
 from common.errors import UserError, notice
 from common.interfaces.models import Batch, Condition, Space
+from common.interfaces.workers import Workers
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
+_WORTH_WORKERS = 512  # samples in one pass
 
 
 class Unreadable(Exception):
@@ -106,9 +109,21 @@ class Data:
         """
         state = PartialState()
         records = enumerate(self._selection(limit, spread))
-        while chunk := list(itertools.islice(records, batch_size * state.num_processes)):
-            examples = self._readable(chunk[state.process_index * batch_size :][:batch_size])
+        rounds = iter(lambda: list(itertools.islice(records, batch_size * state.num_processes)), [])
+        own = (each[state.process_index * batch_size :][:batch_size] for each in rounds)
+        for examples in self.read_ahead(own, limit or self.size):
             yield list(examples), collate(list(examples.values())) if examples else None
+
+    def read_ahead(
+        self, chunks: Iterable[Sequence[tuple[int, Any]]], total: int | None
+    ) -> Generator[dict[int, Example], None, None]:
+        """For each chunk of (position, record), the readable examples by position. Workers read a large `total`."""
+        few = self.in_memory or (total is not None and total < _WORTH_WORKERS)
+        with contextlib.closing(Workers(_Chunks(self), chunks, 0 if few else loader_workers(), self.name)) as workers:
+            for examples, skipped in workers:
+                for name, reason in skipped:
+                    self.skip(name, reason)
+                yield examples
 
     def batches(self, batch_size: int, limit: int | None = None, spread: bool = False) -> Iterator[Batch]:
         """This process's part of one ordered pass, on the device and in the model's space."""
@@ -143,6 +158,21 @@ class Data:
             with autocast():
                 x = self.space.codec.encode(x / 127.5 - 1)
         return Batch(x, labels, context)
+
+
+class _Chunks:
+    """Maps a chunk to its examples, and the files newly skipped for it."""
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def __getitem__(self, chunk: Sequence[tuple[int, Any]]) -> Any:
+        known = len(self.data.skipped)
+        try:
+            examples = self.data._readable(chunk)
+        except UserError as error:
+            return str(error)
+        return examples, list(itertools.islice(self.data.skipped.items(), known, None))
 
 
 def may_pass(reasons: Iterable[str]) -> bool:

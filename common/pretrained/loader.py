@@ -10,6 +10,7 @@ from accelerate import PartialState
 from PIL import Image
 
 from common import backend, files, generate
+from common.backend import xla
 from common.checkpoint import Checkpoint, is_ours
 from common.errors import UserError
 from common.interfaces import Denoiser, Generator, Request, Sampling, Space
@@ -87,6 +88,7 @@ def load(
     """Load a run, a checkpoint or a diffusers UNet pipeline. `flag` names the argument in error messages."""
     if weights not in ("ema", "raw"):
         raise UserError(f"weights must be 'ema' or 'raw', not {weights!r}.")
+    xla.stand_alone()
     folder, device = locate(str(source), flag), device or PartialState().device
     if is_ours(folder):
         checkpoint = Checkpoint(folder, weights, tuple(script), device)

@@ -81,12 +81,13 @@ class Run:
             self._reporter.open(self._saver.open(self._saved_step, carry or {}))
             notice(
                 f"{self._parts.size():,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
-                f"{accelerator.num_processes} x {accelerator.device.type}, mixed precision {cfg.mixed_precision}."
+                f"{accelerator.num_processes} x {accelerator.device.type}{', sharded' * self._parts.sharded}, "
+                f"mixed precision {cfg.mixed_precision}."
             )
 
         optimizers = self._parts.optimizers.items()
         self._updaters = {name: Updater(each, accelerator.scaler, cfg.max_grad_norm) for name, each in optimizers}
-        self._signals, self._phase = Signals(cfg.log_every), Phase(parts.values())
+        self._signals, self._phase = Signals(), Phase(parts.values())
         self._loaders: dict[int, Loader] = {}  # by the id of their data
         self._unreported = False  # a signal has made this step leave out a report
 
@@ -99,6 +100,8 @@ class Run:
         backend.at_exit(self._rescue)
         backend.flush()
         while self.step < self._end and not self._signals.agreed:
+            for ema in self._parts.emas:
+                ema.scatter()
             self._phase.begin()
             self.step += 1
             yield self.step
@@ -145,7 +148,8 @@ class Run:
         if reached and self._stopping():
             self._unreported = True
             return False
-        self._signals.waiting(reached and self._phase.trained)  # a signal need not wait for a report
+        # A signal need not wait for a report, unless every process is needed for the save.
+        self._signals.waiting(reached and self._phase.trained and not self._parts.sharded)
         return self._settled_if(reached)
 
     @property
@@ -172,12 +176,12 @@ class Run:
         for loader in self._loaders.values() if self.step < self._end else ():
             loader.share(self.step + 1)
 
-    @staticmethod
-    def _settled_if(condition: bool) -> bool:
+    def _settled_if(self, condition: bool) -> bool:
         """The caller is about to read the weights. On XLA each read would run the pending all-reduce again, and
         wait for ever for a replica that reads less often."""
         if condition:
             backend.flush()
+            self._parts.gather_emas()
         return condition
 
     # ---- what a script reports
@@ -247,11 +251,15 @@ class Run:
                 f"The loss or its gradient has been NaN or infinite for {lasting} updates in a row, up to step "
                 f"{self.step}. None was applied or saved. Check the data, or resume with a lower --lr."
             )
+        signalled = bool(self._signals.agreed)
+        backend.on_main(lambda: self._saver.check(wait=saving and not signalled))  # one snapshot in memory at a time
         if saving:  # while updates fail, the weights just saved may be the cause, so the way back is kept
             snapshot, self._saved_step = self._saver.snapshot(self.step, reporter.picture, self._unreported), self.step
-            backend.on_main(lambda: self._saver.write(snapshot, prune=not (failing or self._unreported)))
-            if not last:
-                backend.on_main(reporter.plot)
+            prune = not (failing or self._unreported)
+            if last:
+                backend.on_main(lambda: self._saver.write(snapshot, prune, hurried=signalled))
+            elif snapshot:
+                self._saver.write_behind(snapshot, prune, then=reporter.plot)
 
     def _read_failures(self) -> tuple[bool, int]:
         """Report skipped updates. Returns whether the last one was, and the length of a streak that ends the run."""
@@ -279,17 +287,26 @@ class Run:
             raise SystemExit(128 + self._signals.agreed)
 
     def _rescue(self) -> None:
-        """Save the last finished step, however the command ends. The main process does it alone: others may be dead."""
-        self._signals.waiting(False)
+        """Save the last finished step, however the command ends.
+
+        The main process does it alone, since others may be dead. So shards are saved only if all have failed together.
+        """
+        signals = self._signals
+        signals.waiting(False)
         step = self.step if self._phase.trained else self.step - 1 if self._phase.untouched else 0
-        if step > self._saved_step and self.accelerator.is_main_process and not self._signals.quitting:
+        able = signals.failed_together if self._parts.sharded else self.accelerator.is_main_process
+        if step > self._saved_step and able and not signals.quitting:
             try:
                 logged = self._reporter.collect_alone(step)
                 unreported = step == self.step and self._phase.reports_last and not logged
-                self._saver.write(self._saver.snapshot(step, self._reporter.picture, unreported), prune=False)
+                if not signals.heard:
+                    self._saver.outlast()
+                if snapshot := self._saver.snapshot(step, self._reporter.picture, unreported):
+                    self._saver.write(snapshot, prune=False, hurried=bool(signals.heard))
                 notice(f"Step {step:,} is saved in {self.folder}. To go on, run the same command again.")
             except UserError as error:
                 notice(f"warning: step {step:,} could not be saved. {error}")
-        if self._signals.failed_together:
+        self._saver.outlast()
+        if signals.failed_together:
             with contextlib.suppress(RuntimeError):
                 backend.gather(None)  # the launcher kills the others as soon as one process exits

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common import files
+from common.backend.sharding import ShardingAccelerator, sharded_like
 from common.checkpoint.reading import Checkpoint, mismatch
 from common.ema import EMA
 from common.errors import UserError, notice
@@ -21,6 +22,11 @@ from common.run.origin import refusal
 
 def bare(optimizer: Optimizer) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def _load(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    own = module.state_dict()
+    module.load_state_dict({name: sharded_like(own[name], value) for name, value in weights.items()}, strict=False)
 
 
 class Parts:
@@ -36,6 +42,12 @@ class Parts:
             for name, part in parts.items()
             if not isinstance(part, Optimizer)
         }
+        self.emas = [part for part in parts.values() if isinstance(part, EMA)]
+        self.sharded = isinstance(accelerator, ShardingAccelerator)
+        if isinstance(accelerator, ShardingAccelerator):
+            accelerator.shard(self.optimizers.values())
+            for ema in self.emas:
+                ema.follow_shards()
         self._names = {name: self._name_parameters(name) for name in self.optimizers}
 
     def _name_parameters(self, optimizer: str) -> dict[Tensor, str]:
@@ -54,8 +66,13 @@ class Parts:
         """The main model's number of parameters."""
         return sum(p.numel() for p in self.modules.get("model", next(iter(self.modules.values()))).parameters())
 
+    def gather_emas(self) -> None:
+        for ema in self.emas:
+            ema.gather()
+
     def pack(self) -> tuple[dict[str, Mapping[str, Tensor]], dict[str, bytes]]:
         """Each part's tensors, and JSON files for the rest of the optimizers' state."""
+        self.gather_emas()
         tensors: dict[str, Mapping[str, Tensor]] = {name: module.state_dict() for name, module in self.modules.items()}
         texts = {}
         for name, optimizer in self.optimizers.items():
@@ -66,13 +83,14 @@ class Parts:
         return tensors, texts
 
     def restore_modules(self, saved: Checkpoint) -> None:
+        self.gather_emas()
         for name, module in self.modules.items():
             if f"{name}.safetensors" not in saved.config["files"]:
                 raise refusal(saved, f"the script (its checkpoint has no {name})")
             weights = saved.read(f"{name}.safetensors")
             if difference := mismatch(module, weights):
                 raise refusal(saved, f"the model ({difference})")
-            module.load_state_dict(weights)
+            _load(module, weights)
 
     def restore_optimizers(self, saved: Checkpoint, same_kind: bool) -> list[str]:
         """Returns what had to start afresh, in words."""
@@ -103,7 +121,7 @@ class Parts:
             parameter, group = own[name]
             on_host = slot == "step" and not (group.get("fused") or group.get("capturable") or "muon" in group)
             if isinstance(value, Tensor):
-                value = value.to("cpu" if on_host else parameter.device, copy=True)
+                value = sharded_like(parameter, value).to("cpu" if on_host else parameter.device, copy=True)
             optimizer.state[parameter][slot] = value
         return unused
 
@@ -127,7 +145,7 @@ class Parts:
                     f"--init_from {source.path} is another model ({mismatch(module, stored)}). "
                     f"It was made by {source.config['script']}: use the same script, --model and --recipe."
                 )
-            module.load_state_dict(fitting, strict=False)
+            _load(module, fitting)
             if part != "ema":
                 lists = {"Reset": own.keys() - fitting.keys(), "Left out": stored.keys() - own.keys()}
                 details = "".join(f" {what}: {', '.join(sorted(names))}." for what, names in lists.items() if names)

@@ -1,18 +1,20 @@
-"""Between a run and its checkpoints. A save is a snapshot that all processes take, and then a write by one."""
+"""Between a run and its checkpoints. All processes take a snapshot, and one writes it as training goes on."""
 
 import dataclasses
 import inspect
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
 from common import backend, checkpoint, files, pretrained
+from common.backend.sharding import whole
 from common.checkpoint import Snapshot, scripts
 from common.config import RunConfig
-from common.errors import notice
+from common.errors import UserError, notice
 from common.interfaces import Data, Space
 from common.run import folder
 from common.run.card import model_card
@@ -32,6 +34,8 @@ class Saver:
         self._origin = Origin(cfg, data, identity, self._script)
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
         self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": []}
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def resume(self) -> int:
         """Load the newest checkpoint, or else --init_from, and return the step."""
@@ -47,7 +51,7 @@ class Saver:
         self.state |= saved.config["state"]
         if saved.step >= cfg.max_steps and not self.state.get("unreported"):
             self.parts.restore_modules(saved)
-            backend.on_main(self._mark_best)  # a kill may have come just before it
+            backend.on_main(lambda: self._mark_best(self.state))  # a kill may have come just before it
             notice(f"{saved.path} is this run's last step. Nothing is left to do, unless you raise --max_steps.")
             return saved.step
         changes += self.restore()
@@ -79,7 +83,7 @@ class Saver:
             folder.check_renaming(self.folder)
             files.write_json(self.folder / "config.json", settings)
             folder.tidy(self.folder, self._resumed if step else None)
-            self._mark_best()
+            self._mark_best(self.state)
             with files.atomic(self.folder / self._script.name) as partial:
                 partial.write_bytes(self._script_text)
             pretrained.copy_inputs()
@@ -92,6 +96,8 @@ class Saver:
         """The main process gets the copy. `unreported` says that the step's reports and log line are still owed."""
         tensors, texts = self.parts.pack()
         if not self.accelerator.is_main_process:
+            for value in (value for part in tensors.values() for value in part.values()):
+                whole(value.detach())  # this process's rows, if it is sharded
             return None
         settings, scaler = dataclasses.asdict(self.cfg), self.accelerator.scaler
         self._keep_for_good(step, settings)
@@ -108,13 +114,39 @@ class Saver:
         }  # fmt: skip
         return Snapshot(config, tensors, extras)
 
-    def write(self, snapshot: Snapshot | None, prune: bool) -> None:
+    def write(self, snapshot: Snapshot | None, prune: bool, hurried: bool = False) -> None:
+        """Write it now. If `hurried` by a signal, do not wait first for the one before, and outlive a kill."""
         assert snapshot, "only the main process writes"
-        snapshot.write(checkpoint.step_folder(self.folder, snapshot.config["step"]))
-        self._mark_best()
+        target = checkpoint.step_folder(self.folder, snapshot.config["step"])
+        if hurried:
+            snapshot.write_detached(target)
+            self.outlast()
+        else:
+            snapshot.write(target)
+        self._mark_best(snapshot.config["state"])
         if prune:
             checkpoint.prune(self.folder, self.cfg.keep, snapshot.config["state"]["kept"])
 
-    def _mark_best(self) -> None:
-        if self.state["best"]:
-            checkpoint.mark_best(self.folder, self.state["best"])
+    def write_behind(self, snapshot: Snapshot | None, prune: bool, then: Callable[[], None]) -> None:
+        def work() -> None:
+            self.write(snapshot, prune)
+            then()
+
+        self._writing = self._thread.submit(work)
+
+    def check(self, wait: bool) -> None:
+        """Raise the error of the write in the background, if it has ended in one."""
+        if self._writing and (wait or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def outlast(self) -> None:
+        """Wait for the write in the background, when its failure must not stop a later one."""
+        try:
+            self.check(wait=True)
+        except UserError as error:
+            notice(f"warning: {error}")
+
+    def _mark_best(self, state: Mapping[str, Any]) -> None:
+        if state["best"]:
+            checkpoint.mark_best(self.folder, state["best"])

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from common import backend
+from common.backend.sharding import local, total_norm
 from common.optim import MaskedOptimizer
 
 
@@ -24,7 +25,7 @@ class Updater:
         if self.scaler is not None:
             self.scaler.unscale_(optimizer)
             self.scaler.update()
-        norm = nn.utils.get_total_norm(gradients)
+        norm = total_norm(gradients)
         finite = norm.isfinite()
         divisor = (norm / self.max_norm).clamp_min(1) if self.max_norm else torch.ones_like(norm)
         for group in optimizer.param_groups:
@@ -32,7 +33,7 @@ class Updater:
         if isinstance(optimizer, MaskedOptimizer):
             optimizer.step(divisor=divisor, finite=finite)
         elif finite:  # any other optimizer costs one read from the device per step
-            torch._foreach_div_(gradients, divisor)
+            torch._foreach_div_(local(gradients), divisor)
             optimizer.step()
         optimizer.zero_grad()
 

@@ -1,0 +1,131 @@
+"""FSDP2: each process holds some rows of every weight, as a DTensor. On plain tensors these functions do the usual."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from accelerate import Accelerator, PartialState
+from torch import Tensor, nn
+
+from common.backend import xla
+from common.errors import UserError, brief
+
+CANNOT = "This script cannot be sharded: {}. Launch it with accelerate_configs/multi_gpu.yaml."
+
+
+class ShardingAccelerator(Accelerator):
+    """`prepare` only notes a model. `Run` shards it, once the script has made its optimizer and EMA from the whole."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.blocks: list[nn.Module] = []  # each is gathered when it runs, and the rest with its model
+        self._whole: list[nn.Module] = []
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        if not evaluation_mode and any(p.requires_grad for p in model.parameters()):
+            self._whole.append(model)
+        return super().prepare_model(model, device_placement, evaluation_mode=True)  # which leaves out DDP
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if self._whole:
+            raise UserError(CANNOT.format("it trains a model that was not prepared before Run(...)"))
+        super().backward(loss, **options)
+
+    def shard(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """Shard the prepared models in place, and give the optimizers the new parameters."""
+        from torch.distributed.fsdp import fully_shard
+
+        warnings.filterwarnings(
+            "ignore", "FSDP2-wrapped module.*returned a view"
+        )  # a risk only if it is changed in place
+        mesh, new = dist.device_mesh.init_device_mesh(self.device.type, (self.num_processes,)), {}
+        while self._whole:
+            model = self._whole.pop()
+            old = list(model.parameters())
+            blocks = [module for module in model.modules() if module in self.blocks and module is not model]
+            try:
+                for module in (*reversed(blocks), model):
+                    fully_shard(module, mesh=mesh, reshard_after_forward=True)
+                new |= dict(zip(old, model.parameters(), strict=True))
+            except (ValueError, NotImplementedError, AssertionError) as error:
+                raise UserError(CANNOT.format(brief(error).rstrip("."))) from None
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["params"] = [new.get(p, p) for p in group["params"]]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # importing DTensor would slow every start
+
+
+def local(tensors: Iterable[Any]) -> list[Tensor]:
+    """This process's rows of each. Under no_grad, writing to them changes the tensor."""
+    return [tensor.to_local() if is_sharded(tensor) else tensor for tensor in tensors]
+
+
+def whole(tensor: Any) -> Tensor:
+    """Every process must call it."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+@torch.no_grad()
+def sharded_like(model: Any, value: Tensor) -> Tensor:
+    """A whole `value`, laid out as the tensor `model` is."""
+    if not is_sharded(model) or value.shape != model.shape:
+        return value
+    rows, result = math.ceil(len(value) / dist.get_world_size()), torch.empty_like(model, dtype=value.dtype)
+    local([result])[0].copy_(value[dist.get_rank() * rows :][:rows])
+    return result
+
+
+@torch.no_grad()
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    norm = nn.utils.get_total_norm([tensor for tensor in tensors if not is_sharded(tensor)])
+    if not (shards := local(filter(is_sharded, tensors))):
+        return norm
+    square = nn.utils.get_total_norm(shards).square()
+    dist.all_reduce(square)
+    return (square + norm.square()).sqrt()
+
+
+def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, model: Tensor) -> Tensor:
+    """`work(stack)`, of which each process does a part. `work` treats each matrix by itself, and needs it whole.
+
+    The matrices are laid out as `model` is: the same on every process, or only this one's rows.
+    """
+    processes = PartialState().num_processes if PartialState._shared_state else 1
+    if processes == 1:
+        return work(stack)
+    count, own_rows, columns = stack.shape
+    each = math.ceil(count / processes)
+    if not is_sharded(model):
+        own = _padded(stack[PartialState().process_index * each :][:each], each, own_rows)
+        return _concatenated(work(own).contiguous())[:count]
+    rows = math.ceil(len(model) / processes)
+    pieces = _exchanged(_padded(stack, processes * each, rows))  # from each process, its rows of our matrices
+    own = pieces.view(processes, each, rows, columns).transpose(0, 1).flatten(1, 2)[:, : len(model)]
+    pieces = _padded(work(own), each, processes * rows).unflatten(1, (processes, rows)).transpose(0, 1)
+    return _exchanged(pieces.flatten(0, 1))[:count, :own_rows]
+
+
+def _padded(stack: Tensor, count: int, rows: int) -> Tensor:
+    lacking = (0, 0, 0, rows - stack.shape[1], 0, count - len(stack))
+    return F.pad(stack, lacking) if any(lacking) else stack
+
+
+def _concatenated(own: Tensor) -> Tensor:
+    if xla.active():
+        return xla.concatenate(own)
+    result = own.new_empty(dist.get_world_size(), *own.shape)
+    dist.all_gather(list(result), own)
+    return result.flatten(0, 1)
+
+
+def _exchanged(sent: Tensor) -> Tensor:
+    """Part i of `sent` goes to process i."""
+    received = sent.new_empty(sent.shape)
+    dist.all_to_all_single(received, sent.contiguous())
+    return received

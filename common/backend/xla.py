@@ -1,0 +1,167 @@
+"""All that is particular to torch-xla. Its launcher runs each replica's `main` in a thread of a process of its own."""
+
+import functools
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.utils import convert_outputs_to_fp32, is_torch_xla_available
+from torch import Tensor, nn
+
+_PATIENCE = 10.0  # seconds for which a failed replica lets the others end by themselves
+_ONE_CHIP = {"TPU_VISIBLE_CHIPS": "0", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+listeners: list[Callable[[int], None]] = []  # of this process's replicas, for `relay_signals`
+
+
+def active() -> bool:
+    return bool(PartialState._shared_state) and PartialState().distributed_type == DistributedType.XLA
+
+
+def _xm() -> Any:
+    import torch_xla.core.xla_model
+
+    return torch_xla.core.xla_model
+
+
+# ------------------------------------------------------------------------------------------------------- one device
+
+
+class AutocastAccelerator(Accelerator):
+    """Accelerate's bf16 would store the weights and the EMA in bf16 on a TPU. This one only autocasts."""
+
+    bf16 = False
+
+    def autocast(self, autocast_handler: Any = None) -> Any:
+        return torch.autocast("xla", torch.bfloat16, enabled=self.bf16)
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        model.to(self.device)
+        model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
+        return model
+
+
+def installed() -> bool:
+    return is_torch_xla_available()
+
+
+def stand_alone() -> None:
+    """Without a launcher, take one device. Accelerate would count every chip as a replica, and wait for them."""
+    launched = threading.current_thread() is not threading.main_thread() or dist.is_torchelastic_launched()
+    if launched or PartialState._shared_state or not installed():
+        return
+    for name, value in _ONE_CHIP.items():
+        os.environ.setdefault(name, value)
+    state = PartialState()
+    if active():  # a chip can have two devices
+        _xm().set_replication(state.device, [])
+        state.num_processes = 1
+
+
+def sync(wait: bool = False) -> None:
+    import torch_xla
+
+    torch_xla.sync(wait=wait)
+
+
+def recompute(function: Callable[..., Any], *args: Any) -> Any:
+    """Gradient checkpointing that keeps XLA from merging the two passes."""
+    from torch_xla.utils.checkpoint import checkpoint
+
+    return checkpoint(function, *args)
+
+
+def reseed(seed: int) -> None:
+    _xm().set_rng_state(seed % 2**31)
+
+
+def peak_bytes(device: torch.device) -> int | None:
+    return _xm().get_memory_info(device)["peak_bytes_used"] if is_torch_xla_available(check_is_tpu=True) else None
+
+
+# --------------------------------------------------------------------------------------------------------- replicas
+
+
+def broadcast(module: nn.Module) -> None:
+    _xm().broadcast_master_param(module)
+
+
+def average(tensors: list[Tensor]) -> None:
+    _xm().all_reduce("sum", tensors, scale=1 / PartialState().num_processes, pin_layout=False)
+
+
+def concatenate(tensor: Tensor) -> Tensor:
+    return _xm().all_gather(tensor, pin_layout=False)
+
+
+class HostGroup:
+    """The replicas, joined by gloo. XLA's own rendezvous waits for the device, and compiles for each message size."""
+
+    def __init__(self) -> None:
+        rank, self.size = PartialState().process_index, PartialState().num_processes
+        hosts = [name.decode() for name in _xm().rendezvous("hosts", socket.gethostname().encode())]
+        host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
+        server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False) if rank == 0 else None
+        port = int(_xm().rendezvous("port", b"%d" % (server.port if server else 0))[0])
+        self.group: Any = dist.ProcessGroupGloo(server or dist.TCPStore(host, port), rank, self.size)
+
+    def _gather(self, tensor: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        self.group.allgather([parts], [tensor]).wait()
+        return parts
+
+    def gather(self, value: Any) -> list[Any]:
+        message = pickle.dumps(value)
+        longest = max(map(int, self._gather(torch.tensor([len(message)]))))
+        parts = self._gather(torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8))
+        return [pickle.loads(part.numpy().data) for part in parts]  # from our own replicas
+
+
+def relay_signals() -> None:
+    """Hand signals from the launcher to its processes, and from each to its `listeners`.
+
+    Only a main thread can catch them. The launcher and its processes import the script in theirs, so call it then.
+    """
+    launching = any(frame.f_code.co_name == "tpu_launcher" for frame, _ in traceback.walk_stack(None))
+    launched = multiprocessing.parent_process() and "torch_xla" in sys.modules
+    if (launching or launched) and threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if (usual := signal.getsignal(number)) in (signal.SIG_DFL, signal.default_int_handler):
+                signal.signal(number, functools.partial(_relay, usual))
+
+
+def _relay(usual: Any, number: int, _: Any) -> None:
+    launched = [child.pid for child in multiprocessing.active_children() if child.pid and not child.daemon]
+    for pid in launched:
+        os.kill(pid, number)
+    for listener in listeners:
+        listener(number)
+    if not (launched or listeners):
+        signal.signal(number, usual)
+        signal.raise_signal(number)
+
+
+def end_the_others() -> None:
+    """After this replica has failed. The rest may be waiting for it inside the device, where no error reaches them."""
+
+    def kill() -> None:
+        print("error: one replica has failed, so the others on its host are stopped.", file=sys.stderr, flush=True)
+        launcher = multiprocessing.parent_process()
+        for sibling in psutil.Process(launcher.pid).children() if launcher else ():
+            if sibling.pid != os.getpid():
+                sibling.kill()
+        os._exit(1)
+
+    timer = threading.Timer(_PATIENCE, kill)
+    timer.daemon = True
+    timer.start()
