@@ -101,6 +101,8 @@ def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, model: Tensor) ->
         return work(stack)
     count, own_rows, columns = stack.shape
     each = math.ceil(count / processes)
+    if xla.active():
+        return xla.share_out(work, stack, each)
     if not is_sharded(model):
         own = _padded(stack[PartialState().process_index * each :][:each], each, own_rows)
         return _concatenated(work(own).contiguous())[:count]
@@ -117,8 +119,6 @@ def _padded(stack: Tensor, count: int, rows: int) -> Tensor:
 
 
 def _concatenated(own: Tensor) -> Tensor:
-    if xla.active():
-        return xla.concatenate(own)
     result = own.new_empty(dist.get_world_size(), *own.shape)
     dist.all_gather(list(result), own)
     return result.flatten(0, 1)
