@@ -30,7 +30,7 @@ from helpers import (
 TWO = {"processes": 2, "env": SHARDED}
 HELD = """
 import sys, common.run
-from benchmarks.sharding import bytes_held
+from benchmarks.large import bytes_held
 def update(self, *args, original=common.run.Run.update, **options):
     if self.step == 3:
         print("held", bytes_held(), file=sys.stderr)

@@ -1,7 +1,7 @@
-"""What sharding saves, on CPU processes and as computed for the large presets, and what Muon and a save cost.
+"""What large models need beside arithmetic: memory with and without sharding, Muon, saves, and the host's work.
 
-python -m benchmarks.sharding
-python -m benchmarks.sharding --only muon save --peer PATH_OF_ANOTHER_CHECKOUT
+python -m benchmarks.large
+python -m benchmarks.large --only muon save host --peer PATH_OF_ANOTHER_CHECKOUT
 """
 
 import gc
@@ -20,10 +20,11 @@ from benchmarks.harness import ROOT
 
 MODEL = "--model DiT-B/7 --resolution 28 --network plain"  # 130 million weights, and few tokens
 _PROBE = """
-import json, os, runpy, sys, time
+import contextlib, json, os, runpy, sys, time
 sys.path.insert(0, os.getcwd())
 import common.optim, common.run
-figures, run = {"muon": [], "save": []}, common.run.Run
+from torch.utils._python_dispatch import TorchDispatchMode
+figures, run = {"muon": [], "save": [], "step": [], "operations": 0}, common.run.Run
 def timed(owner, method, name, clock):
     def call(self, *args, original=getattr(owner, method), **options):
         began = clock()
@@ -32,9 +33,20 @@ def timed(owner, method, name, clock):
     setattr(owner, method, call)
 timed(common.optim.MaskedOptimizer, "_muon", "muon", time.process_time)
 timed(run, "_finish_step", "save", time.perf_counter)
+class Counting(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), options=None):
+        figures["operations"] += not operation.is_view
+        return operation(*args, **options or {})
+def steps(self, original=run.steps):
+    for step in original(self):
+        began = time.process_time()
+        with Counting() if step == 20 else contextlib.nullcontext():
+            yield step
+        figures["step"].append(time.process_time() - began)
+run.steps = steps
 def update(self, *args, original=run.update, **options):
-    if self.step == 2 and os.path.exists("benchmarks/sharding.py"):
-        from benchmarks.sharding import bytes_held
+    if self.step == 2 and os.path.exists("benchmarks/large.py"):
+        from benchmarks.large import bytes_held
         figures["held"] = bytes_held()
     if self.step == self.cfg.stop_at:
         if self.accelerator.is_main_process:
@@ -84,6 +96,15 @@ def save(peer: Path) -> None:
     print(f"A save holds the loop for {ours:.2f} s, and the peer's for {theirs:.2f}: {ours / theirs:.2f}.")
 
 
+def host(peer: Path) -> None:
+    """A model with DiT-XL's depth and hardly any arithmetic, uncompiled."""
+    flags = "--model DiT-28x16x2/14 --qk_norm --save_every 0 --stop_at 21"
+    for name, figures in (("Ours", probe("cpu", 1, flags)), ("The peer's", probe("cpu", 1, flags, peer))):
+        print(
+            f"{name} step: {figures['operations']} operations, {1000 * statistics.median(figures['step']):.0f} CPU ms."
+        )
+
+
 def presets(_: Path) -> None:
     """The state is in float32: weights, gradients, the EMA, and one number for Muon or two for AdamW."""
     import train_dit
@@ -115,15 +136,15 @@ def presets(_: Path) -> None:
 
 
 def main(
-    only: tuple[Literal["memory", "presets", "muon", "save"], ...] = ("memory", "presets"), peer: Path = ROOT
+    only: tuple[Literal["memory", "presets", "muon", "save", "host"], ...] = ("memory", "presets"), peer: Path = ROOT
 ) -> None:
     """Nothing else should be running.
 
     Args:
-        peer: For muon and save, the checkout to compare with.
+        peer: For muon, save and host, the checkout to compare with.
     """
     for name in only:
-        {"memory": memory, "presets": presets, "muon": muon, "save": save}[name](peer)
+        {"memory": memory, "presets": presets, "muon": muon, "save": save, "host": host}[name](peer)
 
 
 if __name__ == "__main__":
