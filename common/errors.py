@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import sys
 from types import ModuleType
 
@@ -45,6 +46,6 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
 
 
 def brief(error: BaseException | None) -> str:
-    """The first line of a library's error, to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
+    """The first line of a library's error, to quote inside one of ours. A URL's query may hold a token."""
+    lines = re.sub(r"(://[^\s?']*)\?[^\s']*", r"\1", str(error)).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

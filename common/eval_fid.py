@@ -6,9 +6,11 @@ accelerate launch -m common.eval_fid samples.npz --ref imagenet/train --features
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+import tyro
 
 from common import backend, generate
 from common.codecs import Pixels, fields_of
@@ -37,6 +39,10 @@ class Config(SamplingConfig):
     """Unset, all of a folder or file; for a model, 50,000 on an accelerator and 1,000 on a CPU."""
     resolution: str = ""
     """For a folder or file of pictures: N or HxW to bring both sides to. Unset, the pictures' own size."""
+    value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = field(default=None, kw_only=True)
+    """LOW HIGH: black and white in pictures of more than 8 bits. Unset, as in the model's training data."""
+    data_config: str = field(default="", kw_only=True)
+    """Which configuration of --ref to read, if it has several."""
     json: bool = False
     """Print one JSON object on standard output."""
 
@@ -58,17 +64,29 @@ def _scorer(cfg: Config, space: Space, num: int, trained_against: list[str], own
     )
 
 
+def _read_reference_as(cfg: Config, space: Space) -> None:
+    """Put the data flags that were typed where `source_data` finds them."""
+    typed = {"value_range": cfg.value_range, "reference_config": cfg.data_config}
+    if cfg.data_config and cfg.ref is None:
+        raise UserError("--data_config chooses a part of --ref, so give that too.")
+    if any(typed.values()) and (space.source or cfg.ref):
+        space.source = (space.source or {}) | {name: value for name, value in typed.items() if value}
+
+
 def evaluate(cfg: Config) -> dict[str, Any]:
     if _holds_pictures(cfg.source):
         if cfg.ref is None:
             raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
-        data = open_data(DataConfig(data=cfg.source, resolution=cfg.resolution), train=False, flag="SOURCE")
+        reading = DataConfig(data=cfg.source, resolution=cfg.resolution, conditional=False, value_range=cfg.value_range)
+        data = open_data(reading, train=False, flag="SOURCE")
         space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
+        _read_reference_as(cfg, space)
         scorer = _scorer(cfg, space, min(cfg.num or sys.maxsize, data.size or sys.maxsize), [])
         return scorer.of_data(data) | vars(Sampling())
 
     loaded = cfg.load()
     space, domain, num = loaded.space, domain_of(loaded.space), cfg.num or default_count()
+    _read_reference_as(cfg, space)
     request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}
     prompts = cfg.read_prompts()
     if prompts or (cfg.condition_data and not space.partner):

@@ -37,7 +37,7 @@ class SamplingConfig:
     seed: NonNegativeInt = 0
     """Sample i of a seed is the same at any batch size or process count."""
     labels: tuple[str, ...] = ()
-    """Classes to cycle through, by index or name."""
+    """Classes to cycle through, by name or else by index."""
     steps: PositiveInt | None = None
     """Sampler steps, or an equilibrium model's iterations. Unset, the model's default."""
     guidance: float | None = None

@@ -21,6 +21,9 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from common.config import DataConfig
+from common.data import open_data
+
 ROOT = Path(__file__).resolve().parent.parent
 
 # Each command is a process of its own, forked from a server that has already paid for the imports.
@@ -191,6 +194,17 @@ def pictures(count, size=8, channels=1, classes=3, seed=0):
     labels = np.arange(count) * classes // count
     noise = np.random.default_rng(seed).integers(0, 80, (count, size, size, channels))
     return (noise + labels[:, None, None, None] * (170 // max(1, classes - 1))).astype(np.uint8), labels
+
+
+def opened(path, train=False, **flags):
+    return open_data(DataConfig(data=str(path), **flags), train=train)
+
+
+def contents(data):
+    batches = [batch for _, batch in data.shares(16) if batch]
+    return torch.cat([batch.x for batch in batches]).permute(0, 2, 3, 1).numpy(), torch.cat(
+        [b.labels for b in batches]
+    ).numpy()
 
 
 def encoded(image, kind="PNG", **options):

@@ -21,8 +21,10 @@ from common.errors import UserError
 from helpers import (
     NANO,
     assert_identical,
+    contents,
     encoded,
     log,
+    opened,
     osu_text,
     pictures,
     put,
@@ -38,17 +40,6 @@ from helpers import (
 
 PNG = encoded(pictures(1)[0][0])
 LAZY = "import common.data.images as images; images._SMALL_COUNT = 0; images.PROBES = 1"
-
-
-def opened(path, train=False, **flags):
-    return open_data(DataConfig(data=str(path), **flags), train=train)
-
-
-def contents(data):
-    batches = [batch for _, batch in data.shares(16) if batch]
-    return torch.cat([batch.x for batch in batches]).permute(0, 2, 3, 1).numpy(), torch.cat(
-        [b.labels for b in batches]
-    ).numpy()
 
 
 def table(images, labels, image="img", label="fine_label"):
@@ -325,8 +316,9 @@ def test_urls_and_patterns_work_and_never_reach_a_shell(tmp_path, monkeypatch):
         for name in (url, "web/$(id);s-{00..01}.tar", "*.tar", "web"):
             assert np.array_equal(contents(opened(name))[0], images)
         began = time.monotonic()
-        with pytest.raises(UserError, match="404"):
-            opened(url.replace("s-", "typo-"))
+        with pytest.raises(UserError, match="404") as error:
+            opened(url.replace("s-", "typo-") + "?token=secret")
+        assert "secret" not in str(error.value)
         server.shutdown()
     for name in ("pipe:touch hit", "pipe:touch hit; cat {a,b}.tar", "web/$(id);s-{00..02}.tar"):
         with pytest.raises(UserError, match="--data"):

@@ -12,4 +12,4 @@ from common.config.flags import (
     RunConfig,
     Schedule,
 )
-from common.config.parsing import LAUNCH, check_stored, from_dict, parse
+from common.config.parsing import LAUNCH, check_stored, former, from_dict, parse

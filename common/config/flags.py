@@ -112,8 +112,10 @@ class RunConfig:
 class ImageConfig:
     """Flags of the scripts that read images."""
 
+    FORMER: ClassVar[dict[str, Any]] = {"data_rules": 1, "value_range": None}
+
     data: str = ""
-    """An image or IDX folder, a `datasets` id, Parquet files, shards or an .npy. Unset, bundled Fashion-MNIST."""
+    """An image folder or zip, a `datasets` id, Parquet, shards, IDX, .npz or .npy. Unset, bundled Fashion-MNIST."""
     resolution: str = ""
     """N or HxW. Unset, the images' own size if they share one of at most 256, else 64; 'own' stops in that case."""
     channels: PositiveInt | None = None
@@ -129,13 +131,19 @@ class ImageConfig:
     num_classes: NonNegativeInt = 0
     """For streams: the class count, when a look at the first samples would miss some."""
     image_column: str = ""
-    """For `datasets`: the column of images. Unset, found from the features."""
+    """The column or array that holds the images. Unset, it is found by its name or type."""
     label_column: str = ""
-    """For `datasets`: the column of labels. Unset, found from the features."""
+    """The column, array or JSON key that holds the labels. Unset, it is found by its name or type."""
     streaming: bool = False
     """For `datasets`: read as a stream, without a local copy."""
     shuffle_buffer: PositiveInt = 2000
     """For streams: samples that each worker holds for shuffling."""
+    value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = field(default=None, kw_only=True)
+    """LOW HIGH: black and white in pictures of more than 8 bits. Unset, it is found from the whole set."""
+    data_config: str = field(default="", kw_only=True)
+    """Which configuration to read, where a Hub data set or a folder has several."""
+    data_rules: Literal[1, 2] = field(default=2, kw_only=True)
+    """Runs that began under the first rules for splits, labels and colours keep them. See docs/data.md."""
 
 
 @dataclass

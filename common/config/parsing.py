@@ -83,9 +83,14 @@ def _is_plain(kind: Any) -> bool:
     return get_origin(kind) is Literal or kind in (int, float, str, bool, NoneType, ...)
 
 
+def former(cls: type) -> dict[str, Any]:
+    """The FORMER of a dataclass and of its bases."""
+    return {name: value for base in reversed(cls.__mro__) for name, value in vars(base).get("FORMER", {}).items()}
+
+
 def _as_stored(cls: Any, values: Settings) -> dict[str, Any]:
-    """A setting that was added after `values` were stored takes its former value, from the class's FORMER."""
-    names, values = {field.name for field in dataclasses.fields(cls)}, {**getattr(cls, "FORMER", {}), **values}
+    """A setting that was added after `values` were stored takes its `former` value."""
+    names, values = {field.name for field in dataclasses.fields(cls)}, {**former(cls), **values}
     return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if name in names}
 
 

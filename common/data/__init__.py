@@ -1,22 +1,25 @@
 """`--data` recognises its input by itself. `docs/data.md` describes each layout."""
 
 import dataclasses
-import glob
+import math
 import os
-import re
 from pathlib import Path
 
 from common import files
 from common.codecs import fields_of, outer_codec, size_text
 from common.config import ConditionConfig, DataConfig, ImageConfig, from_dict
-from common.data import fields, hub, shards, tree
+from common.data import fields, hub, others, shards, splits
 from common.data.arrays import BUNDLED, IDX_IMAGES, open_idx, open_npz
 from common.data.conditions import add_conditions
 from common.data.decode import EXTENSIONS
+from common.data.folders import ImageFolder
 from common.data.notes import FolderNotes
+from common.data.tree import Tree, is_pattern, list_files, unwrap
 from common.domains import DOMAINS
-from common.errors import UserError, notice, require
+from common.errors import UserError, notice
 from common.interfaces import Codec, Data
+
+_KINDS = "images, IDX or Parquet files, shards, beatmaps or .h5 files, nor one .npz or .npy"
 
 
 def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data", arrays: bool = False) -> Data:
@@ -31,13 +34,19 @@ def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data", arr
 
 def open_held_out(cfg: ImageConfig, flag: str = "--data") -> Data | None:
     """The validation or test split of `cfg.data`, if it has one."""
-    return _open(cfg, "val", False, flag, arrays=False)
+    return open_split(cfg, "val", flag)
+
+
+def open_split(cfg: ImageConfig, split: str, flag: str = "--data") -> Data | None:
+    """One of the `other_splits` of what `open_data` gives."""
+    return _open(cfg, split, False, flag, arrays=False)
 
 
 def open_validation(cfg: ImageConfig, val_data: str, like: Data) -> tuple[Data, int | None]:
     """`val_data`, or else the held-out split of `cfg.data`, in the shape of `like`; and how much of it to use."""
     channels, height, width = like.space.codec.image_shape
     cfg = dataclasses.replace(cfg, data=val_data or cfg.data, resolution=f"{height}x{width}", channels=channels)
+    cfg.data_config = "" if val_data else cfg.data_config
     flag = "--val_data" if val_data else "--data"
     if data := open_held_out(cfg, flag):
         return data, None
@@ -64,87 +73,119 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
         cfg.conditional = False
     if cfg.data and not shards.is_url(cfg.data):
         cfg.data = os.path.expanduser(cfg.data)
+    if cfg.value_range and not -math.inf < cfg.value_range[0] < cfg.value_range[1] < math.inf:
+        raise UserError("--value_range takes LOW and HIGH, in that order: the values that are black and white.")
     data = _recognise(cfg, split, train, flag)
     if data is None:
         return None
+    given.value_range = cfg.value_range  # so that validation, scores and a resume keep this scale
     if not (data.holds_pictures or isinstance(given, DataConfig) or (arrays and isinstance(data, fields.FieldSet))):
         raise UserError(f"{flag} {cfg.data} holds {data.noun}, and this script takes images.")
     if cfg.kspace and data.holds_pictures:
         if data.space.shape[0] != 1:
             raise UserError(f"--kspace takes gray images, and {data.name} is in colour. Add --channels 1.")
         data.space.codec = DOMAINS["kspace"].codec(data.space.shape)
-    local = bool(cfg.data) and not shards.is_url(cfg.data) and (os.path.exists(cfg.data) or _is_pattern(cfg.data))
+    local = bool(cfg.data) and not shards.is_url(cfg.data) and (os.path.exists(cfg.data) or is_pattern(cfg.data))
     data.space.source = dataclasses.asdict(cfg) | {"data": os.path.abspath(cfg.data) if local else cfg.data}
 
     count = f"{data.size:,}" if data.size else "a stream of"
     shape = size_text(data.space.codec.image_shape) if len(data.space.shape) == 3 else f"{data.space.shape[1]} points"
-    classes = f"{data.space.num_classes:,} classes" if data.space.classes else "no classes"
-    notice(f"{data.name}: {count} {data.noun} of {shape}, {classes}, {len(data.skipped):,} skipped.")
+    some = ", ".join(data.space.classes[:3]) + ", ..." * (data.space.num_classes > 3)
+    classes = f"{data.space.num_classes:,} classes ({some})" if data.space.classes else "no classes"
+    notice(f"{data.name}: {count} {data.noun} of {shape}, {classes}, {data.reasons().total():,} skipped.")
     return data
-
-
-def _is_pattern(name: str) -> bool:
-    return bool(re.search(r"[*?\[]|\{.*\}", name))
 
 
 def _recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
     name = cfg.data or str(BUNDLED)
     if shards.is_url(name):
-        return shards.Shards(name.partition("?")[0], _expand_braces(name), cfg, train) if split == "train" else None
+        urls = shards.list_remote(name, flag)
+        folder = os.path.commonprefix(urls).partition("?")[0].rpartition("/")[0] + "/"
+        return _open_shards(name.partition("?")[0], folder, [url[len(folder) :] for url in urls], split, cfg, train)
     if hub.is_dataset(name):
         return hub.open_dataset(name, [], split, cfg, train, flag)
-    root, names = _list_files(name, flag)
+    tree, names = list_files(name, flag)
+    pictures = [file for file in names if file.lower().endswith(EXTENSIONS)]
+    rest = [file for file in names if not file.lower().endswith(EXTENSIONS)] if len(pictures) < len(names) else []
+    data, used = (
+        (None, []) if tree.zipped else _open_containers(tree.root, rest, len(pictures), split, cfg, train, flag)
+    )
+    unread = others.by_reason(sorted(set(rest) - set(used)))
+    if used and pictures and data and data.holds_pictures:
+        unread[f"they lie beside {used[0]}, which is read in their place"] = pictures
+    if not used and not pictures:
+        why = "".join(f" Of {found[0]} and the like: {reason}." for reason, found in unread.items())
+        kinds = "images, and a zip of anything else must be unpacked" if tree.zipped else _KINDS
+        raise UserError(f"{flag} {name} holds no {kinds}.{why}")
+    if not used:
+        masks = others.masks_among(pictures) if cfg.data_rules > 1 else set()
+        unread[others.MASKS], notes = sorted(masks), FolderNotes(tree, pictures, rest)
+        data = _open_pictures(tree, [file for file in pictures if file not in masks], notes, split, cfg, train)
+    for reason, found in unread.items() if data and split == "train" else ():
+        data.leave_out(found, reason)  # type: ignore[union-attr]
+    return data
+
+
+def _open_containers(
+    root: Path, names: list[str], pictures: int, split: str, cfg: DataConfig, train: bool, flag: str
+) -> tuple[Data | None, list[str]]:
+    """Files that hold many samples, and which those are. A folder of them often has a few pictures too."""
+    name = cfg.data
 
     def ending(*suffixes: str) -> list[str]:
         return [file for file in names if file.lower().endswith(suffixes)]
 
-    # Other kinds come first: a folder of beatmaps or shards often holds a few pictures too.
-    parquet, tars, pictures = ending(".parquet"), ending(*shards.SUFFIXES), ending(*EXTENSIONS)
-    if idx := [root / file for file in names if "ubyte" in file and IDX_IMAGES.search(file)]:
-        return open_idx(idx, split, cfg, train)
-    if parquet and 10 * len(parquet) >= len(pictures) and not tars:
-        return files.retried(hub.open_dataset, name, name, [root / file for file in parquet], split, cfg, train, flag)
-    if len(names) == 1 and ending(".npz"):
-        return files.retried(open_npz, name, root / names[0], cfg, train) if split == "train" else None
-    if len(names) == 1 and ending(".npy"):
-        return fields.open_npy(root / names[0], cfg, train) if split == "train" else None
+    parquet, tars = ending(".parquet"), ending(*shards.SUFFIXES)
+    if idx := [file for file in names if "ubyte" in file and IDX_IMAGES.search(file)]:
+        return open_idx([root / file for file in idx], split, cfg, train), idx
+    if parquet and 10 * len(parquet) >= pictures and not tars:
+        paths = [root / file for file in parquet]
+        return files.retried(hub.open_dataset, name, name, paths, split, cfg, train, flag), parquet
+    if len(arrays := ending(".npz", ".npy")) == 1 and not pictures:
+        if ending(".npz"):
+            return files.retried(open_npz, name, root / arrays[0], split, cfg, train), arrays
+        return fields.open_npy(root / arrays[0], cfg, train) if split == "train" else None, arrays
     for domain in DOMAINS.values():
-        if (found := ending(*domain.suffixes)) and domain.pictures_per_file * len(found) >= len(pictures):
-            root, names = tree.choose_split(root, found, split)
-            return domain.reader(root, names, cfg) if names else None
-    if tars and 10 * len(tars) >= len(pictures):
-        root, names = tree.choose_split(root, tars, split)
-        paths = [str(root / file) for file in names]
-        return shards.Shards(name if split == "train" else str(root), paths, cfg, train) if names else None
-    if not pictures:
-        raise UserError(
-            f"{flag} {name} holds no images, IDX or Parquet files, shards, beatmaps or .h5 files, nor one .npy."
-        )
-    split_root, chosen = tree.choose_split(root, pictures, split)
-    return tree.ImageFolder(split_root, chosen, FolderNotes(root, names), cfg, train) if chosen else None
+        if (found := ending(*domain.suffixes)) and domain.pictures_per_file * len(found) >= pictures:
+            inner, chosen, beside = _choose(root, found, split, cfg)
+            return _among(domain.reader(inner, chosen, cfg), beside) if chosen else None, found
+    if tars and 10 * len(tars) >= pictures:
+        return _open_shards(name, f"{root}/", tars, split, cfg, train), tars
+    return None, []
 
 
-def _list_files(name: str, flag: str) -> tuple[Path, list[str]]:
-    """The folder that holds all that a path or a pattern names, and those files' paths within it."""
-    if Path(name).is_dir():
-        return Path(name), tree.walk(Path(name))
-    if Path(name).is_file():
-        return Path(name).parent, [Path(name).name]
-    if not _is_pattern(name) or name.startswith("pipe:"):
-        raise UserError(f"{flag} {name} does not exist. Give a path, a URL of shards, or a Hub id such as owner/name.")
-    found = []
-    for pattern in _expand_braces(name):
-        if not (matches := [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))):
-            raise UserError(f"{flag} {name}: nothing matches {pattern}.")
-        found += matches
-    root = Path(os.path.commonpath([os.path.dirname(os.path.abspath(match)) for match in found]))
-    return root, [os.path.relpath(match, root) for match in found]
+def _open_shards(name: str, folder: str, names: list[str], split: str, cfg: DataConfig, train: bool) -> Data | None:
+    found = splits.of_files(names, cfg) if cfg.data_rules > 1 else splits.as_released(names)
+    if not (kind := splits.pick(found, split)):
+        return None
+    name = name if len(found) == 1 else f"{name} ({kind})"
+    return _among(shards.Shards(name, [folder + file for file in found[kind]], cfg, train), found.keys() - {kind})
 
 
-def _expand_braces(pattern: str) -> list[str]:
-    if "{" not in pattern:
-        return [pattern]
-    try:
-        return list(require("braceexpand", "A brace pattern", "webdataset").braceexpand(pattern, escape=False))
-    except ValueError as error:
-        raise UserError(f"The pattern {pattern} cannot be read: {error}.") from None
+def _open_pictures(
+    tree: Tree, names: list[str], notes: FolderNotes, split: str, cfg: DataConfig, train: bool
+) -> Data | None:
+    root, chosen, beside = _choose(tree.root, names, split, cfg, notes)
+    return _among(ImageFolder(tree, root, chosen, notes, cfg, train), beside) if chosen else None
+
+
+def _choose(
+    root: Path, names: list[str], split: str, cfg: DataConfig, notes: FolderNotes | None = None
+) -> tuple[Path, list[str], set[str]]:
+    """The folder of a split, its files, and the names of the other splits."""
+    if cfg.data_rules == 1:
+        inner, found = root, splits.as_released(names)
+    else:
+        inner, unwrapped = unwrap(root, names)
+        found = splits.of_pictures(unwrapped, cfg)
+        if len(found) == 1 and not cfg.data_config:
+            inner, found = root, (notes and notes.splits(names)) or {"train": names}
+    if not (kind := splits.pick(found, split)):
+        return root, [], set()
+    whole = len(found[kind]) == len(names)
+    return *((inner, found[kind]) if whole else splits.enter(inner, found[kind])), found.keys() - {kind}
+
+
+def _among(data: Data, other_splits: set[str]) -> Data:
+    data.other_splits = sorted(other_splits)
+    return data

@@ -8,22 +8,27 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from common import files
 from common.config import ImageConfig
-from common.data.decode import Source
+from common.data import splits
+from common.data.decode import Header, Source
 from common.data.images import Images
+from common.data.labels import numbered
 from common.errors import UserError, brief
 
 BUNDLED = Path(__file__).parent / "fashion_mnist"
 IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$", re.IGNORECASE)
+_USUAL = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # names in an .npz
 
 
 class Arrays(Images):
+    keys: Sequence[str | None] = ()  # which of an .npz's arrays, unless they are the usual ones
+
     def __init__(
         self,
         name: str,
@@ -35,16 +40,30 @@ class Arrays(Images):
     ) -> None:
         super().__init__()
         self.name, self.paths = name, paths
-        if pixels.dtype != np.uint8 or pixels.ndim not in (3, 4) or pixels.shape[3:] not in ((), (1,), (3,)):
-            raise UserError(f"{paths[0]} holds {pixels.dtype} {pixels.shape}. Images are uint8, N x H x W x 1 or 3.")
-        if labels is not None and (
-            labels.shape != pixels.shape[:1] or labels.dtype.kind not in "iu" or (labels < 0).any()
-        ):
-            raise UserError(f"{paths[-1]} must hold one class number for each of the {len(pixels)} images.")
-        self.array = pixels if pixels.ndim == 4 else pixels[..., None]
-        self.parts = range(len(pixels))
-        classes = [] if labels is None else [str(label) for label in range(int(labels.max(initial=0)) + 1)]
-        self.open(len(pixels), None if labels is None else labels.astype(np.int64), classes, cfg, train)
+        if pixels.ndim == 4 and pixels.shape[1] in (1, 3, 4) and pixels.shape[3] not in (1, 3, 4):
+            pixels = pixels.transpose(0, 2, 3, 1)
+        if not _are_pictures(pixels.dtype, pixels.shape) or pixels.shape[3:] not in ((), (1,), (3,), (4,)):
+            raise UserError(
+                f"{paths[0]} holds {pixels.dtype} {pixels.shape}. Images are N x H x W, with 1, 3 or 4 channels. "
+                "Save other arrays as an .npy."
+            )
+        self.array, self.parts = pixels if pixels.ndim == 4 else pixels[..., None], range(len(pixels))
+        numbers, classes = (None, []) if labels is None or not cfg.conditional else self._classes(labels, cfg)
+        self.open(len(pixels), numbers, classes, cfg, train)
+
+    def _classes(self, labels: np.ndarray, cfg: ImageConfig) -> tuple[np.ndarray, list[str]]:
+        """From whole numbers, words, or one-hot rows."""
+        if labels.ndim == 2 and labels.dtype.kind in "iufb" and labels.shape[1] > 1 and (labels.sum(axis=1) == 1).all():
+            labels = labels.argmax(axis=1)
+        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        if labels.shape == self.array.shape[:1] and labels.dtype.kind in "US":
+            return numbered([label.strip() or "?" for label in labels.astype(str).tolist()], cfg.data_rules)
+        if labels.shape != self.array.shape[:1] or not ((labels >= 0) & (labels < 10**6) & (labels % 1 == 0)).all():
+            raise UserError(
+                f"{self.paths[-1]} must hold one class number for each of the {len(self.array)} images. "
+                "To do without, add --no_conditional."
+            )
+        return labels.astype(np.int64), [str(label) for label in range(int(labels.max(initial=0)) + 1)]
 
     def source(self, index: int) -> tuple[Source, str]:
         return np.asarray(self.array[index]), f"{self.name}[{index}]"
@@ -53,14 +72,24 @@ class Arrays(Images):
         return self.array[index].tobytes()
 
     def listing(self) -> str:
-        return files.digest_listing(self.paths)
+        listing = files.digest_listing(self.paths)
+        return files.digest(listing, self.keys) if self.keys else listing
 
-    def _probe(self, count: int) -> list[tuple[int, int, int]]:
-        return [(self.array.shape[3], self.array.shape[1], self.array.shape[2])] if self.array.size else []
+    def fingerprint(self) -> str:
+        if self.array.dtype != np.uint8:
+            return super().fingerprint()
+        return files.digest(self.listing(), self.decoder.shape, self.decoder.quick)  # bytes are read by any rules alike
+
+    def _probe(self, count: int, cfg: ImageConfig) -> list[Header]:
+        return super()._probe(min(count, 1) if self.array.dtype == np.uint8 else count, cfg) if self.array.size else []
 
     def _as_stored(self) -> np.ndarray | None:
         pixels = self.array.transpose(0, 3, 1, 2)
-        return pixels if pixels.shape[1:] == self.decoder.shape else None
+        return pixels if pixels.shape[1:] == self.decoder.shape and pixels.dtype == np.uint8 else None
+
+
+def _are_pictures(kind: np.dtype, shape: Sequence[int]) -> bool:
+    return kind.kind in "iuf" and len(shape) in (3, 4)
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -79,7 +108,8 @@ def open_idx(paths: list[Path], split: str, cfg: ImageConfig, train: bool) -> Ar
     """`paths` are the files of images. Their labels lie beside them."""
     held_out = [path for path in paths if re.search("t10k|test|val", path.name)]
     training = [path for path in paths if path not in held_out] or held_out
-    chosen = training if split == "train" else [path for path in held_out if path not in training]
+    held_out = [path for path in held_out if path not in training]
+    chosen = training if split == "train" else held_out
     if not chosen:
         return None
     if len({path.name.removesuffix(".gz") for path in chosen}) > 1:
@@ -90,21 +120,61 @@ def open_idx(paths: list[Path], split: str, cfg: ImageConfig, train: bool) -> Ar
     label_files = [path for path in label_files if path != images]
     labels = _read_idx(label_files[0]) if label_files else None
     name = f"bundled Fashion-MNIST ({split})" if images.parent == BUNDLED else str(images)
-    return Arrays(name, [images, *label_files], _read_idx(images), labels, cfg, train)
+    data = Arrays(name, [images, *label_files], _read_idx(images), labels, cfg, train)
+    data.other_splits = ["test"] if held_out else []
+    return data
 
 
-def open_npz(path: Path, cfg: ImageConfig, train: bool) -> Arrays:
+def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | None:
     """The pictures are unpacked to a temporary file and mapped, so that they need not fit in memory."""
     try:
         with zipfile.ZipFile(path) as archive, tempfile.NamedTemporaryFile(suffix=".npy") as unpacked:
-            names = archive.namelist()
-            member = next((name for name in ("arr_0.npy", "images.npy") if name in names), None)
-            if member is None:
-                raise ValueError(f"it has no arr_0, only {', '.join(names)}")
-            shutil.copyfileobj(archive.open(member), unpacked)
+            headers = {name[:-4]: _header(archive, name) for name in archive.namelist() if name.endswith(".npy")}
+            pictures = [name for name, header in headers.items() if _are_pictures(*header)]
+            named = cfg.data_rules > 1 and not cfg.image_column
+            available = sorted({splits.kind_of(name) or "train" for name in pictures}) if named else []
+            if not (chosen := splits.pick(available or ["train"], split)):
+                return None
+            kind = splits.kind_of(cfg.image_column) or chosen
+            own = [name for name in headers if (splits.kind_of(name) or "train") == kind]
+            if not (images := _choose(path, headers, [name for name in own if name in pictures], cfg, "image")):
+                raise ValueError(f"it has no array of N x H x W pictures, only {', '.join(headers)}")
+            shutil.copyfileobj(archive.open(f"{images}.npy"), unpacked)
             unpacked.flush()
             pixels = np.load(unpacked.name, mmap_mode="r", allow_pickle=False)
-            labels = np.load(archive.open("labels.npy"), allow_pickle=False) if "labels.npy" in names else None
+            beside = [name for name in own if name not in pictures and headers[name][1][:1] == pixels.shape[:1]]
+            beside = [name for name in own if name == "labels"] or beside * (cfg.data_rules > 1)
+            labels = _choose(path, headers, beside, cfg, "label") if cfg.conditional else None
+            values = np.load(archive.open(f"{labels}.npy"), allow_pickle=False) if labels else None
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{path} cannot be read as images: {brief(error)}.") from None
-    return Arrays(str(path), [path], pixels, labels, cfg, train)
+    usual = images in _USUAL["image"][:2] and labels in (None, "labels")
+    data = Arrays(
+        str(path) if usual else f"{path} ({' and '.join(filter(None, (images, labels)))})",
+        [path],
+        pixels,
+        values,
+        cfg,
+        train,
+    )
+    data.other_splits, data.keys = [name for name in available if name != chosen], [] if usual else [images, labels]
+    return data
+
+
+def _header(archive: zipfile.ZipFile, name: str) -> tuple[np.dtype, tuple[int, ...]]:
+    with archive.open(name) as file:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        shape, _, kind = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    return kind, shape
+
+
+def _choose(path: Path, names: Collection[str], fitting: list[str], cfg: ImageConfig, what: str) -> str | None:
+    """The array of images or of labels: the one that its flag names, one with a usual name, or the only one."""
+    if asked := getattr(cfg, f"{what}_column"):
+        if asked not in names:
+            raise UserError(f"--{what}_column {asked} is not in {path}, which has {list(names)}.")
+        return asked
+    fitting = [name for name in _USUAL[what] if name in fitting][:1] or fitting
+    if len(fitting) > 1:
+        raise UserError(f"{path} has several arrays that could be its {what}s: {fitting}. Set --{what}_column.")
+    return fitting[0] if fitting else None

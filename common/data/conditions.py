@@ -15,6 +15,7 @@ from common import files
 from common.backend import autocast, to_device
 from common.config import ConditionConfig
 from common.data.decode import Decoder, probe
+from common.data.depth import Range
 from common.data.notes import caption_in
 from common.data.partners import Partners
 from common.errors import UserError, notice
@@ -84,11 +85,11 @@ class Conditioned(Data):
         if spare := [path for path in partners.paths if path not in used]:
             notice(f"warning: {len(spare):,} partners have no picture in {self.name}, such as {spare[0]}.")
 
-    def settle(self, text: TextEncoder | None, partner: tuple[int, ...]) -> None:
+    def settle(self, text: TextEncoder | None, partner: tuple[int, ...], partner_range: Range | None) -> None:
         self.space = dataclasses.replace(self.samples.space, classes=[], class_counts=[], text=text, partner=partner)
         self._has_text, self._decoder = bool(text), None
         if partner:
-            self._decoder = dataclasses.replace(self.reader.decoder, shape=partner)
+            self._decoder = dataclasses.replace(self.reader.decoder, shape=partner, value_range=partner_range)
 
     def use(self, samples: Data) -> None:
         """Take the samples, and their codec, from another view of the reader's records."""
@@ -126,8 +127,8 @@ class Conditioned(Data):
             names = self.reader.names(record)
             if not (path := self.partners.find(names)):
                 raise Unreadable(names[0], f"it has no partner in {self.partners.folder}")
-            _, *frame = probe(*self.reader.picture(record))
-            partner = self._decoder(path, path, chance, (frame[0], frame[1]))
+            frame = probe(*self.reader.picture(record))
+            partner = self._decoder(path, path, chance, (frame.height, frame.width))
         return Condition(caption or "", partner, _NONE)
 
     def read(self, record: Any, chance: np.ndarray | None = None) -> Example:
@@ -192,11 +193,13 @@ def add_conditions(reader: Data, cfg: ConditionConfig) -> Data:
             f"which train as no caption, and {cut:,} are cut to --caption_length {text.length}."
         )
     partner_folder = cfg.condition_data and os.path.abspath(os.path.expanduser(cfg.condition_data))
+    channels, scale = partners.survey() if partners else (0, None)
     reader.space.source = (reader.space.source or {}) | {
+        "partner_range": scale,
         "caption_column": cfg.caption_column,
         "partners": partner_folder,
     }
-    data.settle(text, (partners.channels(), *reader.space.codec.image_shape[1:]) if partners else ())
+    data.settle(text, (channels, *reader.space.codec.image_shape[1:]) if partners else (), scale)
     return data
 
 
@@ -241,7 +244,8 @@ class Inputs(Data):
         if self.partners:
             path, (channels, height, width) = self.partners[record % len(self.partners)], self.space.partner
             try:
-                partner = Decoder((channels, height, width))(path, path)
+                scale = (self.space.source or {}).get("partner_range")
+                partner = Decoder((channels, height, width), value_range=scale)(path, path)
             except Unreadable as error:  # to skip it would put the outputs out of step with the inputs
                 raise UserError(f"--condition_data: {path} is unreadable ({error.args[1]}). Remove it.") from None
         return Example(np.zeros(self.space.shape, np.float32), 0, Condition(prompt, partner, _NONE))

@@ -2,7 +2,9 @@
 
 import glob
 import itertools
+import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +13,11 @@ import numpy as np
 
 from common import files
 from common.config import ImageConfig
+from common.data import splits
 from common.data.decode import Source
 from common.data.images import Images
+from common.data.labels import in_order
 from common.data.stream import LOOK_AHEAD, Record, Stream
-from common.data.tree import HELD_OUT
 from common.errors import UserError, brief, require
 from common.interfaces import Data
 from common.rng import mix
@@ -25,19 +28,18 @@ def is_dataset(name: str) -> bool:
     return files.is_hub_id(name) or any(Path(name, mark).is_file() for mark in ("dataset_dict.json", "state.json"))
 
 
-def _pick_split(available: Iterable[str], split: str) -> str | None:
-    names = list(available)
-    training = "train" if "train" in names else names[0]
-    return training if split == "train" else next((n for n in HELD_OUT if n in names and n != training), None)
-
-
-def _split_of(path: Path) -> str:
-    """By the Hub's convention: a word of the file's name, or else of its folder's."""
-    for part in (path.stem, path.parent.name):
-        for word in re.split(r"[^a-z]+", part.lower()):
-            if word in ("train", *HELD_OUT):
-                return word
-    return "train"
+def _parquet_splits(paths: Sequence[Path], cfg: ImageConfig) -> dict[str, list[Path]]:
+    found = defaultdict(list)
+    if cfg.data_rules == 1:  # a word of the file's name, or else of its folder's; the rest is training data
+        for path in paths:
+            words = re.split(r"[^a-z]+", f"{path.stem} {path.parent.name}".lower())
+            found[next((w for w in words if w in ("train", "val", "valid", "validation", "test")), "train")].append(
+                path
+            )
+        return found
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    named = splits.of_files([path.relative_to(root).as_posix() for path in paths], cfg)
+    return {kind: [root / name for name in names] for kind, names in named.items()}
 
 
 def _holds_text(feature: Any) -> bool:
@@ -53,24 +55,27 @@ def open_dataset(
     paths = list(parquet)
     try:
         if parquet:
-            if not (chosen := _pick_split(sorted({_split_of(path) for path in parquet}), split)):
-                return None
-            paths = [path for path in parquet if _split_of(path) == chosen]
-            reader = datasets.IterableDataset if cfg.streaming else datasets.Dataset
-            rows = reader.from_parquet([glob.escape(str(path.absolute())) for path in paths])
+            parts: Any = _parquet_splits(parquet, cfg)
+        elif Path(name).is_dir():
+            parts, paths = datasets.load_from_disk(name), sorted(Path(name).rglob("*.arrow"))
         else:
-            if Path(name).is_dir():
-                rows, paths = datasets.load_from_disk(name), sorted(Path(name).rglob("*.arrow"))
-            else:
-                rows = datasets.load_dataset(name, streaming=cfg.streaming)
-            splits = rows if isinstance(rows, dict) else {"train": rows}
-            if not (chosen := _pick_split(splits, split)):
-                return None
-            rows = splits[chosen]
-            if cfg.streaming and isinstance(rows, datasets.Dataset):
-                rows = rows.to_iterable_dataset(num_shards=min(64, len(rows)))
+            parts = datasets.load_dataset(name, *filter(None, [cfg.data_config]), streaming=cfg.streaming)
+        parts = parts if isinstance(parts, dict) else {"train": parts}
+        available = splits.by_kind(parts)
+        if not (kind := splits.pick(available, split)):
+            return None
+        rows = parts[chosen := available[kind]]
+        if parquet:
+            paths, reader = rows, datasets.IterableDataset if cfg.streaming else datasets.Dataset
+            rows = reader.from_parquet([glob.escape(str(path.absolute())) for path in paths])
+        elif cfg.streaming and isinstance(rows, datasets.Dataset):
+            rows = rows.to_iterable_dataset(num_shards=min(64, len(rows)))
         features = rows.features or rows._resolve_features().features
+    except UserError:
+        raise
     except Exception as error:  # datasets, Arrow and the Hub's client raise unrelated types
+        if "config" in str(error).lower() and files.is_hub_id(name):
+            raise UserError(f"Choose a configuration of {name} with --data_config. {str(error)[:400]}") from None
         what = (
             "cannot be read"
             if Path(name).exists() or parquet
@@ -101,7 +106,10 @@ def open_dataset(
     rows = rows.select_columns([image, *([label] if label else []), *texts])
     classes = getattr(features[label], "names", []) if label else []
     reader = _Streamed if cfg.streaming else _Table
-    return reader(_Split(f"{name} ({chosen})", rows, image, label, classes, paths), cfg, train)
+    shown = f"{name} ({', '.join(filter(None, (cfg.data_config, chosen)))})"
+    data = reader(_Split(shown, rows, image, label, classes, paths), cfg, train)
+    data.other_splits = [each for each in available if each != kind]
+    return data
 
 
 class _Split(NamedTuple):
@@ -149,7 +157,7 @@ class _Table(_Rows, Images):
                 raise UserError(
                     f"'{label}' in {name} is not one class per image. Set --label_column or --no_conditional."
                 )
-            if names := sorted({value for value in values if isinstance(value, str)}):
+            if names := in_order((value for value in values if isinstance(value, str)), cfg.data_rules):
                 classes, numbers = names, {name: number for number, name in enumerate(names)}
                 values = [numbers.get(value) for value in values]
             numbered = np.array([-1 if value is None else value for value in values], np.int64)
@@ -192,9 +200,7 @@ class _Streamed(_Rows, Stream):
 
     def fingerprint(self) -> str | None:
         listing = files.digest_listing(self.paths)
-        return (
-            files.digest(listing, self.name, self.image, self.decoder.shape, self.decoder.quick) if self.paths else None
-        )
+        return files.digest(listing, self.name, self.image, *self.decoder.describe()) if self.paths else None
 
     def _convert(self, rows: Any) -> Iterable[Record]:
         # `iter` reads every file it is given; plain iteration would split them among loader workers again.

@@ -5,26 +5,41 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import torch
 
 from common import files
 from common.backend import cores_per_process
 from common.codecs import Pixels
 from common.config import ImageConfig
-from common.data.decode import Decoder, Source, probe
-from common.errors import UserError, progress
+from common.data.decode import Decoder, Header, Source, probe
+from common.data.depth import choose_range
+from common.errors import UserError, notice, progress
 from common.interfaces import Data, Example, Space, Unreadable, choose_size
 
 _SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # limits for decoding a set once, into memory
-PROBES = 256
+PROBES, _MEASURED = 256, 1024  # pictures whose headers stand for a large set; the most deep ones that are decoded
+_PAGES = "only the first page or frame of a file is read. Save each as a file of its own"
 
 
-def make_decoder(shapes: Sequence[tuple[int, int, int]], cfg: ImageConfig, train: bool) -> Decoder:
-    """Settle the shape from the flags, or else from the (channels, height, width) of some of the pictures."""
-    size = choose_size(cfg.resolution, {shape[1:] for shape in shapes}, train)
+def make_decoder(name: str, headers: Sequence[Header], cfg: ImageConfig, train: bool) -> Decoder:
+    """Settle the shape and the scale from the flags, or else from some of the pictures. The scale goes into `cfg`."""
+    size = choose_size(cfg.resolution, {(each.height, each.width) for each in headers}, train)
     if cfg.channels not in (None, 1, 3):
         raise UserError(f"--channels {cfg.channels}: pictures have 1 or 3.")
-    channels = cfg.channels or max(shape[0] for shape in shapes)
-    return Decoder((channels, *size), cfg.crop, cfg.flip, quick=train)
+    channels = cfg.channels or max(each.channels for each in headers)
+    if seen := [each.extremes for each in headers if each.extremes is not None]:
+        cfg.value_range = choose_range(seen, name)
+    return Decoder((channels, *size), cfg.crop, cfg.flip, train, cfg.value_range, cfg.data_rules)
+
+
+def survey(data: Data, source: Source, name: str, cfg: ImageConfig, measure: bool = True) -> Header:
+    """A picture's header. Its further pages are counted as left out."""
+    header = probe(source, name, measure and cfg.data_rules > 1 and not cfg.value_range, hasty=True)
+    if header.pages > 1:
+        if _PAGES not in data.left_out:
+            notice(f"warning: {name} has {header.pages - 1:,} more pages or frames: {_PAGES}.")
+        data.left_out[_PAGES] += header.pages - 1
+    return header
 
 
 class Images(Data):
@@ -44,13 +59,13 @@ class Images(Data):
             labels, classes = np.zeros(count, np.int64), []
         self._labels, self._kept = labels, np.arange(count)  # the index of each record's source
         self._pixels: np.ndarray | None = None
-        shapes = self._probe(count)
-        if not shapes:
+        headers = self._probe(count, cfg)
+        if not headers:
             raise self.nothing_readable()
-        self.decoder = make_decoder(shapes, cfg, train)
+        self.decoder = make_decoder(self.name, headers, cfg, train)
         self._pixels = self._as_stored()
         small = count <= _SMALL_COUNT and count * np.prod(self.decoder.shape) <= _SMALL_BYTES
-        small = small and count * np.mean([height * width for _, height, width in shapes]) <= _SMALL_PIXELS
+        small = small and count * np.mean([each.height * each.width for each in headers]) <= _SMALL_PIXELS
         if cfg.crop != "center" and train:
             self._pixels = None
         elif self._pixels is None and small:
@@ -71,21 +86,25 @@ class Images(Data):
         return self.source(self.index_of(record))
 
     def fingerprint(self) -> str:
-        return files.digest(self.listing(), self.decoder.shape, self.decoder.quick)
+        return files.digest(self.listing(), *self.decoder.describe(), *self._labels_digest())
+
+    def _labels_digest(self) -> list[str]:
+        """A table can change them, and leave the pictures as they are."""
+        return [files.checksum({"labels": torch.from_numpy(self._labels)})] if self.decoder.rules > 1 else []
 
     def _as_stored(self) -> np.ndarray | None:
         """All pictures as (N, C, H, W), if they are stored just as the decoder would give them."""
         return None
 
-    def _probe(self, count: int) -> list[tuple[int, int, int]]:
-        """Shapes of every picture of a small set, and of an even spread of a large one."""
-        shapes = []
-        for index in range(count) if count <= _SMALL_COUNT else np.linspace(0, count - 1, PROBES, dtype=int):
+    def _probe(self, count: int, cfg: ImageConfig) -> list[Header]:
+        """Of every picture of a small set, and of an even spread of a large one."""
+        headers, chosen = [], range(count) if count <= _SMALL_COUNT else np.linspace(0, count - 1, PROBES, dtype=int)
+        for place, index in enumerate(chosen):
             try:
-                shapes.append(probe(*self.source(int(index))))
+                headers.append(survey(self, *self.source(int(index)), cfg, place % (1 + len(chosen) // _MEASURED) == 0))
             except Unreadable as error:
                 self.skip(*error.args)
-        return shapes
+        return headers
 
     def _decode_all(self, count: int) -> None:
         pixels, readable = np.empty((count, *self.decoder.shape), np.uint8), np.ones(count, bool)

@@ -62,7 +62,7 @@ class _Steps(Dataset[Any]):
         try:
             examples = [_first_readable(self.data, *pair) for pair in zip(sources, chances, strict=True)]
         except UserError as error:
-            return str(error), []
+            return str(error)
         return collate(examples), list(itertools.islice(self.data.skipped.items(), known, None))
 
 

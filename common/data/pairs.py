@@ -186,7 +186,7 @@ class _Ours:
 
 
 class _Published:
-    """latent/N.pkl and image/N.pkl, matched by number. A file holds one sample, or a batch as large as the first."""
+    """latent/N.pkl and image/N.pkl, matched by number. A file holds one sample, or a batch."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -204,15 +204,24 @@ class _Published:
         self.numbers, self.held_out = latents, range(0)
         self.teacher = files.digest_contents(self._paths(0))  # it is not named, so its first work stands for it
         noise, one_hot, _ = _load_pair(*self._paths(0))
-        self.per_file, self.shape, self.classes = len(noise), noise.shape[1:], one_hot.shape[1]
+        self.shape, self.classes = noise.shape[1:], one_hot.shape[1]
         if self.shape[0] not in (1, 3):
             raise UserError(
                 f"{self._paths(0)[1]} has {self.shape[0]} channels. Images have 1 or 3, before height and width."
             )
-        self.count = self.per_file * (len(latents) - 1) + len(_load_pair(*self._paths(-1))[0])
+        self.firsts = np.cumsum([0, *self._counts()])
+        self.count = int(self.firsts[-1])
         self.space = Space(codecs.Pixels(self.shape), [str(label) for label in range(self.classes)])
         for row in np.linspace(0, self.count - 1, min(64, len(latents)), dtype=int):
             self.read(int(row))  # the rest are checked as they are read
+
+    def _counts(self) -> list[int]:
+        """Each file's. Where there are very many, files of one size are taken to have one count."""
+        indices = range(len(self.numbers))
+        kinds = [index if len(indices) <= 4096 else self._paths(index)[1].stat().st_size for index in indices]
+        examples = dict(zip(kinds, indices, strict=True))
+        counts = {kind: len(_load_pair(*self._paths(index))[0]) for kind, index in examples.items()}
+        return [counts[kind] for kind in kinds]
 
     def _numbers(self, side: str) -> np.ndarray:
         self.digits, found = getattr(self, "digits", {}), []
@@ -229,13 +238,13 @@ class _Published:
         return self._path("latent", self.numbers[index]), self._path("image", self.numbers[index])
 
     def read(self, row: int) -> Example:
-        index, place = divmod(row, self.per_file)
-        paths = self._paths(min(index, len(self.numbers) - 1))
+        index = int(np.searchsorted(self.firsts, row, side="right")) - 1
+        place, paths = row - int(self.firsts[index]), self._paths(index)
         noise, one_hot, images = _load_pair(*paths)
-        uneven = len(noise) != self.per_file and (index < len(self.numbers) - 1 or len(noise) > self.per_file)
+        uneven = len(noise) != self.firsts[index + 1] - self.firsts[index]
         if uneven or noise.shape[1:] != self.shape or one_hot.shape[1] != self.classes:
             raise UserError(
-                f"{paths[0]} differs from the first file in its count, shape or classes. Remove that pair of files."
+                f"{paths[0]} differs from the others in its shape, type or classes. Remove that pair of files."
             )
         label = int(one_hot[place].argmax()) if self.classes else 0
         return Example(images[place].float().numpy(), label, noise[place].float().numpy())

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from common.data import tree
+from common.config import ImageConfig
+from common.data import splits, tree
 from common.data.decode import EXTENSIONS, probe
+from common.data.depth import Range, choose_range
 from common.data.images import PROBES
 from common.errors import UserError
 from common.interfaces import Unreadable
@@ -25,8 +27,10 @@ class Partners:
         root, names = (root, tree.walk(root)) if root.is_dir() else (root.parent, [root.name])
         if not (names := [name for name in names if name.lower().endswith(EXTENSIONS)]):
             raise UserError(f"--condition_data {folder} holds no pictures.")
-        split_root, chosen = tree.choose_split(root, names, split) if split else (root, names)
-        inner, chosen = tree.unwrap(*((split_root, chosen) if chosen else (root, names)))
+        inner, chosen = tree.unwrap(root, names)
+        found = splits.of_pictures(chosen, ImageConfig(data=folder)) if split else {}
+        if kind := next((kind for kind in (("val", "test") if split == "val" else (split,)) if kind in found), None):
+            inner, chosen = tree.unwrap(inner, found[kind])
         self.paths = [f"{inner}/{name}" for name in chosen]
         self._by_stem: list[dict[str, list[str]]] = []  # as `Data.names` has them: in full, and unwrapped
         for base, some in ((root, names), (inner, chosen)):
@@ -44,11 +48,14 @@ class Partners:
                 return found[0]
         return None
 
-    def channels(self) -> int:
+    def survey(self) -> tuple[int, Range | None]:
+        """Their channels, and if they are deep, their scale."""
         try:
             spread = np.unique(np.linspace(0, len(self.paths) - 1, PROBES, dtype=int))
-            return max(probe(self.paths[index], os.path.basename(self.paths[index]))[0] for index in spread)
+            headers = [probe(self.paths[index], os.path.basename(self.paths[index]), True, True) for index in spread]
         except Unreadable as error:
             raise UserError(
                 f"--condition_data {self.folder}: {error.args[0]} is unreadable ({error.args[1]})."
             ) from None
+        seen = [each.extremes for each in headers if each.extremes is not None]
+        return max(each.channels for each in headers), choose_range(seen, str(self.folder), "") if seen else None

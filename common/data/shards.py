@@ -1,24 +1,27 @@
-"""WebDataset shards: tar files, local or over HTTP. We open them ourselves, so that no name reaches a shell."""
+"""WebDataset shards: tar files, local or wherever fsspec reaches. No name is ever given to a shell."""
 
 import contextlib
-import http.client
 import itertools
 import json
 import posixpath
 import random
+import re
 import tarfile
-import urllib.request
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import fsspec
 import numpy as np
 
 from common import files
 from common.config import ImageConfig
+from common.data import others
 from common.data.decode import EXTENSIONS
+from common.data.labels import label_in
 from common.data.stream import LOOK_AHEAD, Record, Stream
-from common.errors import brief, require
+from common.data.tree import expand_braces
+from common.errors import UserError, brief, require
 from common.rng import mix
 
 _BESIDE = (".cls", ".json", ".txt")
@@ -26,6 +29,10 @@ SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
 def is_url(name: str) -> bool:
+    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", name))
+
+
+def _is_http(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
@@ -33,23 +40,49 @@ def _shown(shard: str) -> str:
     return shard.partition("?")[0] if is_url(shard) else shard  # a query may hold a token
 
 
-def _label(fields: dict[str, bytes]) -> int | None:
-    """From `.cls`, or from a `.json` with a whole number under one of the usual keys."""
-    with contextlib.suppress(ValueError, TypeError, StopIteration):
-        if ".cls" in fields:
-            value = int(fields[".cls"].decode("utf-8-sig"))
-        else:
-            value = json.loads(fields.get(".json", b"{}"))
-            if isinstance(value, dict):
-                value = next(value[key] for key in ("label", "cls", "class", "class_id") if key in value)
-        return int(value) if float(value) == int(value) >= 0 else None
-    return None
+def _file_system(url: str, **options: Any) -> Any:
+    try:
+        return fsspec.filesystem(url.partition("://")[0].lower(), **options)
+    except (ImportError, ValueError) as error:  # fsspec says what to install
+        raise UserError(f"{_shown(url)} cannot be opened: {brief(error)}.") from None
+
+
+def list_remote(url: str, flag: str) -> list[str]:
+    """The shards that a URL with braces names. Unless it is HTTP, it may be a folder or have wildcards."""
+    found = []
+    for each in expand_braces(url):
+        if _is_http(each) or (each.lower().endswith(SUFFIXES) and "*" not in each):
+            found.append(each)
+            continue
+        system = _file_system(each)
+        try:
+            paths = files.retried(system.glob if "*" in each else system.find, each, each)
+        except UserError:
+            raise
+        except Exception as error:  # each file system raises its own types
+            raise UserError(f"{flag} {each} cannot be listed ({brief(error)}).") from None
+        found += [system.unstrip_protocol(path) for path in sorted(paths) if path.lower().endswith(SUFFIXES)]
+    if not found:
+        raise UserError(
+            f"{flag} {url} holds no .tar shards, and nothing else is read from a URL. Copy it, or mount it."
+        )
+    return found
+
+
+def _open(shard: str) -> Any:
+    if not _is_http(shard):
+        return _file_system(shard).open(shard, "rb") if is_url(shard) else open(shard, "rb")  # noqa: SIM115
+    timeout = require("aiohttp", "Reading over HTTP").ClientTimeout(sock_connect=60, sock_read=60)  # and no total
+    client = {"timeout": timeout, "trust_env": True, "raise_for_status": True}
+    system = _file_system(shard, client_kwargs=client, encoded=True)
+    return system.open(shard, "rb", block_size=0)  # as one stream, since not every server gives ranges
 
 
 def _notes(fields: dict[str, bytes]) -> dict[str, Any]:
-    notes = {"txt": fields[".txt"].decode("utf-8-sig", "replace")} if ".txt" in fields else {}
+    notes: dict[str, Any] = {"txt": fields[".txt"].decode("utf-8-sig", "replace")} if ".txt" in fields else {}
     with contextlib.suppress(ValueError, TypeError):
-        notes = json.loads(fields.get(".json", b"{}")) | notes
+        listed = json.loads(fields.get(".json", b"{}"))
+        notes = ({"label": listed} if isinstance(listed, int) else listed) | notes
     return notes
 
 
@@ -61,8 +94,6 @@ class _Tail:
 
     def read(self, size: int) -> bytes:
         chunk = self.stream.read(size)
-        if not chunk and getattr(self.stream, "length", None):  # of an HTTP reply, what was promised and has not come
-            raise ConnectionError("the server closed the connection early")
         self.head, self.tail = self.head or chunk[:2], (self.tail + chunk[-1024:])[-1024:]
         return chunk
 
@@ -76,9 +107,11 @@ class Shards(Stream):
     def __init__(self, name: str, shards: list[str], cfg: ImageConfig, train: bool) -> None:
         super().__init__()
         require("webdataset", "Reading shards")
-        self.name, self.shards = name, shards
+        self.name, self.shards, self._cfg, self._train = name, shards, cfg, train
         self.parts = [posixpath.basename(_shown(shard)) for shard in shards]
         self.open(self._look_ahead(), [], cfg, train)
+        if cfg.label_column and cfg.conditional and train and cfg.data_rules > 1 and not self.space.classes:
+            raise UserError(f"--label_column {cfg.label_column} is not a key in the .json of most samples in {name}.")
 
     def _look_ahead(self) -> Iterator[Record]:
         """The start of a spread of shards. If that was all of them, the set's size is known too."""
@@ -103,7 +136,7 @@ class Shards(Stream):
     def fingerprint(self) -> str | None:
         if any(map(is_url, self.shards)):
             return None
-        return files.digest(files.digest_listing(self.shards), self.decoder.shape, self.decoder.quick)
+        return files.digest(files.digest_listing(self.shards), *self.decoder.describe())
 
     def peek(self, index: int) -> bytes:
         first = itertools.islice(self._read_shard(self.shards[index]), 2)
@@ -112,8 +145,9 @@ class Shards(Stream):
     def _read_shard(self, shard: str) -> Iterator[Record]:
         try:
             yield from files.resumed(lambda: self._read_once(shard), _shown(shard))
-        except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
-            self.skip(_shown(shard), f"the rest of this shard cannot be read ({brief(error).partition(' @ ')[0]})")
+        except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
+            reason = brief(error.__cause__ or error).partition(" @ ")[0]
+            self.skip(_shown(shard), f"the rest of this shard cannot be read ({reason})")
 
     def _read_once(self, shard: str) -> Iterator[Record]:
         from webdataset.tariterators import tar_file_iterator
@@ -125,31 +159,62 @@ class Shards(Stream):
             passed_over = 0 if member.lower().endswith(EXTENSIONS) else passed_over + 1
             if passed_over > 5000:
                 raise ValueError("it has 5,000 members in a row that are not images")
+            if posixpath.basename(member)[:1] != "." and (reason := others.reason_for(member)):
+                self.skip(f"{_shown(shard)}:{member}", reason)
             return posixpath.basename(member)[:1] != "." and member.lower().endswith((*EXTENSIONS, *_BESIDE))
 
         def key(member: dict[str, Any]) -> str:  # webdataset's rule: up to the first dot of the file's name
             folder, name = posixpath.split(member["fname"])
             return posixpath.join(folder, name.partition(".")[0])
 
-        with urllib.request.urlopen(shard, timeout=60) if is_url(shard) else open(shard, "rb") as raw:
+        seen: dict[str, bool] = {}  # whether each key's first members had a picture
+        with _open(shard) as raw:
             stream = _Tail(raw)
-            for _, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
-                yield from self._pair_up(_shown(shard), {member["fname"]: member["data"] for member in group})
+            for name, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
+                records = list(self._pair_up(_shown(shard), list(group)))
+                if seen.setdefault(name, bool(records)) != bool(records) and self._train and self._cfg.data_rules > 1:
+                    raise UserError(
+                        f"{_shown(shard)} is not sorted: the files of {name} are apart, so its picture would lose its "
+                        "label or caption. Pack it again with `tar --sort=name`, or unpack it."
+                    )
+                yield from records
             if not stream.ended_well():
                 raise EOFError("it ends early")
 
-    @staticmethod
-    def _pair_up(shard: str, members: dict[str, bytes]) -> Iterator[Record]:
+    def _pair_up(self, shard: str, members: list[dict[str, Any]]) -> Iterator[Record]:
         """`a.v2.jpg` takes its label from `a.v2.cls`, or else from `a.cls`."""
+        pictures = [member["fname"] for member in members if member["fname"].lower().endswith(EXTENSIONS)]
+        masks = others.masks_among(pictures) if len(pictures) > 1 and self._cfg.data_rules > 1 else ()
         by_stem: dict[str, dict[str, bytes]] = {}
-        for name, content in members.items():
+        for place, (name, content) in enumerate((member["fname"], member["data"]) for member in members):
             stem, extension = posixpath.splitext(name)
-            by_stem.setdefault(stem, {})[extension.lower()] = content
+            fields = by_stem.setdefault(stem, {})
+            if name in masks:
+                self.skip(f"{shard}:{name}", others.MASKS)
+            elif name in pictures and fields.keys() & EXTENSIONS:
+                self.skip(f"{shard}:{name}, member {place + 1} of its key", "another picture has the same key")
+            else:
+                fields.setdefault(extension.lower(), content)
         shared = by_stem[min(by_stem, key=len)]
         for stem, fields in by_stem.items():
             if extension := next((extension for extension in fields if extension in EXTENSIONS), ""):
-                label, path = _label(fields), stem + extension
-                label = _label(shared) if label is None else label
-                yield Record(
-                    fields[extension], f"{shard}:{path}", label, posixpath.normpath(path), _notes(shared | fields)
-                )
+                path, notes = stem + extension, _notes(shared | fields)
+                label = self._label(shared | fields, notes, f"{shard}:{path}")
+                yield Record(fields[extension], f"{shard}:{path}", label, posixpath.normpath(path), notes)
+
+    def _label(self, fields: dict[str, bytes], notes: dict[str, Any], name: str) -> int | str | None:
+        """From `.cls` or the `.json`: a number, or a word. A negative number means none."""
+        cfg, former = self._cfg, self._cfg.data_rules == 1
+        column = "" if former else cfg.label_column
+        if ".cls" in fields and not column:
+            notes = {"cls": fields[".cls"].decode("utf-8-sig", "replace")}
+        elif former or not (cfg.conditional and self._train):
+            notes = {
+                key: notes[key]
+                for key in ("label", "cls", "class", "class_id")
+                if isinstance(notes.get(key), int | float | str)
+            }
+        text = label_in(notes, column, name) or "-1"
+        if re.fullmatch(r"-?[0-9]+", text):
+            return int(text) if int(text) >= 0 else None
+        return None if former else text

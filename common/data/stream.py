@@ -9,8 +9,9 @@ import numpy as np
 
 from common.codecs import Pixels
 from common.config import ImageConfig
-from common.data.decode import Source, probe
-from common.data.images import PROBES, make_decoder
+from common.data.decode import Header, Source
+from common.data.images import PROBES, make_decoder, survey
+from common.data.labels import numbered
 from common.errors import UserError, notice
 from common.interfaces import Data, Example, Space, Unreadable
 from common.rng import mix
@@ -21,7 +22,7 @@ LOOK_AHEAD = 8192  # samples read at the start, to find the shape and the classe
 class Record(NamedTuple):
     source: Source
     name: str
-    label: int | None
+    label: int | str | None
     path: str = ""  # within the data, if it has one
     notes: Mapping[str, Any] = {}
 
@@ -37,18 +38,23 @@ class Stream(Data):
 
     def open(self, first: Iterable[Record], classes: Sequence[str], cfg: ImageConfig, train: bool) -> int:
         """Learn the shape and the classes from some records, and return their number."""
-        shapes: list[tuple[int, int, int]] = []
-        counts: Counter[int | None] = Counter()
+        headers: list[Header] = []
+        counts: Counter[int | str | None] = Counter()
         for number, record in enumerate(first):
             counts[record.label] += 1
-            if len(shapes) < PROBES or number % 32 == 0:
+            if len(headers) < PROBES or number % 32 == 0:
                 try:
-                    shapes.append(probe(record.source, record.name))
+                    headers.append(survey(self, record.source, record.name, cfg))
                 except Unreadable as error:
                     self.skip(*error.args)
-        if not shapes:
+        if not headers:
             raise self.nothing_readable()
-        labels = [label for label in counts if label is not None]
+        self._numbers: dict[str, int] = {}  # of classes that are named by words
+        if cfg.conditional and any(isinstance(label, str) for label in counts):
+            classes = numbered([str(label) for label in counts if label is not None], cfg.data_rules)[1]
+            self._numbers = {name.casefold(): number for number, name in enumerate(classes)}
+        counts = Counter(map(self._number, counts.elements()))
+        labels = [label for label in counts if isinstance(label, int)]
         if not cfg.conditional or not labels:
             classes = []
         elif counts[None] > counts.total() / 2:
@@ -60,22 +66,32 @@ class Stream(Data):
                     f"{self.name} has the label {max(labels)}. Number classes from 0, or pass --no_conditional."
                 )
             classes = [str(label) for label in range(cfg.num_classes or max(labels) + 1)]
-        self.decoder, self._buffer, self._train = make_decoder(shapes, cfg, train), cfg.shuffle_buffer, train
+        self.decoder, self._buffer, self._train = (
+            make_decoder(self.name, headers, cfg, train),
+            cfg.shuffle_buffer,
+            train,
+        )
         whole = counts.total() < LOOK_AHEAD and self.size == counts.total()  # else the frequencies are not known
         frequencies = [counts[label] for label in range(len(classes))] if whole else []
         self.space = Space(Pixels(self.decoder.shape), list(classes), frequencies)
         return counts.total()
 
+    def _number(self, label: int | str | None) -> int | None:
+        """A word that was not seen at the start gets a number beyond the classes."""
+        if label is None or (isinstance(label, int) and not self._numbers):
+            return label
+        return self._numbers.get(str(label).casefold(), 2**62)
+
     def read(self, record: Record, chance: np.ndarray | None = None) -> Example:
-        label = record.label if self.space.classes else 0
+        label = self._number(record.label) if self.space.classes else 0
         if not self._train and (label is None or label >= self.space.num_classes):
             label = 0  # scores need every picture, and no labels
         if label is None:
             raise Unreadable(record.name, "it has no label")
         if label >= max(1, self.space.num_classes):
             raise UserError(
-                f"{record.name} has the label {label}, beyond the {self.space.num_classes} classes found at the start. "
-                "Start a new run with --num_classes set to the true count."
+                f"{record.name} has the label {record.label}, beyond the {self.space.num_classes} classes found at the "
+                "start. Number the classes from 0, and start a new run with --num_classes set to their count."
             )
         return Example(self.decoder(record.source, record.name, chance), label)
 

@@ -1,20 +1,92 @@
-"""Listing a folder's files, and finding its splits and classes."""
+"""The files in a folder, a zip or a pattern."""
 
+import functools
+import glob
 import os
+import re
+import zipfile
+import zlib
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from common import files
-from common.config import ImageConfig
-from common.data.decode import Source
-from common.data.images import Images
-from common.data.notes import FolderNotes
-from common.errors import notice
+from common.errors import UserError, brief, require
+from common.interfaces import Unreadable
 
-HELD_OUT = ("val", "valid", "validation", "test")
 _CLUTTER = ("__MACOSX", "@eaDir", "__pycache__")
+
+
+class Tree:
+    """Where files are: in the folder `root`, or in the zip of that name."""
+
+    def __init__(self, root: Path, zipped: bool = False) -> None:
+        self.root, self.zipped = root, zipped
+
+    def source(self, name: str) -> str | bytes:
+        """A file's path, or if it has none, its contents."""
+        return self.read(name) if self.zipped else f"{self.root}/{name}"
+
+    def read(self, name: str) -> bytes:
+        if not self.zipped:
+            return files.read_bytes(self.root / name)
+        try:
+            return files.retried(self._archive().read, self.root, name)
+        except (RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise Unreadable(f"{self.root}/{name}", brief(error)) from None
+
+    def members(self) -> list[str]:
+        try:
+            names = self._archive().namelist()
+        except (OSError, zipfile.BadZipFile) as error:
+            raise UserError(f"{self.root} is truncated or is no zip ({brief(error)}). Fetch it again.") from None
+        return sorted(
+            {n for n in names if all(part[:1] not in ("", ".") and part not in _CLUTTER for part in n.split("/"))}
+        )
+
+    def _archive(self) -> zipfile.ZipFile:
+        return _opened(self.root, os.getpid(), self.root.stat().st_mtime_ns)  # a worker needs a position of its own
+
+
+@functools.lru_cache(maxsize=4)
+def _opened(path: Path, *_: int) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+def list_files(name: str, flag: str) -> tuple[Tree, list[str]]:
+    """What a path or a pattern names, as sorted paths within one tree."""
+    if Path(name).is_dir():
+        root, names = Path(name), walk(Path(name))
+    elif Path(name).is_file():
+        root, names = Path(name).parent, [Path(name).name]
+    else:
+        root, names = _matches(name, flag)
+    if len(names) == 1 and names[0].lower().endswith(".zip"):
+        return (tree := Tree(root / names[0], zipped=True)), tree.members()
+    return Tree(root), names
+
+
+def is_pattern(name: str) -> bool:
+    return bool(re.search(r"[*?\[]|\{.*\}", name))
+
+
+def expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern:
+        return [pattern]
+    try:
+        return list(require("braceexpand", "A brace pattern", "webdataset").braceexpand(pattern, escape=False))
+    except ValueError as error:
+        raise UserError(f"The pattern {pattern} cannot be read: {error}.") from None
+
+
+def _matches(name: str, flag: str) -> tuple[Path, list[str]]:
+    if not is_pattern(name) or name.startswith("pipe:"):
+        raise UserError(f"{flag} {name} does not exist. Give a path, a URL of shards, or a Hub id such as owner/name.")
+    found = []
+    for pattern in expand_braces(name):
+        if not (matches := [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))):
+            raise UserError(f"{flag} {name}: nothing matches {pattern}.")
+        found += matches
+    root = Path(os.path.commonpath([os.path.dirname(os.path.abspath(match)) for match in found]))
+    return root, [os.path.relpath(match, root) for match in found]
 
 
 def walk(root: Path) -> list[str]:
@@ -46,49 +118,8 @@ def top_folders(names: list[str]) -> set[str]:
     return {name.partition("/")[0] if "/" in name else "" for name in names}
 
 
-def choose_split(root: Path, names: list[str], split: str) -> tuple[Path, list[str]]:
-    """The folder and files of 'train' or 'val'. A root without split folders is all 'train'."""
-    tops = {top.lower(): top for top in top_folders(names)}
-    if "train" not in tops or not tops.keys() - {""} <= {"train", *HELD_OUT}:
-        return root, names if split == "train" else []
-    top = next((tops[name] for name in (("train",) if split == "train" else HELD_OUT) if name in tops), None)
-    return (root / top, [name[len(top) + 1 :] for name in names if name.startswith(top + "/")]) if top else (root, [])
-
-
 def unwrap(root: Path, names: list[str]) -> tuple[Path, list[str]]:
     """Step into a lone folder, as archives leave."""
     while len(tops := top_folders(names)) == 1 and "" not in tops:
         root, names = root / tops.pop(), [name.partition("/")[2] for name in names]
     return root, names
-
-
-class ImageFolder(Images):
-    """Each top folder is a class, if there are several and no picture lies beside them."""
-
-    def __init__(self, root: Path, names: list[str], notes: FolderNotes, cfg: ImageConfig, train: bool) -> None:
-        super().__init__()
-        self.name = str(root)
-        root, names = unwrap(root, names)
-        self.root, self.parts, self._notes, tops = str(root), names, notes, top_folders(names)
-        self._prefix = "".join(f"{folder}/" for folder in root.relative_to(notes.root).parts)
-        labels, classes = None, sorted(tops)
-        if "" not in tops:
-            numbers = {name: number for number, name in enumerate(classes)}
-            labels = np.array([numbers[name.partition("/")[0]] for name in names])
-        elif len(tops) > 1 and cfg.conditional:
-            notice(f"{root} has images beside its folders, so the folders are not taken as classes.")
-        self.open(len(names), labels, classes, cfg, train)
-
-    def source(self, index: int) -> tuple[Source, str]:
-        path = f"{self.root}/{self.parts[index]}"
-        return path, path
-
-    def names(self, record: int) -> tuple[str, str]:
-        name = str(self.parts[self.index_of(record)])
-        return self._prefix + name, name
-
-    def notes(self, record: int) -> dict[str, Any]:
-        return self._notes(self.names(record)[0])
-
-    def listing(self) -> str:
-        return files.digest_listing(f"{self.root}/{name}" for name in self.parts)

@@ -23,7 +23,9 @@ class Domain(NamedTuple):
 
 
 DOMAINS = {  # by the kind that the codec describes
-    "beatmap": Domain((".osu", ".osz"), float("inf"), Windows, lambda s: Playfield(s[1]), sample_maps, score_maps),
+    "beatmap": Domain(
+        (".osu", ".osz", ".olz"), float("inf"), Windows, lambda s: Playfield(s[1]), sample_maps, score_maps
+    ),
     "kspace": Domain((".h5", ".hdf5"), 10, Slices, lambda s: KSpace(s[1:])),
 }
 

@@ -1,12 +1,10 @@
 """Reading that outlasts a passing fault of a disk or a network, and checks on what was read."""
 
 import errno
-import http.client
 import itertools
 import json
 import os
 import socket
-import urllib.error
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +17,12 @@ from common.errors import UserError, brief, notice
 T = TypeVar("T")
 ATTEMPTS = 9  # the waits between them double from 1/8 s, and come to 32 s
 _PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_CUT_OFF = (
+    "ClientPayloadError",
+    "ServerDisconnectedError",
+    "ClientConnectorError",
+    "IncompleteRead",
+)  # by HTTP clients
 
 
 class ReadError(UserError):
@@ -28,14 +32,14 @@ class ReadError(UserError):
 def _passing_fault(error: BaseException | None) -> BaseException | None:
     """The error, or the one behind it, which says nothing against the file and may not happen again."""
     while error and not isinstance(error, ReadError):
-        if isinstance(error, urllib.error.HTTPError):
-            return error if error.code >= 500 or error.code in (408, 429) else None
-        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror | http.client.IncompleteRead):
+        if isinstance(status := getattr(error, "status", None), int):  # an HTTP server's answer
+            return error if status >= 500 or status in (408, 429) else None
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or type(error).__name__ in _CUT_OFF:
             return error
         # Libraries written in Rust or C++ give the system's words without its number.
         if isinstance(error, OSError) and any(error.errno == n or os.strerror(n) in str(error) for n in _PASSING):
             return error
-        error = error.__context__
+        error = error.__cause__ or error.__context__
     return None
 
 

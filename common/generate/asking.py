@@ -39,17 +39,21 @@ def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
 
 
 def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor | None:
-    """Cycle through the classes that were asked for, by index or name. None leaves the choice to `samples`."""
+    """Cycle through the classes that were asked for, by name or index. None leaves the choice to `samples`."""
     if not asked:
         return None
     if not space.classes:
         raise UserError("--labels: this model has no classes. Leave it out.")
     indices = []
-    for label in map(str, asked):
+    for given in asked:  # text is a name if it can be, and a number is an index
+        label = str(given)
+        named = [i for i, name in enumerate(space.classes) if name == given]
         if label.isdecimal() and int(label) < space.num_classes:
-            indices.append(int(label))
-            continue
-        named = [i for i, name in enumerate(space.classes) if name == label]
+            if named and named != [int(label)]:
+                notice(f"--labels {label} is the class of that name, not '{space.classes[int(label)]}' at that index.")
+            named = named or [int(label)]
+        elif not isinstance(given, str):
+            raise UserError(f"labels: {given} is no index from 0 to {space.num_classes - 1}. Give a name as a string.")
         named = named or [i for i, name in enumerate(space.classes) if PurePath(name).name in (label, f"{label}.osu")]
         if len(named) != 1:
             raise UserError(
@@ -66,7 +70,10 @@ def source_data(space: Space, data: str | None, flag: str = "--data", split: str
         raise UserError(f"This model does not record its training data. Name the data with {flag}.")
     cfg = from_dict(DataConfig, space.source or {})
     if data is not None:
-        cfg = DataConfig(data=data, kspace=cfg.kspace, seq_len=cfg.seq_len, stride=cfg.stride)
+        cfg = DataConfig(
+            data=data, kspace=cfg.kspace, seq_len=cfg.seq_len, stride=cfg.stride, value_range=cfg.value_range
+        )
+        cfg.data_config = (space.source or {}).get("reference_config", "")
     channels, height, width = space.codec.image_shape
     cfg.resolution, cfg.channels = f"{height}x{width}", channels
     try:
@@ -94,7 +101,7 @@ def source_conditions(
     _refuse_unusable(partners, space)
     folder = Partners(partners or source["partners"], split or "train") if space.partner else None
     opened = Conditioned(source_data(space, data, flag, split), source["caption_column"], folder, strict=False)
-    opened.settle(space.text, space.partner)
+    opened.settle(space.text, space.partner, source.get("partner_range"))
     if space.text:
         require_captions(opened, f"Name other data with {flag}.")
     return opened

@@ -47,10 +47,12 @@ class Data:
     holds_pictures = True  # `read` gives uint8
     keeps_pixels = False  # `prepare` puts the pictures that it encodes in the batch's context
     root = ""
+    other_splits: Sequence[str] = ()  # those that its source has beside it
     parts: Sequence[str | int] = ()  # its files within `root`, or its rows: names that survive a move
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
+        self.left_out: Counter[str] = Counter()  # what was never a sample, by the reason
         self.tally: Counter[str] = Counter()  # flawed samples since the last log line, by their key in it
 
     def read(self, record: Any, chance: np.ndarray | None = None) -> Example:
@@ -95,6 +97,15 @@ class Data:
                 tqdm.write(message, file=sys.stderr)
             else:
                 notice(message)
+
+    def leave_out(self, names: Sequence[str], reason: str) -> None:
+        if names:
+            self.left_out[reason] += len(names)
+            notice(f"warning: left out {len(names):,}, such as {names[0]}: {reason}.")
+
+    def reasons(self) -> Counter[str]:
+        """How many things are not used, for each reason."""
+        return self.left_out + Counter(self.skipped.values())
 
     def nothing_readable(self) -> UserError:
         example = "".join(f" For example, {name}: {reason}." for name, reason in list(self.skipped.items())[:1])

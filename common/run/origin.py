@@ -10,7 +10,7 @@ from typing import Any
 
 from common import backend, checkpoint, files, pretrained
 from common.checkpoint import Checkpoint, scripts
-from common.config import LAUNCH, DataConfig, RunConfig, from_dict
+from common.config import LAUNCH, DataConfig, RunConfig, former, from_dict
 from common.data import marks, open_data
 from common.errors import UserError
 from common.interfaces import Data, Space
@@ -49,7 +49,7 @@ class Origin:
     def check(self, saved: Checkpoint) -> list[str]:
         """Refuse a change that would make this another run, and return the other changes in words."""
         cfg = self.cfg
-        before, now = _as_json(cfg.FORMER) | saved.config["settings"], _as_json(dataclasses.asdict(cfg))
+        before, now = _as_json(former(type(cfg))) | saved.config["settings"], _as_json(dataclasses.asdict(cfg))
         changed = {n: f"--{n} {before[n]!r} -> {now[n]!r}" for n in now if before.get(n, now[n]) != now[n]}
         refused = [changed[name] for name in cfg.FIXED if name in changed] + self._space_changes(saved, changed)
         known = saved.config["identity"] or _teacher_of_pairs(saved)

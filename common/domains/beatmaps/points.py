@@ -51,11 +51,12 @@ def curve_kind(line: str) -> str:
     return fields(line)[5][:1]
 
 
-def parse(content: bytes) -> Beatmap:
+def parse(content: bytes, rules: int = 2) -> Beatmap:
     """Raises ValueError, with the reason, for anything but a whole osu!standard map."""
     slider = require("slider", "Reading beatmaps").beatmap
     lines = re.split(r"\r+\n|\r|\n", content.decode(json.detect_encoding(content), "surrogateescape"))
-    if not re.match(r"osu file format v\d+", "\n".join(lines[:50]).lstrip("\ufeff \t\n")):
+    start = r"osu file format v\d+" + r"|\[General\]" * (rules > 1)  # the game does without the first line
+    if not re.match(start, "\n".join(lines[:50]).lstrip("\ufeff \t\n")):
         raise ValueError("it does not start with 'osu file format v...'")
     beatmap, section = Beatmap(lines, {}, [], [], np.zeros(0)), ""
     for number, line in enumerate(map(str.strip, lines)):
@@ -63,13 +64,13 @@ def parse(content: bytes) -> Beatmap:
             section = line[1:-1]
         elif line and not line.startswith("//"):
             beatmap.sections.setdefault(section, []).append(number)
-    if (mode := beatmap.setting("General", "Mode", "0")) != "0":
+    if (mode := beatmap.setting("General", "Mode") or "0") != "0":
         name = {"1": "taiko", "2": "catch", "3": "mania"}.get(mode, f"mode {mode}")
         raise ValueError(f"it is a {name} map, not osu!standard")
     if "HitObjects" not in beatmap.sections:
         raise ValueError("it has no hit objects")
     try:
-        multiplier = float(beatmap.setting("Difficulty", "SliderMultiplier", "1.4"))
+        multiplier = float(beatmap.setting("Difficulty", "SliderMultiplier") or "1.4")
     except ValueError:
         multiplier = math.nan
     if not 0 < multiplier < math.inf:
@@ -89,6 +90,8 @@ def parse(content: bytes) -> Beatmap:
                 beatmap.timing.append((number, point))
         timing, parsed = [point for _, point in beatmap.timing], []
         for number in beatmap.sections["HitObjects"]:
+            if rules > 1:
+                lines[number] = _with_length(lines[number])
             clean = _clean_object(fields(lines[number]))
             if int(clean[3]) & 2 and not timing:
                 raise ValueError("a slider needs a timing point, and there is none")
@@ -125,6 +128,17 @@ def _clean_timing(parts: list[str]) -> list[str] | None:
     else:
         parts[1], parts[6] = repr(min(max(beat, 6.0), 60_000.0)), "1"
     return parts[:8]
+
+
+def _with_length(line: str) -> str:
+    """A slider that leaves out its length is as long as its path."""
+    parts = fields(line)
+    if not int(parts[3]) & 2 or int(parts[3]) & 1 or "".join(parts[7:8]):
+        return line
+    kind, *controls = parts[5].split("|")
+    path = paths.polyline(kind, np.array([parts[:2], *(control.split(":") for control in controls)], float))
+    length = np.linalg.norm(np.diff(path, axis=0), axis=1).sum()
+    return ",".join([*parts[:6], "".join(parts[6:7]) or "1", f"{length:.6g}", *parts[8:]])
 
 
 def _clean_object(parts: list[str]) -> list[str]:

@@ -24,8 +24,8 @@ FORMAT_VERSION = 1
 _SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
 
 
-def _read_file(path: Path, name: str) -> list[tuple[str, np.ndarray | str]]:
-    """The name and points of each map in an .osu or .osz file, or the reason why it has none."""
+def _read_file(path: Path, name: str, rules: int) -> list[tuple[str, np.ndarray | str]]:
+    """The name and points of each map in an .osu file or an archive, or the reason why it has none."""
 
     def contents() -> Iterator[tuple[str, bytes]]:
         if path.suffix.lower() == ".osu":
@@ -43,7 +43,7 @@ def _read_file(path: Path, name: str) -> list[tuple[str, np.ndarray | str]]:
             try:
                 if len(content) > _SIZE_LIMIT:
                     raise ValueError(f"it is larger than the limit of {_SIZE_LIMIT:,} bytes")
-                results.append((member, points.parse(content).points.astype(np.float32)))
+                results.append((member, points.parse(content, rules).points.astype(np.float32)))
             except ValueError as error:
                 results.append((member, str(error)))
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -61,19 +61,20 @@ def _in_tracks(names: list[str], tracks: str) -> list[str]:
     return chosen
 
 
-def _parse(root: Path, names: list[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _parse(root: Path, names: list[str], rules: int) -> tuple[dict[str, Tensor], dict[str, str]]:
     """All maps' points and bounds, and the names of the maps and of the skipped files, as the cache holds them."""
     paths = [root / name for name in names]
     key = files.digest(FORMAT_VERSION, names, files.digest_listing(paths))
     cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
     if (stored := files.read_sealed(cache)) and not may_pass([stored[1]["skipped"]]):
-        return stored
+        made_by = int(stored[1].get("rules", 1))
+        if made_by == rules or (made_by < rules and stored[1]["skipped"] == "{}"):  # later rules only skip less
+            return stored
+    read = functools.partial(_read_file, rules=rules)
     maps: dict[str, np.ndarray] = {}
     skipped: dict[str, str] = {}
     with ProcessPoolExecutor(backend.cores_per_process()) as pool, progress("parsing", len(names), "files") as bar:
-        for results in (
-            pool.map(_read_file, paths, names, chunksize=4) if len(names) > 16 else map(_read_file, paths, names)
-        ):
+        for results in pool.map(read, paths, names, chunksize=4) if len(names) > 16 else map(read, paths, names):
             maps |= {name: result for name, result in results if not isinstance(result, str)}
             skipped |= {name: result for name, result in results if isinstance(result, str)}
             bar.update()
@@ -82,6 +83,7 @@ def _parse(root: Path, names: list[str]) -> tuple[dict[str, Tensor], dict[str, s
         "bounds": torch.from_numpy(np.cumsum([0, *map(len, maps.values())])),
     }
     metadata = {"format_version": str(FORMAT_VERSION), "maps": json.dumps(list(maps)), "skipped": json.dumps(skipped)}
+    metadata["rules"] = str(rules)
     if not may_pass(skipped.values()):
         try:
             files.write_sealed(cache, tensors, **metadata)
@@ -98,10 +100,11 @@ class Windows(Data):
     def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
         super().__init__()
         require("slider", "Reading beatmaps")
+        names = [name for name in names if cfg.data_rules > 1 or not name.lower().endswith(".olz")]
         names = _in_tracks(names, cfg.tracks) if cfg.tracks else names
         self.name, self.root, self.parts, self.seq_len = str(root), str(root), names, cfg.seq_len
         # The main process goes first, so that the others find its cache, if they share one.
-        parsed = functools.cache(lambda: _parse(root, names))
+        parsed = functools.cache(lambda: _parse(root, names, cfg.data_rules))
         backend.on_main(lambda: bool(parsed()))
         tensors, metadata = parsed()
         self.maps: list[str] = json.loads(metadata["maps"])

@@ -36,6 +36,12 @@ def _read_slice(path: Path, index: int) -> np.ndarray:
         return file["kspace"][index].astype(np.complex128)
 
 
+def _without_kspace(file: Any) -> str:
+    if "dataset/xml" in file:
+        return "it is raw ISMRMRD. With the ismrmrd package, put its lines into 'kspace', as slices x coils x H x W"
+    return f"it has no 'kspace', only {list(file)[:5]}. If those are pictures, save them with numpy.savez"
+
+
 class Slices(Data):
     """Only headers are read at the start. No file stays open, so workers share nothing."""
 
@@ -51,13 +57,18 @@ class Slices(Data):
             try:
                 with files.retried(h5py.File, path, path, "r") as file:
                     if "kspace" not in file:
-                        raise ValueError("it has no 'kspace'")
+                        raise ValueError(_without_kspace(file))
                     if "mask" in file:
                         raise ValueError("it has a mask, so it is undersampled")
                     kspace = file["kspace"]
                     if kspace.dtype.kind != "c" or kspace.ndim not in (3, 4) or not kspace.size:
                         raise ValueError(
                             f"'kspace' is {kspace.dtype} {kspace.shape}, not complex slices x [coils x] H x W"
+                        )
+                    if kspace.ndim == 4 and kspace.shape[3] < kspace.shape[1] and cfg.data_rules > 1:
+                        raise ValueError(
+                            f"'kspace' is {kspace.shape}, so its coils seem to be on the last axis. Save it as "
+                            "slices x coils x H x W, with numpy.moveaxis(kspace, -1, 1)"
                         )
                     seen = file["reconstruction_rss"].shape if "reconstruction_rss" in file else kspace.shape
                     self.volumes.append((path, (min(seen[-2], kspace.shape[-2]), min(seen[-1], kspace.shape[-1]))))
