@@ -1,27 +1,36 @@
 """Score a model, or pictures made earlier: FID, KID, precision, recall and Inception Score.
 
 python -m common.eval_fid runs/dit --features runs/classifier --split val
+python -m common.eval_fid runs/dit --guidance 1 1.5 2 --all_checkpoints --json
 accelerate launch -m common.eval_fid samples.npz --ref imagenet/train --features inception-tf --json
 """
 
+import datetime
+import functools
+import itertools
 import json
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import tyro
 
-from common import backend, generate
+from common import backend, checkpoint, files, generate
+from common.checkpoint.scripts import fingerprint
 from common.codecs import Pixels, fields_of
 from common.config import DataConfig, PositiveInt, parse
 from common.data import open_data
 from common.domains import domain_of
-from common.errors import UserError
+from common.errors import UserError, brief, notice
 from common.evaluation.arrays import score_arrays
 from common.evaluation.features import load_features
+from common.evaluation.nearest import SAMPLES, write_nearest
 from common.evaluation.scoring import Scorer, default_count, read_statistics, refuse_trained_against
 from common.interfaces import Data, Sampling, Space
+from common.pretrained import Pretrained
 from common.sample import SamplingConfig
 
 
@@ -44,7 +53,51 @@ class Config(SamplingConfig):
     data_config: str = field(default="", kw_only=True)
     """Which configuration of --ref to read, if it has several."""
     json: bool = False
-    """Print one JSON object on standard output."""
+    """Print one JSON object for each score on standard output."""
+    nearest: str = field(default="", kw_only=True)
+    """x.png: some samples, each beside the training images that are nearest in the features."""
+
+
+@dataclass
+class Sweep(Config):
+    source: tyro.conf.Positional[tuple[str, ...]]  # type: ignore[assignment]
+    """Runs, checkpoints, diffusers pipelines or Hub ids; or folders or .npz files of pictures."""
+    steps: tuple[PositiveInt, ...] = ()  # type: ignore[assignment]
+    """Sampler steps, or an equilibrium model's iterations: one value or several. Unset, the model's default."""
+    guidance: tuple[float, ...] = ()  # type: ignore[assignment]
+    """Classifier-free guidance, of which 1 is none: one value or several."""
+    all_checkpoints: bool = field(default=False, kw_only=True)
+    """Score each checkpoint of each run."""
+
+    def scores(self) -> list[Config]:
+        """One for each combination."""
+        sources = backend.on_main(lambda: [each for source in self.source for each in self._checkpoints(source)])
+        common = {name: value for name, value in vars(self).items() if name != "all_checkpoints"}
+        combinations = itertools.product(sources, self.steps or [None], self.guidance or [None])
+        return [
+            Config(**common | dict(zip(("source", "steps", "guidance"), each, strict=True))) for each in combinations
+        ]
+
+    def _checkpoints(self, source: str) -> list[str]:
+        if not self.all_checkpoints:
+            return [source]
+        run = Path(source).expanduser()
+        if not (folders := [checkpoint.step_folder(run, step) for step in checkpoint.saved_steps(run)]):
+            raise UserError(f"--all_checkpoints: {source} is no run that has saved one.")
+        for folder in folders:  # the run may still be pruning
+            checkpoint.pin(folder)
+        return list(map(str, folders))
+
+
+def _sources_first(words: list[str]) -> list[str]:
+    """A source may follow the numbers of --steps or --guidance."""
+    sources, rest, flag = [], [], ""
+    for word in words:
+        flag = word if word.startswith("--") else flag
+        is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|nan|inf", word, re.IGNORECASE)
+        follows = flag in ("--steps", "--guidance") and word != flag and rest[-1] != flag
+        (sources if (not flag and word != "-h") or (follows and not is_number) else rest).append(word)
+    return [*sources, *rest]
 
 
 def _holds_pictures(source: str) -> bool:
@@ -53,15 +106,38 @@ def _holds_pictures(source: str) -> bool:
     return path.is_file() or (path.is_dir() and not any((path / mark).exists() for mark in marks))
 
 
-def _scorer(cfg: Config, space: Space, num: int, trained_against: list[str], own: Data | None = None) -> Scorer:
-    if num < 2:
-        raise UserError(f"A score needs at least 2 images, and {cfg.source} with this --num gives {num}.")
-    reference = read_statistics(cfg.ref or "") or own or generate.source_data(space, cfg.ref, "--ref", cfg.split)
-    features = load_features(cfg.features, cfg.inception_file)
-    refuse_trained_against(trained_against, features)
-    return Scorer(
-        features, reference, reference.name if isinstance(reference, Data) else str(cfg.ref), num, cfg.batch_size
-    )
+class Shared:
+    """What the scores of one command load once."""
+
+    def __init__(self) -> None:
+        self.features = functools.cache(load_features)
+        self._scorers: dict[str, Scorer] = {}
+        self._loaded: dict[str, Pretrained] = {}
+
+    def load(self, cfg: Config) -> Pretrained:
+        if cfg.source not in self._loaded:
+            self._loaded.clear()  # one model at a time
+            self._loaded[cfg.source] = cfg.load()
+        return self._loaded[cfg.source]
+
+    def scorer(
+        self, cfg: Config, space: Space, num: int, trained_against: list[str], own: Data | None = None
+    ) -> Scorer:
+        if num < 2:
+            raise UserError(f"A score needs at least 2 images, and {cfg.source} with this --num gives {num}.")
+        key, reference = files.digest(space.source, space.codec.describe(), bool(own)), None
+        if key not in self._scorers:
+            reference = (
+                read_statistics(cfg.ref or "") or own or generate.source_data(space, cfg.ref, "--ref", cfg.split)
+            )
+        features = self.features(cfg.features, cfg.inception_file)
+        refuse_trained_against(trained_against, features)
+        if reference:
+            name = reference.name if isinstance(reference, Data) else str(cfg.ref)
+            self._scorers[key] = Scorer(features, reference, name, num, cfg.batch_size)
+        scorer = self._scorers[key]
+        scorer.num, scorer.with_spread = num, True
+        return scorer
 
 
 def _read_reference_as(cfg: Config, space: Space) -> None:
@@ -73,7 +149,8 @@ def _read_reference_as(cfg: Config, space: Space) -> None:
         space.source = (space.source or {}) | {name: value for name, value in typed.items() if value}
 
 
-def evaluate(cfg: Config) -> dict[str, Any]:
+def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
+    shared = shared or Shared()
     if _holds_pictures(cfg.source):
         if cfg.ref is None:
             raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
@@ -81,10 +158,14 @@ def evaluate(cfg: Config) -> dict[str, Any]:
         data = open_data(reading, train=False, flag="SOURCE")
         space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
         _read_reference_as(cfg, space)
-        scorer = _scorer(cfg, space, min(cfg.num or sys.maxsize, data.size or sys.maxsize), [])
-        return scorer.of_data(data) | vars(Sampling())
+        scorer = shared.scorer(cfg, space, min(cfg.num or sys.maxsize, data.size or sys.maxsize), [])
+        if cfg.nearest:
+            shown = data.space.codec.draw(*data.head(SAMPLES, spread=True)[::2])
+            training = generate.source_data(space, cfg.ref, "--ref")
+            write_nearest(shown, training, scorer.features, cfg.batch_size, Path(cfg.nearest))
+        return scorer.of_data(data) | vars(Sampling()) | {"source": cfg.source}
 
-    loaded = cfg.load()
+    loaded = shared.load(cfg)
     space, domain, num = loaded.space, domain_of(loaded.space), cfg.num or default_count()
     _read_reference_as(cfg, space)
     request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}
@@ -96,6 +177,8 @@ def evaluate(cfg: Config) -> dict[str, Any]:
         inputs = generate.source_conditions(space, source[0], cfg.condition_data, source[1], cfg.split)
     else:
         inputs = None
+    if cfg.nearest and (fields_of(space.codec) or (domain and domain.score) or request.generator.reads_data):
+        raise UserError("--nearest needs a model that makes new pictures.")
     if fields_of(space.codec):
         reference = generate.source_data(space, cfg.ref or cfg.data, "--ref", cfg.split)
         return score_arrays(request, reference, num, cfg.batch_size) | described
@@ -113,23 +196,50 @@ def evaluate(cfg: Config) -> dict[str, Any]:
         inputs = generate.source_data(space, *((cfg.ref, "--ref") if from_ref else (cfg.data, "--data")), cfg.split)
         own = inputs if cfg.ref is None or cfg.data is None else None
     trained_against = loaded.checkpoint.trained_against if loaded.checkpoint else []
-    scorer = _scorer(cfg, space, num, trained_against, own)
+    scorer = shared.scorer(cfg, space, num, trained_against, own)
+    if cfg.nearest:
+        shown = torch.cat([images for images, _ in generate.pictures(request, min(num, SAMPLES), inputs)])
+        training = generate.source_data(space, cfg.data, "--data", "train")
+        write_nearest(shown, training, scorer.features, cfg.batch_size, Path(cfg.nearest))
     return scorer.of_generator(request, inputs, cfg.batch_size) | described
+
+
+def keep(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:
+    """Add a score to scores.jsonl in the run that it is of, with all that is needed to repeat it."""
+    if not loaded.checkpoint or loaded.path.parent.name != "checkpoints":
+        return
+    script, path = loaded.checkpoint.script_file, loaded.path.parents[1] / "scores.jsonl"
+    record = {
+        "format_version": 1, "step": loaded.checkpoint.step, **result, "script": str(script),
+        "script_digest": fingerprint(script.read_bytes()),
+        "flags": vars(cfg) | {"mixed_precision": backend.job.precision},
+        "torch": torch.__version__, "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+    }  # fmt: skip
+    try:
+        with open(path, "a") as file:
+            file.write(json.dumps(record) + "\n")
+    except OSError as error:
+        notice(f"warning: the score is not kept in {path} ({brief(error)}).")
 
 
 @backend.command
 def main() -> None:
-    cfg = parse(Config)
-    accelerator = backend.connect(cfg.mixed_precision, cfg.threads)
-    result = evaluate(cfg)
-    if not accelerator.is_main_process:
-        return
-    if cfg.json:
-        print(json.dumps(result))
-        return
-    for name, value in result.items():
-        if value is not None:
-            print(f"{name:<24}{value:.5g}" if isinstance(value, float) else f"{name:<24}{value}")
+    sweep = parse(Sweep, words=_sources_first(sys.argv[1:]))
+    accelerator = backend.connect(sweep.mixed_precision, sweep.threads)
+    if not (scores := sweep.scores()):
+        raise UserError("Give a source to score, such as runs/dit.")
+    if sweep.nearest and (len(scores) > 1 or not sweep.nearest.lower().endswith(".png")):
+        raise UserError("--nearest takes a name that ends in .png, and a single score.")
+    shared = Shared()
+    for number, cfg in enumerate(scores):
+        result = evaluate(cfg, shared)
+        if not accelerator.is_main_process:
+            continue
+        if not _holds_pictures(cfg.source):
+            keep(result, cfg, shared.load(cfg))
+        shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in result.items()}
+        lines = [f"{name:<24}{value}" for name, value in shown.items() if value is not None]
+        print(json.dumps(result) if cfg.json else "\n" * bool(number) + "\n".join(lines), flush=True)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ class Logs:
         self._bar = tqdm(disable=True)
         self._trackers: list[Any] = []
         self._times: list[float] = []  # at the ends of the first steps
-        self._losses = Curve()
+        self._losses, self._fids = Curve(), Curve()
         path = folder / "log.jsonl"
         with files.atomic(path) as partial, open(partial, "wb") as kept, open(path, "a+b") as old:
             old.seek(0)
@@ -121,6 +121,8 @@ class Logs:
     def _note(self, record: dict[str, Any]) -> None:
         if record.get("loss") is not None:
             self._losses.add(record["step"], record["loss"])
+        if record.get("fid") is not None:
+            self._fids.add(record["step"], record["fid"])
 
     def open_bar(self) -> None:
         self._bar = progress("training", self.total, "steps", initial=self.step)
@@ -152,6 +154,9 @@ class Logs:
         plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
         accelerator.init_trackers("generative-scripts", plain, options)
         self._trackers = accelerator.trackers
+        for tracker in self._trackers:
+            if tracker.name == "wandb":  # its own step cannot go back, so it would drop those that a resume takes again
+                tracker.tracker.define_metric("*", step_metric="step")
 
     def write(self, record: dict[str, Any]) -> None:
         self._note(record)
@@ -162,8 +167,12 @@ class Logs:
             raise UserError(
                 f"Could not write {self.folder / 'log.jsonl'}: {brief(error)}. Free space and resume."
             ) from None
+        values = {k: v for k, v in record.items() if k != "step" and v is not None}
         for tracker in self._trackers:
-            tracker.log({k: v for k, v in record.items() if k != "step" and v is not None}, step=record["step"])
+            if tracker.name == "wandb":
+                tracker.log(values | {"step": record["step"]})
+            else:
+                tracker.log(values, step=record["step"])
         loss = "not finite" if record.get("loss") is None else f"{record['loss']:.4g}"
         self._bar.set_postfix_str(f"loss {loss}, {record['samples_per_second']:.0f} samples/s", refresh=False)
 
@@ -175,7 +184,7 @@ class Logs:
             if tracker.name == "tensorboard":
                 tracker.log_images({"samples": np.array(picture)[None]}, step=step, dataformats="NHWC")
             elif tracker.name == "wandb":
-                tracker.log_images({"samples": [picture]}, step=step)
+                tracker.log({"samples": require("wandb", "--log_with wandb").Image(picture), "step": step})
             elif hasattr(tracker, "log_images"):
                 tracker.log_images({"samples": picture}, step=step)
         return path
@@ -185,13 +194,17 @@ class Logs:
 
         points = self._losses.points
         figure = Figure(figsize=(6, 3.5))
-        figure.subplots_adjust(left=0.15, bottom=0.15, right=0.97, top=0.95)
+        figure.subplots_adjust(left=0.15, bottom=0.15, right=0.88 if self._fids.points else 0.97, top=0.95)
         axes = figure.add_subplot(xlabel="step", ylabel="loss")
         if points:
             steps, losses = zip(*points, strict=True)
             axes.plot(steps, losses, marker="." if len(points) < 30 else None)
             if 0 < 10 * min(losses) < max(losses):
                 axes.set_yscale("log")
+        if self._fids.points:
+            scores = axes.twinx()
+            scores.plot(*zip(*self._fids.points, strict=True), "C1o-")
+            scores.set_ylabel("FID", color="C1")
         with files.atomic(self.folder / "loss.png") as partial:
             figure.savefig(partial, format="png", dpi=100)
 

@@ -54,6 +54,35 @@ class Config:
     """A new folder."""
 
 
+CARD = """---
+library_name: diffusers
+tags:
+- generative-scripts
+---
+
+# A Diffusion Transformer on pixels
+
+Its class names are in `NOTES`. With `folder` as this folder or its Hub id:
+
+```python
+import torch
+from diffusers import DDIMScheduler, DiTTransformer2DModel
+
+model = DiTTransformer2DModel.from_pretrained(folder, subfolder="transformer")
+scheduler = DDIMScheduler.from_pretrained(folder, subfolder="scheduler")
+channels, size = model.config.in_channels, model.config.sample_size
+labels = torch.zeros(4, dtype=torch.long)
+images = torch.randn(len(labels), channels, size, size)
+scheduler.set_timesteps(50)
+with torch.no_grad():
+    for t in scheduler.timesteps:
+        noise = model(images, timestep=t.expand(len(labels)), class_labels=labels).sample[:, :channels]
+        images = scheduler.step(noise, t, images).prev_sample
+images = images.clamp(-1, 1)
+```
+""".replace("NOTES", NOTES)
+
+
 def their_names(name: str, depth: int) -> list[str]:
     """Where one of our tensors lies in diffusers' model: in one place, in every block, or split into q, k and v."""
     layer, kind = name.rsplit(".", 1)
@@ -148,6 +177,8 @@ def export(source: str, out: Path) -> None:
         else:
             transformer.save_pretrained(partial / "transformer")
             scheduler.save_pretrained(partial / "scheduler")
+            if not autoencoder.is_dir():
+                (partial / "README.md").write_text(CARD)
             for name, file in space.codec.files().items():
                 files.link(file.resolve(), partial / name)
         files.write_json(partial / NOTES, {"format_version": 1, "space": checkpoint.describe_space(space)})

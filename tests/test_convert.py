@@ -27,6 +27,10 @@ def test_an_export_gives_our_ddim_samples_and_converts_back_exactly(images, late
     run(*NANO, "--data", images, "--recipe", "paper", "--lr", 3e-3, "--max_steps", 60, "--output_dir", tmp_path / "run",
         *(("--vae", tmp_path / "vae") if latent else ()))  # fmt: skip
     run(CONVERT, tmp_path / "run", tmp_path / "out")
+    if not latent:
+        card, names = (tmp_path / "out/README.md").read_text(), {"folder": tmp_path / "out"}
+        exec(card.split("```")[1].removeprefix("python"), names)
+        assert names["images"].shape == (4, 1, 8, 8) and -0.95 < names["images"].mean() < 0  # class 0 is dark
     pictures = []
     for guidance in (1.0, 2.5):
         pictures.append(

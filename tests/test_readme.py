@@ -77,7 +77,7 @@ def test_the_wheel_alone_trains_on_its_bundled_data(tmp_path):
     )
     shutil.rmtree(source)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    assert len(list(tmp_path.glob("site/accelerate_configs/*.yaml"))) == 6
+    assert len(list(tmp_path.glob("site/accelerate_configs/*.yaml"))) == 7
     command = [
         sys.executable,
         "-m",

@@ -266,7 +266,14 @@ def test_trackers_get_numbers_and_pictures_and_continue_after_a_resume(command, 
     )
     home = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}
     run(*flags, "--stop_at", 2, env=home)
-    run(*flags, env=home)
+    watch = """
+import wandb
+def log(self, values, step=None, original=wandb.Run.log, **options):
+    assert step is None and "step" in values  # W&B drops what comes with a step below its last
+    original(self, values, **options)
+wandb.Run.log = log
+"""
+    run(*flags, env=home, before=watch)
     events = EventAccumulator(str(tmp_path / "generative-scripts"), {"images": 0, "scalars": 0}).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(log(tmp_path, "loss"))
     assert [event.step for event in events.Images("samples")] == [2, 4]

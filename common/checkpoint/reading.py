@@ -86,6 +86,7 @@ class Checkpoint:
     def build(self) -> Any:
         """What the `load` function of the checkpoint's script makes of it."""
         script, hint = find_script(self.path, self.config, self.scripts)
+        self.script_file = Path(str(script.__file__))
         try:
             with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
                 return script.load(self)

@@ -33,6 +33,8 @@ class RunConfig:
 
     output_dir: str = ""
     """The run's folder, by default runs/<script name without train_>. A run found there is resumed."""
+    config: str = field(default="", kw_only=True)
+    """A run's config.json, to repeat it, or a YAML file of flags. The flags that you type win."""
     recipe: Literal["modern", "paper"] = "modern"
     """'paper' is the published method and settings; 'modern' is the best we measure. Your flags win over either."""
     max_steps: PositiveInt = 1000

@@ -1,7 +1,7 @@
 """From the command line to a script's dataclass.
 
 Later sources win: the dataclass's defaults, the preset, the recipe, the stored settings of the run that is being
-resumed, and the flags that the user typed.
+resumed, --config, and the flags that the user typed.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import tyro
 
 from common import files
+from common.config import file
 from common.config.flags import Range, RunConfig
 from common.errors import UserError, notice
 
@@ -30,27 +31,38 @@ _parsing = threading.Lock()  # tyro keeps global state, and XLA replicas can be 
 # These belong to one launch, and are never taken from a stored run. `script` names code to run: only the user may.
 LAUNCH = {
     "stop_at", "output_dir", "mixed_precision", "compile", "gradient_accumulation_steps", "threads", "num_workers",
-    "script",
+    "script", "config",
 }  # fmt: skip
-_OUTPUTS = ("output_dir", "pairs", "out")  # the flags that name a place to write to
+_OUTPUTS = ("output_dir", "pairs", "out", "nearest")  # the flags that name a place to write to
 
 
-def parse(cls: type[C], recipes: Mapping[str, Settings] | None = None, preset: Preset | None = None) -> C:
-    """Read the command line. `recipes` has the settings of each --recipe, and `preset` gives those of a --model.
+def parse(
+    cls: type[C],
+    recipes: Mapping[str, Settings] | None = None,
+    preset: Preset | None = None,
+    *,
+    words: list[str] | None = None,
+) -> C:
+    """Read the command line, or `words`.
 
-    In a script that has no --model, `preset` receives all that was typed or stored instead.
+    `recipes` has the settings of each --recipe, and `preset` gives those of a --model. In a script that has no
+    --model, `preset` receives all that was typed or stored instead.
     """
-    cfg: Any = _parse_run(cls, recipes or {}, preset) if issubclass(cls, RunConfig) else _read_flags(cls, {})
+    words = sys.argv[1:] if words is None else words
+    cfg: Any = (
+        _parse_run(cls, recipes or {}, preset, words) if issubclass(cls, RunConfig) else _read_flags(cls, {}, words)
+    )
     ranges = dict(_ranges(cls))
     for name, value in vars(cfg).items():
-        if isinstance(value, float) and not math.isfinite(value):
+        values = value if isinstance(value, tuple) else (value,)
+        if any(isinstance(each, float) and not math.isfinite(each) for each in values):
             raise UserError(f"--{name} must be a finite number, not {value}.")
         if isinstance(cfg, RunConfig) and isinstance(value, int) and value >= (2**64 if name == "seed" else 2**63):
             raise UserError(f"--{name} {value} is too large. Use a number of at most 18 digits.")
         if name in _OUTPUTS and isinstance(value, str):
             setattr(cfg, name, files.output_path(value, f"--{name}"))
         valid = ranges.get(name)
-        if valid and isinstance(value, int | float) and not valid.least <= value < valid.below:
+        if valid and any(isinstance(each, int | float) and not valid.least <= each < valid.below for each in values):
             raise UserError(f"--{name} {valid.rule}, and is {value}.")
     return cfg
 
@@ -94,23 +106,37 @@ def _as_stored(cls: Any, values: Settings) -> dict[str, Any]:
     return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if name in names}
 
 
-def _read_flags(cls: Any, defaults: Settings) -> Any:
+def _read_flags(cls: Any, defaults: Settings, words: list[str]) -> Any:
     with _parsing:
         return tyro.cli(
             cls,
+            args=words,
             default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,
             description=inspect.getdoc(inspect.getmodule(cls)),
             use_underscores=True,
         )
 
 
-def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None) -> RunConfig:
+def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None, words: list[str]) -> RunConfig:
     script = Path(inspect.getfile(cls))
     defaults = {"output_dir": cls.output_dir or os.path.join("runs", script.stem.removeprefix("train_"))}
-    early = _peek(*(field.name for field in dataclasses.fields(cls)))  # some decide where the others come from
+    repeated: Settings = {}
+    if named := _peek(words, "config").get("config"):
+        path = Path(named).expanduser()
+        path = path / "config.json" if path.is_dir() else path
+        if (recorded := file.settings_of_run(path, cls)) is None:
+            words = [*file.as_flags(path, cls, _typed(words)), *words]
+        elif "output_dir" not in _typed(words) and path.resolve().is_relative_to(
+            Path(defaults["output_dir"]).resolve()
+        ):
+            raise UserError(f"--config {named} is in the run that this would write to. Give an --output_dir.")
+        else:
+            check_stored(cls, recorded, path)
+            repeated = _as_stored(cls, recorded)
+    early = _peek(words, *(field.name for field in dataclasses.fields(cls)))  # some decide where the others come from
 
     source = Path(files.output_path(early.get("output_dir", defaults["output_dir"]), "--output_dir"))
-    stored = _settings_in(source / "checkpoints", cls, script)
+    stored = _settings_in(source / "checkpoints", cls, script) | dict(repeated)
     if not stored and early.get("init_from") and "model" in cls.FIXED:  # a fine-tune keeps the model, and no more
         source = files.locate(early["init_from"], "--init_from")
         found = _settings_in(source / "checkpoints", cls, script) or _settings_in(source, cls, script)
@@ -120,18 +146,18 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None)
     suited = dict(preset(chosen.get("model", cls.model) if hasattr(cls, "model") else chosen)) if preset else {}
     if chosen["recipe"] == "paper":  # the paper's settings stand: a preset only says what size the pictures are
         suited = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
-    cfg = _read_flags(cls, defaults | suited | dict(recipes.get(chosen["recipe"], {})))
-    if kept := _inherit(cfg, stored):
-        notice(f"Kept from {source}: {', '.join(kept)}.")
+    cfg = _read_flags(cls, defaults | suited | dict(recipes.get(chosen["recipe"], {})), words)
+    if kept := _inherit(cfg, stored, words):
+        notice(f"Kept from {named if repeated else source}: {', '.join(kept)}.")
     return cfg
 
 
-def _peek(*names: str) -> dict[str, str]:
+def _peek(words: list[str], *names: str) -> dict[str, str]:
     """The values that the user typed for some flags."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in names:
         parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, nargs="?")
-    return {name: value for name, value in vars(parser.parse_known_args()[0]).items() if value is not None}
+    return {name: value for name, value in vars(parser.parse_known_args(words)[0]).items() if value is not None}
 
 
 def _settings_in(folder: Path, cls: Any, script: Path) -> dict[str, Any]:
@@ -150,10 +176,14 @@ def _settings_in(folder: Path, cls: Any, script: Path) -> dict[str, Any]:
     return {}
 
 
-def _inherit(cfg: RunConfig, stored: Settings) -> list[str]:
+def _typed(words: list[str]) -> set[str]:
+    flags = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+    return flags | {flag.removeprefix("no_") for flag in flags}
+
+
+def _inherit(cfg: RunConfig, stored: Settings, words: list[str]) -> list[str]:
     """Give `cfg` each stored setting that the user did not type, and describe those that differ from the default."""
-    flags = {word[2:].partition("=")[0].replace("-", "_") for word in sys.argv[1:] if word.startswith("--")}
-    typed = flags | {flag.removeprefix("no_") for flag in flags}
+    typed = _typed(words)
     if "max_steps" in typed:
         typed.add("epochs")  # or the stored epochs would overrule it
     kept = []

@@ -60,6 +60,20 @@ def frechet_distance(a: Statistics, b: Statistics) -> float:
     return max(0.0, float((a.mean - b.mean).square().sum() + a.covariance.trace() + b.covariance.trace() - 2 * cross))
 
 
+def frechet_spread(samples: Statistics, reference: Statistics, resamples: int = 16) -> float:
+    """The distance's standard deviation when the samples are drawn again with replacement. The reference stands."""
+    assert samples.kept is not None and samples.count
+    values, vectors = torch.linalg.eigh(reference.covariance)
+    kept, random, distances = (samples.kept - reference.mean) @ vectors, np.random.default_rng(0), []
+    for _ in range(resamples):  # along the reference's own axes, its root is a scale for each
+        x = kept[random.integers(len(kept), size=len(kept))]
+        centred = (x - x.mean(dim=0)) / (len(x) - 1) ** 0.5
+        y = centred * values.clamp_min(0).sqrt()
+        cross = torch.linalg.eigvalsh(y.T @ y if len(y) > y.shape[1] else y @ y.T).clamp_min(0).sqrt().sum()
+        distances.append(float(x.mean(dim=0).square().sum() + centred.square().sum() - 2 * cross))
+    return float(np.std(distances, ddof=1) * (len(kept) / samples.count) ** 0.5)
+
+
 def kernel_distance(x: Tensor, y: Tensor) -> float:
     """The unbiased squared MMD with the cubic kernel, over all pairs: what KID's random subsets estimate."""
     x, y = x.double(), y.double()

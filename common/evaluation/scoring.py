@@ -58,6 +58,8 @@ def refuse_trained_against(trained_against: list[str], features: Features) -> No
 class Scorer:
     """A feature network and a reference, against which pictures are scored."""
 
+    with_spread = False  # which can take longer than the FID itself
+
     def __init__(
         self, features: Features, reference: Data | Statistics, name: str, num: int, batch_size: int = 64
     ) -> None:
@@ -179,8 +181,10 @@ class Scorer:
                 if min(len(ours.kept), len(theirs.kept)) > 3:
                     precision, recall = metrics.precision_recall(ours.kept, theirs.kept)
             return {
-                "fid": metrics.frechet_distance(ours, theirs), "kid": kid, "precision": precision, "recall": recall,
-                **extras, "num_samples": ours.count, "num_reference": theirs.count, "reference": self.name,
+                "fid": metrics.frechet_distance(ours, theirs),
+                "fid_spread": metrics.frechet_spread(ours, theirs) if self.with_spread else None, "kid": kid,
+                "precision": precision, "recall": recall, **extras,
+                "num_samples": ours.count, "num_reference": theirs.count, "reference": self.name,
                 "features": self.features.name,
             }  # fmt: skip
 

@@ -77,7 +77,7 @@ class Origin:
         for key, noun in (("parts", "files"), ("size", "samples")):
             if old.get(key) and new.get(key) and old[key] != new[key]:
                 changed["amount"] = f"the data, from {old[key]:,} {noun} to {new[key]:,}, and so the order of samples"
-        return [text for name, text in changed.items() if name not in ("stop_at", "output_dir")]
+        return [text for name, text in changed.items() if name not in ("stop_at", "output_dir", "config")]
 
     def _space_changes(self, saved: Checkpoint, changed: Mapping[str, str]) -> list[str]:
         old, new, found = saved.config["space"], _as_json(self.described["space"]), []

@@ -1,0 +1,64 @@
+"""--config FILE: a run's config.json, or a YAML file of flags."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common import files
+from common.errors import UserError
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def settings_of_run(path: Path, cls: Any) -> dict[str, Any] | None:
+    """Those that a run or a checkpoint recorded in this file, or None if a person wrote it."""
+    if path.suffix.lower() != ".json":
+        return None
+    stored = files.read_json(path)
+    if not stored.keys() & {"format_version", "num_processes"}:
+        return None
+    settings = {name: value for name, value in stored.get("settings", stored).items() if name != "num_processes"}
+    _refuse_unknown(settings, cls, path)
+    return settings
+
+
+def as_flags(path: Path, cls: Any, typed: Collection[str]) -> list[str]:
+    """The words that one would type in its place, less the flags that were typed."""
+    try:
+        given = (
+            yaml.load(files.read_bytes(path), yaml.BaseLoader) or {}
+        )  # all text, so that `no` and `1e-4` stay flags' words
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"--config {path} cannot be read: {' '.join(str(error).split())}.") from None
+    if not isinstance(given, dict):
+        raise UserError(f"--config {path} must have lines such as `lr: 1e-4`.")
+    given = {name.lstrip("-").replace("-", "_").lower(): value for name, value in given.items()}
+    _refuse_unknown(given, cls, path)
+    switches = {field.name for field in dataclasses.fields(cls) if "bool" in str(field.type)}
+    words = []
+    for name, value in given.items():
+        if (
+            name in ("script", "config")
+            or isinstance(value, dict)
+            or (name in switches and str(value).lower() not in _TRUTH)
+        ):
+            raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Type it, or see --help.")
+        if name in typed or value in ("null", "~", "") or (name == "epochs" and "max_steps" in typed):
+            continue
+        if name in switches:
+            words.append(f"--{name}" if _TRUTH[value.lower()] else f"--no_{name}")
+        else:
+            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+    return words
+
+
+def _refuse_unknown(given: Collection[str], cls: Any, path: Path) -> None:
+    names = [field.name for field in dataclasses.fields(cls)]
+    for name in given:
+        if name not in names:
+            nearest = difflib.get_close_matches(name, names, 1, cutoff=0)[0]
+            raise UserError(f"--config {path}: this script has no setting '{name}'. The nearest is '{nearest}'.")

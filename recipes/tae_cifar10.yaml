@@ -1,0 +1,6 @@
+# For train_tae.py. No published figure.
+data: uoft-cs/cifar10
+patch_size: 8
+latent_dim: 32
+batch_size: 256
+max_steps: 50000
