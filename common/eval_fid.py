@@ -11,7 +11,7 @@ import itertools
 import json
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ import tyro
 from common import backend, checkpoint, files, generate
 from common.checkpoint.scripts import fingerprint
 from common.codecs import Pixels, fields_of
-from common.config import DataConfig, PositiveInt, parse
+from common.config import DataConfig, PositiveInt, from_dict, parse
 from common.data import open_data
 from common.domains import domain_of
 from common.errors import UserError, brief, notice
@@ -72,11 +72,9 @@ class Sweep(Config):
     def scores(self) -> list[Config]:
         """One for each combination."""
         sources = backend.on_main(lambda: [each for source in self.source for each in self._checkpoints(source)])
-        common = {name: value for name, value in vars(self).items() if name != "all_checkpoints"}
+        common = from_dict(Config, vars(self))
         combinations = itertools.product(sources, self.steps or [None], self.guidance or [None])
-        return [
-            Config(**common | dict(zip(("source", "steps", "guidance"), each, strict=True))) for each in combinations
-        ]
+        return [replace(common, source=source, steps=steps, guidance=scale) for source, steps, scale in combinations]
 
     def _checkpoints(self, source: str) -> list[str]:
         if not self.all_checkpoints:
@@ -91,7 +89,9 @@ class Sweep(Config):
 
 def _sources_first(words: list[str]) -> list[str]:
     """A source may follow the numbers of --steps or --guidance."""
-    sources, rest, flag = [], [], ""
+    sources: list[str] = []
+    rest: list[str] = []
+    flag = ""
     for word in words:
         flag = word if word.startswith("--") else flag
         is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|nan|inf", word, re.IGNORECASE)

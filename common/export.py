@@ -83,7 +83,7 @@ def find_parts(model: Any, space: Space) -> dict[str, Part]:
         images = noise.tanh()
         decoder = Part(lambda z: model.decode(z).clamp(-1, 1), "images", [model], latents=model.encode(images))
         return {".encoder": Part(model.encode, "latents", [model], images=images), ".decoder": decoder}
-    if isinstance(model, Denoiser):
+    if hasattr(model, "denoise"):
         signal = model.signal[torch.linspace(0, len(model.signal) * 0.8, 7).long()]
         inputs = {"x": noise, "alpha": signal.sqrt(), "sigma": (1 - signal).sqrt(), "labels": labels}
         decoders = {".decoder": Part(decode, "images", autoencoder, latents=noise)} if autoencoder else {}

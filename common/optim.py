@@ -1,5 +1,6 @@
 """Learning-rate schedules, and Muon with AdamW in a form that never reads from the device."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -77,13 +78,13 @@ def _orthogonalize(x: Tensor) -> Tensor:
     x = F.hardshrink(x, 1e-15)  # a dead unit's momentum decays to denormals, which are slow on a CPU
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)  # now every s is at most 1
     for steps in (2, 3) if x.shape[2] >= 2 * x.shape[1] else (1,) * 5:
-        A, product = x @ x.mT, None
+        A, factors = x @ x.mT, []
         for left in reversed(range(steps)):
             Q = torch.baddbmm(A, A, A, beta=b, alpha=c)
             Q.diagonal(dim1=1, dim2=2).add_(a)
-            product = Q if product is None else Q @ product
+            factors.append(Q)
             A = Q @ A @ Q if left else A
-        x = product @ x
+        x = functools.reduce(lambda product, Q: Q @ product, factors) @ x
     return x.mT if tall else x
 
 

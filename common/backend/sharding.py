@@ -42,7 +42,8 @@ class ShardingAccelerator(Accelerator):
         warnings.filterwarnings(
             "ignore", "FSDP2-wrapped module.*returned a view"
         )  # a risk only if it is changed in place
-        mesh, new = dist.device_mesh.init_device_mesh(self.device.type, (self.num_processes,)), {}
+        mesh = dist.device_mesh.init_device_mesh(self.device.type, (self.num_processes,))
+        new: dict[Tensor, Tensor] = {}
         while self._whole:
             model = self._whole.pop()
             old = list(model.parameters())

@@ -30,7 +30,8 @@ class ImageFolder(Images):
         self.name, self._tree, self._notes = str(root), tree, notes
         root, names = unwrap(root, names)
         self.root, self._prefix = str(root), "".join(f"{folder}/" for folder in root.relative_to(tree.root).parts)
-        numbers, classes = None, []
+        numbers: np.ndarray | None = None
+        classes: list[str] = []
         if cfg.conditional and cfg.data_rules > 1 and (listed := self._listed(names, cfg.label_column)):
             self.leave_out([name for name, label in zip(names, listed, strict=True) if not label], "they have no label")
             names = [name for name, label in zip(names, listed, strict=True) if label]

@@ -87,8 +87,8 @@ class Loader:
         state = PartialState()
         count = 0 if data.in_memory and cfg.num_workers is None else loader_workers()
         items = _Steps(data, cfg.seed, cfg.batch_size, state.process_index, state.num_processes)
-        source = (_Stream(items, steps.start), None) if data.is_stream else (items, steps)
-        self._workers = Workers(*source, count, data.name, pin=state.device.type == "cuda")
+        source, keys = (_Stream(items, steps.start), None) if data.is_stream else (items, steps)
+        self._workers = Workers(source, keys, count, data.name, pin=state.device.type == "cuda")
         self._data, self._step = data, steps.start - 1  # the last that was read
         self._shares: dict[int, Batch] = {}
 

@@ -110,7 +110,7 @@ def _one_configuration(groups: dict[_Named, list[str]], cfg: ImageConfig) -> Spl
             f"{cfg.data} has training data for each of {configs[:10]}. Choose one with --data_config. To use them "
             "all, as when they are classes, pass --data_config '*'."
         )
-    splits = defaultdict(list)
+    splits: Splits = defaultdict(list)
     for (kind, config), names in groups.items():
         if config in chosen or len(configs) < 2 or config not in configs:
             splits[kind] += names

@@ -27,7 +27,8 @@ def write_nearest(samples: Tensor, data: Data, features: Features, batch_size: i
         distances, places = distances.topk(min(_NEIGHBOURS, distances.shape[1]), largest=False)
         return distances, pictures[torch.arange(len(samples))[:, None], places]
 
-    wanted, best = vectors(samples), []
+    wanted = vectors(samples)
+    best: list[tuple[Tensor, Tensor]] = []
     with progress("neighbours", data.size) as bar:
         for _, batch in data.shares(batch_size):
             if batch is not None:
