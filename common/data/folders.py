@@ -49,6 +49,8 @@ class ImageFolder(Images):
         if column and not any(labels.label_in(row, column, name) for name, row in rows.items()):
             has = f"Its rows have {list(next(iter(rows.values())))}" if rows else "It has no metadata.csv or labels.csv"
             raise UserError(f"--label_column {column} is in no table of {self.name}. {has}.")
+        if not any(found) and (table := next((name for name in self._notes.tables if "label" in name.lower()), None)):
+            notice(f"warning: {table} gives no label for {self.name}. If it has some, set --label_column.")
         return found if any(found) else None
 
     def _folders(self, names: list[str], rules: int) -> list[str]:

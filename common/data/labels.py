@@ -1,6 +1,7 @@
 """From each sample's label, as its source wrote it, to class names and numbers."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ def label_in(notes: Mapping[str, Any], column: str, where: str) -> str | None:
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, list | dict):
         raise UserError(f"'{name}' of {where} is not one class: {value!r:.60}. Set --label_column or --no_conditional.")
-    text = "" if value is None else " ".join(str(value).split())
+    text = "" if value is None else " ".join(unicodedata.normalize("NFKC", str(value)).split())
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) or None
 
 

@@ -98,14 +98,14 @@ class FolderNotes:
 
     def __init__(self, tree: Tree, pictures: list[str], others: list[str]) -> None:
         self._tree, self._pictures = tree, pictures
-        self._tables = list(filter(_TABLE.fullmatch, others))
+        self.tables = list(filter(_TABLE.fullmatch, others))
         self._texts = {name[:-4]: name for name in others if name[-4:].lower() == ".txt"}
 
     @functools.cached_property
     def rows(self) -> dict[str, dict[str, Any]]:
         """By the picture that each names. Of several rows for one, the first gives each column, but for labels."""
         found: dict[str, dict[str, Any]] = {}
-        for table in self._tables:
+        for table in self.tables:
             path, lost = self._tree.root / table, []
             read = {".json": _stylegan_rows, ".jsonl": _json_rows}.get(path.suffix.lower(), _csv_rows)
             for number, row in read(path, _read_text(self._tree, table)):
@@ -126,7 +126,7 @@ class FolderNotes:
         """Where the tables have a `split` column. A picture without one is training data."""
         found = defaultdict(list)
         with contextlib.suppress(UserError):  # a table that is not used need not be readable
-            for picture in pictures if self._tables else ():
+            for picture in pictures if self.tables else ():
                 split = str(self.rows.get(picture, {}).get("split") or "train").strip()
                 found[kind_of(split) or split].append(picture)
         return found
