@@ -22,6 +22,8 @@ common.run.Run.steps = steps
 
 @pytest.mark.parametrize("precision, compiling", [("no", "--no_compile"), ("bf16", "--compile")])
 def test_a_gpu_run_follows_the_cpu_run_and_resumes(case, tmp_path, precision, compiling):
+    if precision == "bf16":  # at a batch of 4, Muon enlarges bf16's rounding until two runs part, on a CPU too
+        case = (*case, "--optimizer", "adamw")
     run(*case, "--output_dir", tmp_path / "cpu")
     flags = (*case, "--output_dir", tmp_path / "gpu", "--mixed_precision", precision, compiling, "--sample_every", 10)
     assert "x cuda" in run(*flags, "--stop_at", 7, env=GPU).err
