@@ -62,7 +62,7 @@ class Config(RunConfig):
     lr: float | None = 3e-4  # type: ignore[assignment]
     """The critic's peak learning rate. Unset, a quarter of the one that the teacher was trained at."""
     sampler_lr: NonNegativeFloat | None = 2e-5
-    """The sampler's peak learning rate, on the same schedule. Unset, a twelfth of the teacher's, or of --student's."""
+    """The sampler's peak learning rate, on the same schedule. Unset, the teacher's or --student's over 12 or nfe^2."""
 
     max_steps: int = 2000
     batch_size: int = 32
@@ -124,7 +124,8 @@ def settle(cfg: Config, teacher: Pretrained, origin: Pretrained) -> tuple[float,
     if cfg.max_steps < cfg.critic_steps:
         notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
     cfg.lr = trained_at(teacher) / 4 if cfg.lr is None else cfg.lr
-    cfg.sampler_lr = trained_at(origin) / 12 if cfg.sampler_lr is None else cfg.sampler_lr
+    # The gradient passes through the whole chain, and a long one takes less.
+    cfg.sampler_lr = trained_at(origin) / max(12, cfg.nfe**2) if cfg.sampler_lr is None else cfg.sampler_lr
     notice(f"{cfg.method} for --nfe {cfg.nfe}, with --lr {cfg.lr:.3g} and --sampler_lr {cfg.sampler_lr:.3g}.")
     return cfg.lr, cfg.sampler_lr
 
