@@ -29,8 +29,10 @@ def test_an_export_gives_our_ddim_samples_and_converts_back_exactly(images, late
     run(CONVERT, tmp_path / "run", tmp_path / "out")
     if not latent:
         card, names = (tmp_path / "out/README.md").read_text(), {"folder": tmp_path / "out"}
-        exec(card.split("```")[1].removeprefix("python"), names)
-        assert names["images"].shape == (4, 1, 8, 8) and -0.95 < names["images"].mean() < 0  # class 0 is dark
+        code = card.split("```")[1].removeprefix("python").replace("torch.randn(len(labels),", "rng.normal(")
+        exec(code, names := names | {"rng": Rng(0, "sample", positions=range(4))})
+        ours = sample(tmp_path / "run", tmp_path, "--num", 4, "--labels", 0, "--sampler", "ddim", "--steps", 50)
+        assert np.abs(names["images"].permute(0, 2, 3, 1).numpy() * 127.5 + 127.5 - ours).max() <= 1
     pictures = []
     for guidance in (1.0, 2.5):
         pictures.append(

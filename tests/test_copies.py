@@ -35,7 +35,7 @@ def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(i
     run("train_dit.py", *flags, cwd=tmp_path)
     assert log(tmp_path / "unbroken", "loss") != log(tmp_path / "runs/dit", "loss")
 
-    asked = ("--num", 6, "--steps", 2, "--labels", 0, 1, 2, "--mixed_precision", "no")
+    asked = ("--num", 20, "--steps", 2, "--labels", 0, 1, 2, "--mixed_precision", "no")  # all of the data
     run("common.sample", "runs/my_idea", *asked, "--out", "made.npz", cwd=tmp_path)
     assert (np.load(tmp_path / "made.npz")["arr_0"] != sample("runs/dit", tmp_path, *asked, cwd=tmp_path)).any()
     scoring = ("--features", classifier, "--ref", images, "--json", *asked)

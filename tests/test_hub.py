@@ -40,10 +40,8 @@ def test_a_dit_aligns_to_a_hub_vision_model(images, tmp_path, name):
     assert last < first - 0.05
 
 
-def test_a_hub_unet_teaches_a_sampler_that_resumes_and_samples(tmp_path):
-    flags = ("train_speedup.py", "--teacher", fetch("google/ddpm-cifar10-32"), "--output_dir", tmp_path, "--nfe", 2)
-    flags += ("--batch_size", 1, "--critic_steps", 2, "--max_steps", 2, "--sample_every", 0, "--keep", 1)
-    run(*flags, "--stop_at", 1)
-    run(*flags)
-    assert steps_saved(tmp_path) == [2] and len(log(tmp_path, "sampler_loss")) == 1
+def test_a_hub_unet_teaches_a_sampler_that_samples(tmp_path):
+    flags = ("train_speedup.py", "--teacher", fetch("google/ddpm-cifar10-32"), "--output_dir", tmp_path, "--nfe", 1)
+    run(*flags, "--batch_size", 1, "--max_steps", 1, "--sample_every", 0)  # test_speedup.py resumes a small UNet
+    assert steps_saved(tmp_path) == [1] and len(log(tmp_path, "sampler_loss")) == 1
     assert sample(tmp_path, tmp_path, "--num", 2).shape == (2, 32, 32, 3)

@@ -225,7 +225,7 @@ def test_a_table_s_other_columns_its_splits_and_its_faults(tmp_path):
     assert opened(tmp_path, label_column="age").fingerprint() != before
     with pytest.raises(UserError, match="--label_column typo.*'age'"):
         found(tmp_path, label_column="typo")
-    table.write_bytes(b"image,label\n1,a\n1,b\n")
+    table.rename(tmp_path / "labels.csv").write_bytes(b"image,label\n1,a\n1,b\n")
     with pytest.raises(UserError, match="line 3.*second label"):
         found(tmp_path)
 

@@ -44,7 +44,13 @@ class ImageFolder(Images):
 
     def _listed(self, names: list[str], column: str) -> list[str | None] | None:
         """Each picture's label in the tables, if they give any."""
-        rows = self._notes.rows
+        try:
+            rows = self._notes.rows
+        except UserError as error:
+            if column or not all("metadata" in name.lower() for name in self._notes.tables):
+                raise
+            notice(f"warning: no labels are taken from the table. {error}")  # it may well hold none
+            return None
         found = [labels.label_in(rows.get(self._prefix + name, {}), column, name) for name in names] if rows else []
         if column and not any(labels.label_in(row, column, name) for name, row in rows.items()):
             has = f"Its rows have {list(next(iter(rows.values())))}" if rows else "It has no metadata.csv or labels.csv"

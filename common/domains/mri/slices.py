@@ -65,7 +65,7 @@ class Slices(Data):
                         raise ValueError(
                             f"'kspace' is {kspace.dtype} {kspace.shape}, not complex slices x [coils x] H x W"
                         )
-                    if kspace.ndim == 4 and kspace.shape[3] < kspace.shape[1] and cfg.data_rules > 1:
+                    if kspace.ndim == 4 and kspace.shape[3] < min(kspace.shape[1:3]) and cfg.data_rules > 1:
                         raise ValueError(
                             f"'kspace' is {kspace.shape}, so its coils seem to be on the last axis. Save it as "
                             "slices x coils x H x W, with numpy.moveaxis(kspace, -1, 1)"
