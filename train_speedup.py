@@ -245,7 +245,7 @@ class Sampler(nn.Module, Generator):
         """Every layer's input, mean and deviation, each as (B, nfe, ...)."""
         visited = []
         for i in range(self.nfe):
-            mean, s = self(x, torch.full((len(x),), i).to(x.device), labels, context)
+            mean, s = self(x, labels.new_full((len(x),), i), labels, context)
             visited.append((x, mean, s))
             x = mean + s * rng.normal(*x.shape[1:])
             flush()

@@ -1,10 +1,11 @@
 """A strict device that computes on the CPU. Importing this makes Accelerate choose it.
 
 Like a GPU, it refuses an operation that mixes its tensors with the host's, and like Apple's, float64. It counts
-operations, and reads back to the host. It knows nothing of a real device's kernels, streams, memory or speed.
+operations, and the copies that a GPU would wait for. It knows nothing of a real device's kernels, memory or speed.
 """
 
 import os
+import traceback
 from collections import Counter
 
 import torch
@@ -53,6 +54,11 @@ class OnDevice(torch.Tensor):
         return compute(op, args, kwargs or {})
 
 
+def would_wait():
+    """A GPU waits for any copy from the host, except the kind that `to_device` makes."""
+    return all(frame.f_code.co_name != "to_device" for frame, _ in traceback.walk_stack(None))
+
+
 def compute(op, args, kwargs):
     leaves, structure = pytree.tree_flatten((args, kwargs))
     hosts = [x for x in leaves if isinstance(x, torch.Tensor) and not isinstance(x, OnDevice) and x.ndim]
@@ -61,7 +67,7 @@ def compute(op, args, kwargs):
     leaving = kwargs.get("device") == torch.device("cpu") or (
         op in COPIES and not isinstance(args[0], OnDevice) and "device" not in kwargs
     )
-    counts.update(operations=1, reads=leaving or op in READS)
+    counts.update(operations=1, reads=leaving or op in READS, sends=not leaving and bool(hosts) and would_wait())
 
     plain = [
         x.values_ if isinstance(x, OnDevice) else torch.device("cpu") if isinstance(x, torch.device) else x

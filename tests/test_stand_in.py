@@ -15,19 +15,21 @@ STAND_IN = {"before": "import stand_in\n", "env": {"ACCELERATE_USE_CPU": "false"
 FORBID_READS = """
 import stand_in, common.run
 def steps(self, original=common.run.Run.steps):
-    reads = []
+    reads, sends = [], []
     for step in original(self):
         reads.append(stand_in.counts["reads"])
         assert reads[-1] == reads[0], f"step {step - 1} read from the device"
+        sends.append(stand_in.counts["sends"])  # each optimizer is sent its state at its first update, by step 3
+        assert step < 4 or sends[-1] == sends[3], f"step {step - 1} waited for a copy to the device"
         yield step
 common.run.Run.steps = steps
 """
 
 
 def test_a_run_follows_the_cpu_s_and_reads_nothing_back_until_it_logs(case, unbroken, tmp_path):
-    flags = ("--output_dir", tmp_path, "--stop_at", 4, "--log_every", 0)
+    flags = ("--output_dir", tmp_path, "--stop_at", 7, "--log_every", 0)
     assert "1 x standin" in run(*case, *flags, **STAND_IN | {"before": FORBID_READS}).err
-    assert log(tmp_path, "loss") == pytest.approx([np.mean(log(unbroken, "loss")[:4])], rel=1e-4)
+    assert log(tmp_path, "loss") == pytest.approx([np.mean(log(unbroken, "loss")[:7])], rel=1e-4)
 
 
 @pytest.mark.parametrize("case", ["dit-paper", "conditions", "tae", "speedup", "get"], indirect=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from common.backend import to_device
 from common.rng import Rng
 from common.text import TextEncoder
 
@@ -99,7 +100,7 @@ class Space:
     def labels_at(self, quantiles: Tensor) -> Tensor:
         """Labels that follow the training set's class frequencies, from numbers in (0, 1)."""
         counts = torch.tensor(self.class_counts or [1] * max(1, self.num_classes), dtype=torch.float64)
-        edges = (counts.cumsum(0) / counts.sum())[:-1].float().to(quantiles.device)
+        edges = to_device((counts.cumsum(0) / counts.sum())[:-1].float(), quantiles.device)
         return torch.cat([(part[:, None] >= edges).sum(dim=1) for part in quantiles.split(256)])  # in flat memory
 
     def blank(self, count: int, device: torch.device) -> Batch:
