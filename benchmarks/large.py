@@ -124,7 +124,8 @@ def presets(_: Path) -> None:
             },
             **{name: train_get.GET(train_get.Config(model=name), latents) for name in ("GET-B/2+", "ViT-XL/2")},
             **{
-                name: train_tae.TAE(train_tae.Config(model=name), photographs) for name in list(train_tae.PRESETS)[4::3]
+                name: train_tae.TAE(train_tae.Config(model=name, network="local"), photographs)
+                for name in list(train_tae.PRESETS)[4::3]
             },
         }
     print("| `--model` | weights, millions | DDP, GB | FSDP, GB | FSDP in a preview, GB |\n|---|---|---|---|---|")

@@ -95,6 +95,7 @@ class Latents(Codec):
         self._model, self._fingerprint, self._carried = model.eval().requires_grad_(False), fingerprint, carried
         self.image_shape = tuple(image_shape)
         self.outer: Codec = Pixels(image_shape)  # of what the autoencoder was trained on
+        self.trained_against: list[str] = []  # the feature networks in its loss
         self.shape = tuple(self.encode(torch.zeros(1, *image_shape).to(device_of(model))).shape[1:])
 
     @torch.no_grad()

@@ -31,7 +31,7 @@ from common.evaluation.nearest import SAMPLES, write_nearest
 from common.evaluation.scoring import Scorer, default_count, read_statistics, refuse_trained_against
 from common.interfaces import Data, Sampling, Space
 from common.pretrained import Pretrained
-from common.sample import SamplingConfig
+from common.sample import SamplingConfig, at_resolution
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Config(SamplingConfig):
     num: PositiveInt | None = None
     """Unset, all of a folder or file; for a model, 50,000 on an accelerator and 1,000 on a CPU."""
     resolution: str = ""
-    """For a folder or file of pictures: N or HxW to bring both sides to. Unset, the pictures' own size."""
+    """For pictures or an autoencoder: N or HxW to bring both sides to. Unset, their own size."""
     value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = field(default=None, kw_only=True)
     """LOW HIGH: black and white in pictures of more than 8 bits. Unset, as in the model's training data."""
     data_config: str = field(default="", kw_only=True)
@@ -166,6 +166,7 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
         return scorer.of_data(data) | vars(Sampling()) | {"source": cfg.source}
 
     loaded = shared.load(cfg)
+    loaded = at_resolution(loaded, cfg.resolution) if hasattr(loaded.model, "any_size") else loaded
     space, domain, num = loaded.space, domain_of(loaded.space), cfg.num or default_count()
     _read_reference_as(cfg, space)
     request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}

@@ -7,7 +7,7 @@ accelerate launch -m common.sample runs/dit --out samples.npz --num 50000 --guid
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ import tyro
 from torch import Tensor
 
 from common import backend, files, generate, pretrained
-from common.codecs import fields_of
+from common.codecs import Pixels, fields_of
 from common.config import NonNegativeInt, PositiveInt, Precision, parse
 from common.data.conditions import Inputs
 from common.data.notes import read_lines
@@ -25,6 +25,7 @@ from common.domains import domain_of
 from common.errors import UserError, progress
 from common.generate.editing import Editor
 from common.interfaces import Data, Generator, Request, Sampling
+from common.interfaces.data import choose_size
 from common.logs import grid
 
 _GRID_LIMIT = 4096
@@ -100,6 +101,8 @@ class Config(SamplingConfig):
     """0 returns that picture and 1 ignores it. Unset, 0.6, or 1 with --mask."""
     mask: str | None = None
     """A picture that is white where --init_image is repainted. The rest comes back unchanged."""
+    resolution: str = ""
+    """For an autoencoder: N or HxW to work at. Unset, the size that it was trained on."""
 
     def count(self, inputs: Data | None, generator: Generator) -> int:
         """How many samples to make."""
@@ -108,6 +111,17 @@ class Config(SamplingConfig):
         one_each = max(partners, originals) if partners or originals > 1 else 0
         num = self.num or one_each or (1 if self.beatmap else max(64, prompts))
         return min(num, inputs.size or num) if inputs and generator.reads_data else num
+
+
+def at_resolution(loaded: pretrained.Pretrained, resolution: str) -> pretrained.Pretrained:
+    """An autoencoder, set to work on pictures of another size."""
+    if not resolution:
+        return loaded
+    if not (getattr(loaded.model, "any_size", False) and isinstance(loaded.space.codec, Pixels)):
+        raise UserError(f"--resolution is for autoencoders of pictures. {loaded.path} has one size only.")
+    channels, height, width = loaded.space.shape
+    codec = Pixels((channels, *choose_size(resolution, {(height, width)}, train=False)))
+    return replace(loaded, space=replace(loaded.space, codec=codec))
 
 
 def check_output(out: Path) -> None:
@@ -156,7 +170,7 @@ def main() -> None:
     accelerator = backend.connect(cfg.mixed_precision, cfg.threads)
     out = Path(cfg.out)
     backend.on_main(lambda: check_output(out))
-    loaded = cfg.load()
+    loaded = at_resolution(cfg.load(), cfg.resolution)
     space, domain = loaded.space, domain_of(loaded.space)
     write_own = domain.write if domain and (cfg.beatmap or out.suffix.lower() != ".png") else None
     if cfg.beatmap and not write_own:

@@ -16,7 +16,7 @@ from common.data import open_data
 from common.data.latents import encode_data
 from common.errors import UserError
 from common.interfaces import Space
-from train_tae import PRESETS, TAE, Config
+from train_tae import PRESETS, TAE, Config, ssim
 
 from helpers import (
     NANO,
@@ -67,6 +67,8 @@ def test_validation_is_exact_at_any_process_count_and_equals_eval_fid_s_psnr(ima
     assert log(tmp_path / "run", "val_mse")[-1] == pytest.approx(error, rel=1e-5)
     assert log(tmp_path / "run", "val_psnr")[-1] == pytest.approx(-10 * np.log10(error), abs=1e-3)
     assert config(tmp_path / "run/checkpoints/best")["step"] == 3 * (np.argmin(log(tmp_path / "run", "val_mse")) + 1)
+    y = pretrained.load(tmp_path / "run").model(x).clamp(-1, 1)
+    assert log(tmp_path / "run", "val_ssim")[-1] == pytest.approx(ssim(y, x).mean().item(), abs=1e-4)
     scores = run(
         "common.eval_fid",
         tmp_path / "run",
@@ -255,7 +257,7 @@ def test_a_stream_is_encoded_on_the_fly(autoencoder, tmp_path):
 def test_an_autoencoder_that_does_not_fit_is_refused_naming_both(images, autoencoder, teacher, tmp_path):
     write_vae(tmp_path / "vae", channels=3)
     flags = (*NANO, "--data", images, "--output_dir", tmp_path / "run", "--vae")
-    assert "8x8 with 1 channel, and the data is 12x12" in refused(*flags, autoencoder, "--resolution", 12)
+    assert "8x8 with 1 channel, and the data is 8x8 with 3" in refused(*flags, autoencoder, "--channels", 3)
     message = refused(*flags, tmp_path / "vae")
     assert "3 channels" in message and "8x8 with 1 channel" in message
     assert "no autoencoder" in refused(*flags, teacher) and not (tmp_path / "run").exists()

@@ -1,8 +1,8 @@
 """From a checkpoint's files to its settings, its space and its model."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -65,7 +65,7 @@ class Checkpoint:
         check_stored(cls, self.config["settings"], self.path / "config.json")
         return from_dict(cls, self.config["settings"])
 
-    @cached_property
+    @functools.cached_property
     def space(self) -> Space:
         return restore_space(self.config["space"], self.path, self.scripts, self.device)
 
@@ -178,15 +178,20 @@ def open_autoencoder(folder: Path, shape: Sequence[int], scripts: Sequence[str],
     source = Checkpoint(folder, "ema", tuple(scripts), device)
     if not hasattr(model := source.build(), "encode"):
         raise UserError(f"--vae {folder} is no autoencoder. Give a train_tae.py run or a diffusers autoencoder.")
-    if source.space.shape != tuple(shape):
-        raise UserError(
-            f"--vae {folder} takes images of {size_text(source.space.shape)}, and the data is {size_text(shape)}. "
-            "Set --resolution and --channels to match, or use another autoencoder."
-        )
+    outer: Any = source.space.codec
+    if outer.shape != tuple(shape):
+        any_size = getattr(model, "any_size", False)
+        if not any_size or outer.shape[0] != shape[0]:
+            raise UserError(
+                f"--vae {folder} takes images of {size_text(outer.shape)}, and the data is {size_text(shape)}. "
+                f"Set {'' if any_size else '--resolution and '}--channels to match, or use another autoencoder."
+            )
+        outer.shape = outer.image_shape = tuple(shape)
+        model.decode = functools.partial(model.decode, size=outer.shape)
     codec = Latents(
         model.to(device), shape, files.digest_contents([source.weights_file]), source.carried("autoencoder")
     )
-    codec.outer = source.space.codec
+    codec.outer, codec.trained_against = outer, source.trained_against
     return codec
 
 

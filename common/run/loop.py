@@ -67,7 +67,8 @@ class Run:
         self._saver = Saver(cfg, accelerator, data, self._parts, identity or {})
         self.step, state = self._saver.resume(), self._saver.state
         networks = [trained_against] if isinstance(trained_against, str) else trained_against
-        state["trained_against"] = sorted({*state["trained_against"], *networks} - {""})
+        inherited = getattr(self.space.codec, "trained_against", ())  # an autoencoder's decoder draws these pictures
+        state["trained_against"] = sorted({*state["trained_against"], *networks, *inherited} - {""})
         if self._scorer:
             refuse_trained_against(state["trained_against"], self._scorer.features)
         for module in self._parts.modules.values():
