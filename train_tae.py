@@ -2,7 +2,7 @@
 
 A ViT encodes each patch to a few numbers, and a second ViT decodes them. That trades tokens for channels, so that a
 diffusion model can work on a grid as small as 4x4: `train_dit.py --vae` takes the checkpoint as it is. The `modern`
-recipe lets neighbouring patches mix, keeps detail with a loss on local spectra, and adds noise to the latents.
+recipe lets neighbouring patches mix, and keeps detail with a loss on local spectra.
 
     accelerate launch train_tae.py
     accelerate launch train_tae.py --data 'shards/{0000..1023}.tar' --val_data val --model tae_patch16_vocab64_px256
@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import layers
-from common.backend import autocast, command, inference, start, tune
+from common.backend import autocast, command, inference, scalar, start, tune
 from common.checkpoint import Checkpoint
 from common.codecs import psnr
 from common.config import ImageConfig, NonNegativeFloat, NonNegativeInt, PositiveInt, RunConfig, parse
@@ -41,7 +41,7 @@ from common.run import Run
 @dataclass
 class Config(ImageConfig, RunConfig):
     FIXED = ("model", "recipe", "patch_size", "latent_dim", "network")
-    FORMER = {"network": "plain", "loss": "mse", "latent_noise": 0.0}
+    FORMER = {"network": "plain", "loss": "mse"}
 
     model: str = "tae_mini"
     """tae_nano, tae_mini, or a published preset such as tae_patch16_vocab64_px256."""
@@ -61,9 +61,7 @@ class Config(ImageConfig, RunConfig):
     network: Literal["local", "plain"] = "plain"
     """'plain' is the paper's ViT. 'local' has rotary positions, and a convolution in each gated MLP."""
     loss: Literal["spectral", "mse"] = "mse"
-    """'spectral' is a robust pixel loss and a match of local spectra. Arrays always take the squared error."""
-    latent_noise: NonNegativeFloat = 0.0
-    """The most noise that training adds to a picture's latents, in units of their deviation."""
+    """From halfway, 'spectral' adds a robust pixel loss and a match of local spectra. Arrays always take 'mse'."""
     perceptual: str = ""
     """Also match the features of this frozen network: a Hub vision model or a classifier run. It cannot then score."""
     perceptual_weight: NonNegativeFloat = 0.5
@@ -71,7 +69,7 @@ class Config(ImageConfig, RunConfig):
 
 
 RECIPES: dict[str, dict[str, Any]] = {
-    "modern": dict(network="local", loss="spectral", latent_noise=0.7),
+    "modern": dict(network="local", loss="spectral"),
     "paper": dict(
         optimizer="adamw", lr=1e-4, min_lr=1e-5, lr_schedule="step", warmup_steps=0, weight_decay=0.05,
         max_grad_norm=0.0, crop="resized", flip=True, shuffle_buffer=10_000,
@@ -95,7 +93,9 @@ PRESETS = {  # depth of each half, width, heads, patch size, values per patch; 0
 
 
 def preset(model: str) -> dict[str, Any]:
-    """The settings that suit a --model. The dataclass's own suit the small ones."""
+    """The settings that suit a --model under the modern recipe."""
+    if model == "tae_mini":
+        return dict(lr=5e-3, lr_schedule="linear", batch_size=16, max_steps=5000, eval_every=1000)
     if not model.endswith("px256") or model not in PRESETS:
         return {}
     return dict(
@@ -221,6 +221,8 @@ class TAE(nn.Module, Generator):
         layers.xavier(self)
         if half is LocalViT:  # each block starts as the identity, and each picture as gray
             layers.zero(self.decoder.output)
+            for embedding in (self.encoder.embedding, self.decoder.embedding):
+                nn.init.normal_(embedding.bias, std=0.5)  # or the first LayerNorm would lose each input's magnitude
             for block in (*self.encoder.blocks, *self.decoder.blocks):
                 layers.zero(block.projection, block.down)
 
@@ -257,11 +259,8 @@ class TAE(nn.Module, Generator):
         patches = self.through(self.decoder, latents, size or self.shape)
         return layers.unpatchify(patches, self.patch, size or self.shape) * self.pixel_std + self.pixel_mean
 
-    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        z = self.to_latents(images)
-        if noise is not None:  # in units of this picture's own spread, or the encoder would just scale z up
-            z = z + noise * (z.var(dim=1, keepdim=True, correction=0).mean(dim=2, keepdim=True) + 1e-8).sqrt()
-        return self.to_images(z, images.shape)
+    def forward(self, images: Tensor) -> Tensor:
+        return self.to_images(self.to_latents(images), images.shape)
 
     def encode(self, images: Tensor) -> Tensor:
         z = (self.to_latents(images) - self.latent_mean) / self.latent_std
@@ -316,6 +315,11 @@ class SpectralLoss(nn.Module):
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
         pixels = ((images - targets).square() + 1e-4).sqrt().mean()
         return pixels + 2.5 * (self.magnitudes(images) - self.magnitudes(targets)).abs().mean()
+
+
+def spectral_weight(step: int, cfg: Config) -> float:
+    """None for half the run, so that the squared error sets the phases: magnitudes alone would enlarge any pattern."""
+    return min(1.0, max(0.0, (step - cfg.max_steps / 2) / 1000))
 
 
 def feature_loss(network: Features, images: Tensor, targets: Tensor) -> Tensor:
@@ -392,14 +396,15 @@ def main() -> None:
     )  # fmt: skip
 
     for step in run.steps():
-        for batch, rng in run.microbatches(data):
+        for batch, _ in run.microbatches(data):
             with accelerator.accumulate(model):
-                x, noise = batch.x, None
-                if cfg.latent_noise:  # mostly a little, and sometimes much, like a diffusion model's errors
-                    noise = cfg.latent_noise * rng.uniform(1, 1) ** 2 * rng.normal(math.prod(tae.grid), tae.latent_dim)
-                y = model(x, noise)
-                loss = spectral(y, x) if spectral else F.mse_loss(y / tae.pixel_std, x / tae.pixel_std)
+                x, y = batch.x, model(batch.x)
+                loss = F.mse_loss(y / tae.pixel_std, x / tae.pixel_std)
                 run.log(loss=loss)
+                if spectral:
+                    spectral_loss = spectral(y, x)
+                    run.log(spectral_loss=spectral_loss)
+                    loss = loss + scalar(spectral_weight(step, cfg), device) * spectral_loss
                 if network:
                     perceptual_loss = feature_loss(network, y, x)
                     run.log(perceptual_loss=perceptual_loss)

@@ -1,4 +1,4 @@
-"""What the modern autoencoder adds to the paper's: its losses, noise on its latents, and pictures of any size."""
+"""What the modern autoencoder adds to the paper's: its losses, and pictures of any size."""
 
 import shutil
 
@@ -55,22 +55,14 @@ def test_the_loss_prefers_a_misplaced_texture_to_a_blur_where_the_squared_error_
     assert loss(stripes, stripes) < loss(misplaced, stripes) < loss(blur, stripes)
 
 
-def test_the_encoder_cannot_escape_the_noise_by_scaling_its_latents_up():
-    tae, x, added = untrained("local", (1, 8, 8)), noise(2, 1, 8, 8), noise(2, 4, 5, seed=1)
-    before = tae(x, added)
-    tae.encoder.output.weight *= 100
-    tae.decoder.embedding.weight /= 100
-    assert torch.allclose(tae(x, added), before, atol=1e-4) and (before - tae(x)).abs().mean() > 0.01
-
-
-def test_a_decoder_that_was_trained_with_noise_forgives_errors_in_its_latents(images, tmp_path):
-    x, harm = torch.from_numpy(pictures(20)[0]).permute(0, 3, 1, 2) / 127.5 - 1, []
-    for level in (0, 3):
-        flags = ("--data", images, "--max_steps", 150, "--latent_noise", level, "--output_dir", tmp_path / str(level))
-        run("train_tae.py", *SMALL, *flags)
-        tae = pretrained.load(tmp_path / str(level)).model
-        harm.append(F.mse_loss(tae(x, 2 * noise(20, 4, 5)), tae(x)))
-    assert harm[1] < harm[0] / 2
+def test_the_spectral_loss_changes_nothing_until_halfway_and_then_brings_back_detail(images, tmp_path):
+    x, left = torch.from_numpy(pictures(20)[0]).permute(0, 3, 1, 2) / 127.5 - 1, {}
+    for loss in ("mse", "spectral"):
+        flags = ("--data", images, "--max_steps", 200, "--loss", loss, "--output_dir", tmp_path / loss)
+        run("train_tae.py", *SMALL, *flags, "--log_every", 50)
+        left[loss] = SpectralLoss((1, 8, 8))(pretrained.load(tmp_path / loss).model(x), x)
+    assert log(tmp_path / "spectral", "loss")[:2] == pytest.approx(log(tmp_path / "mse", "loss")[:2], rel=1e-4)
+    assert left["spectral"] < 0.9 * left["mse"]
 
 
 @pytest.mark.parametrize("network", ["local", "plain"])
