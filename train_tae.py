@@ -63,8 +63,8 @@ class Config(ImageConfig, RunConfig):
     loss: Literal["spectral", "mse"] = "mse"
     """From halfway, 'spectral' adds a robust pixel loss and a match of local spectra. Arrays always take 'mse'."""
     perceptual: str = ""
-    """Also match the features of this frozen network: a Hub vision model or a classifier run. It cannot then score."""
-    perceptual_weight: NonNegativeFloat = 0.5
+    """From halfway, match this frozen network's features: a Hub vision model or classifier run. It cannot score."""
+    perceptual_weight: NonNegativeFloat = 2.0
     """Weight of that loss."""
 
 
@@ -314,12 +314,7 @@ class SpectralLoss(nn.Module):
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
         pixels = ((images - targets).square() + 1e-4).sqrt().mean()
-        return pixels + 2.5 * (self.magnitudes(images) - self.magnitudes(targets)).abs().mean()
-
-
-def spectral_weight(step: int, cfg: Config) -> float:
-    """None for half the run, so that the squared error sets the phases: magnitudes alone would enlarge any pattern."""
-    return min(1.0, max(0.0, (step - cfg.max_steps / 2) / 1000))
+        return pixels + 5 * (self.magnitudes(images) - self.magnitudes(targets)).abs().mean()
 
 
 def feature_loss(network: Features, images: Tensor, targets: Tensor) -> Tensor:
@@ -327,6 +322,11 @@ def feature_loss(network: Features, images: Tensor, targets: Tensor) -> Tensor:
     with autocast():
         made, wanted = network.patches(images), network.patches(targets)
     return 1 - F.cosine_similarity(made.float(), wanted.float(), dim=1).mean()
+
+
+def detail_weight(step: int, cfg: Config) -> float:
+    """Of both losses above. None for half the run, so that the squared error puts things in their places first."""
+    return min(1.0, max(0.0, (step - cfg.max_steps / 2) / 1000))
 
 
 # ---------------------------------------------------------------------------------------------------------- training
@@ -396,6 +396,7 @@ def main() -> None:
     )  # fmt: skip
 
     for step in run.steps():
+        detail = scalar(detail_weight(step, cfg), device)
         for batch, _ in run.microbatches(data):
             with accelerator.accumulate(model):
                 x, y = batch.x, model(batch.x)
@@ -404,11 +405,11 @@ def main() -> None:
                 if spectral:
                     spectral_loss = spectral(y, x)
                     run.log(spectral_loss=spectral_loss)
-                    loss = loss + scalar(spectral_weight(step, cfg), device) * spectral_loss
+                    loss = loss + detail * spectral_loss
                 if network:
                     perceptual_loss = feature_loss(network, y, x)
                     run.log(perceptual_loss=perceptual_loss)
-                    loss = loss + cfg.perceptual_weight * perceptual_loss
+                    loss = loss + detail * cfg.perceptual_weight * perceptual_loss
                 accelerator.backward(loss)
         run.update(optimizer, lr=learning_rate(step, cfg))
         ema.update(step)
