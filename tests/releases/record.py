@@ -3,7 +3,6 @@
 python tests/releases/record.py CHECKOUT tests/releases/COMMIT
 """
 
-import hashlib
 import importlib
 import inspect
 import json
@@ -16,17 +15,43 @@ from pathlib import Path
 import numpy as np
 
 SCRIPTS = ["train_dit.py", "train_tae.py", "train_get.py", "train_speedup.py", "examples/train_classifier.py"]
-COMMANDS = [*SCRIPTS, "examples/diffusers_convert.py", "common.sample", "common.eval_fid"]
+EXAMPLES = ["examples/diffusers_convert.py"]
+COMMANDS = [*SCRIPTS, *EXAMPLES, *(f"common.{name}" for name in ("sample", "eval_fid", "inspect", "compare", "export"))]
 LAUNCH = "--threads 1 --mixed_precision no --log_every 1 --sample_every 0"
+DIT = "train_dit.py --model DiT-1x16x2"
+MODELS = {  # that the runs below learn from
+    "teacher": f"{DIT} --data images --max_steps 300",
+    "student": "train_get.py --model GET-Nano --teacher teacher --num_pairs 20 --max_steps 50",
+}
 RUNS = {  # they leave the rate, the batch, the length and the rest to the release's defaults
-    "dit": "train_dit.py --model DiT-1x16x2 --data images",
-    "paper": "train_dit.py --model DiT-1x16x2 --data images --recipe paper",
+    "dit": f"{DIT} --data images",
+    "plain": f"{DIT} --data images --network plain",
+    "paper": f"{DIT} --data images --recipe paper",
+    "captions": f"{DIT} --data captioned --text_encoder encoder",
+    "partners": f"{DIT} --data captioned --condition_data small",
+    "arrays": f"{DIT} --data fields.npy --channels 2",
     "tae": "train_tae.py --model tae_nano --data images",
     "speedup": "train_speedup.py --teacher teacher",
+    "hsivi": "train_speedup.py --teacher teacher --eta 0.4",
     "get": "train_get.py --model GET-Nano --teacher teacher --num_pairs 20 --guidance 1.5",
+    "second_stage": "train_speedup.py --teacher teacher --student student",
 }
 PAUSE, END = 20, 24
 SAMPLINGS = [*RUNS, "dit --guidance 3", "dit --guidance 3 --sampler euler", "paper --guidance 3 --sampler ddim"]
+SAMPLINGS += ["captions --prompts dark light --guidance 2"]
+
+
+def write_inputs(work):
+    import helpers
+
+    shutil.copytree(checkout / "tests/fixtures/format_1/images", work / "images")
+    images, labels = helpers.pictures(6)
+    helpers.write_folder(work / "captioned", images)
+    helpers.write_folder(work / "small", images[:, ::2, ::2])
+    for index, label in enumerate(labels):
+        (work / f"captioned/{index:04d}.txt").write_text(f"a {('dark', 'gray', 'light')[label]} square")
+    helpers.write_text_encoder(work / "encoder", "BERT")
+    np.save(work / "fields.npy", np.random.default_rng(0).normal(5, 30, (12, 2, 8, 8)).astype(np.float32))
 
 
 def python(command, cwd):
@@ -63,8 +88,8 @@ def public_names():
 
 if __name__ == "__main__":
     checkout, folder = (Path(arg).resolve() for arg in sys.argv[1:])
-    sys.path.insert(0, str(checkout))
-    for script in SCRIPTS:
+    sys.path[:0] = [str(checkout), str(checkout / "tests")]
+    for script in SCRIPTS + EXAMPLES:
         (folder / script).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(checkout / script, folder / script)
     flags = {
@@ -72,15 +97,16 @@ if __name__ == "__main__":
     }
 
     stored, work = folder / "stored", folder / "work"
-    for name in ("images", "teacher"):
-        shutil.copytree(checkout / "tests/fixtures/format_1" / name, work / name)
-    teacher = json.loads((work / "teacher/config.json").read_text())  # that fixture is older than the first release
-    teacher["script_digest"] = hashlib.sha256((checkout / "train_dit.py").read_bytes()).hexdigest()[:20]
-    (work / "teacher/config.json").write_text(json.dumps(teacher, indent=2) + "\n")
+    write_inputs(work)
+    for name, command in MODELS.items():
+        python(f"{command} --output_dir made {LAUNCH}", work)
+        unused = shutil.ignore_patterns("model.*", "optimizer.*", "README.md")
+        shutil.copytree(max(work.glob("made/checkpoints/step_*")), work / name, ignore=unused)
+        shutil.rmtree(work / "made")
     commands = {name: f"{command} --output_dir {name} {LAUNCH}" for name, command in RUNS.items()}
     for command in commands.values():
         python(f"{command} --stop_at {PAUSE}", work)
-    shutil.copytree(work, stored, ignore=shutil.ignore_patterns("*.py", "*.png", ".lock", "log.jsonl"))
+    shutil.copytree(work, stored, ignore=shutil.ignore_patterns("*.py", "loss.png", ".lock", "log.jsonl"))
     for file in stored.rglob("*.json"):
         file.write_text(file.read_text().replace(f"{work}/", ""))
 

@@ -1,0 +1,103 @@
+"""Train a small convolutional classifier: the supervised twin of the generative loops, on the same `common/`.
+
+Its run serves as --features, which gives a quick offline score for any labelled data.
+
+    python examples/train_classifier.py
+    python -m common.eval_fid runs/dit --features runs/classifier
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from a clone, uninstalled
+
+from common.backend import command, inference, start, tune
+from common.checkpoint import Checkpoint
+from common.config import ImageConfig, NonNegativeInt, RunConfig, parse
+from common.data import open_data, open_validation
+from common.ema import EMA
+from common.errors import UserError
+from common.interfaces import Space
+from common.logs import exact_mean
+from common.optim import learning_rate, make_optimizer
+from common.run import Run
+
+
+@dataclass
+class Config(ImageConfig, RunConfig):
+    val_data: str = ""
+    """Images to measure accuracy on. Unset, the held-out split of --data."""
+    eval_every: NonNegativeInt = 500
+    """Steps between validations. The best checkpoint is kept as checkpoints/best."""
+
+    max_steps: int = 1500
+    lr: float = 4e-3
+    weight_decay: float = 0.05
+
+
+class Classifier(nn.Module):
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(space.shape[0], 32, 4, stride=2, padding=1), nn.GroupNorm(4, 32), nn.ReLU())
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(before, after, 3, stride, padding=1), nn.GroupNorm(4, after), nn.ReLU())
+            for before, after, stride in ((32, 32, 1), (32, 64, 2), (64, 64, 1))
+        )
+        self.hidden = nn.ModuleList([nn.Linear(64 * 4 * 4, 128)])  # in a list, so that Muon takes it
+        self.class_head = nn.Linear(128, space.num_classes)
+
+    def features(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x)
+        return F.relu(self.hidden[0](F.adaptive_avg_pool2d(x, 4).flatten(1)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.class_head(self.features(x))
+
+
+def load(checkpoint: Checkpoint) -> Classifier:
+    """How `--features` rebuilds this script's model."""
+    return checkpoint.restore(Classifier(checkpoint.space))
+
+
+@command
+def main() -> None:
+    cfg = parse(Config)
+    accelerator = start(cfg)
+    data = open_data(cfg)
+    if data.space.num_classes < 2:
+        raise UserError(f"{data.name} has no classes to learn. Give --data with labels, or a folder for each class.")
+    validation, limit = open_validation(cfg, cfg.val_data, data)
+    if not validation.space.classes or not set(validation.space.classes) <= set(data.space.classes):
+        raise UserError(f"The classes of {validation.name} are not those of {data.name}. Set --val_data.")
+    numbers = torch.tensor([data.space.classes.index(name) for name in validation.space.classes]).to(accelerator.device)
+
+    model = Classifier(data.space).to(accelerator.device)
+    ema, optimizer = EMA(model, cfg.ema_decay), make_optimizer(model, cfg)
+    tune(model.blocks, cfg)
+    model = accelerator.prepare(model)
+    run = Run(cfg, accelerator, data, model=model, ema=ema, optimizer=optimizer)  # resumes if it can
+
+    for step in run.steps():
+        for batch, _ in run.microbatches(data):
+            with accelerator.accumulate(model):
+                loss = F.cross_entropy(model(batch.x), batch.labels)
+                accelerator.backward(loss)
+            run.log(loss=loss)
+        run.update(optimizer, lr=learning_rate(step, cfg))
+        ema.update(step)
+        if run.due(cfg.eval_every):
+            with inference():
+                batches = validation.batches(256, limit)
+                accuracy = float(exact_mean(ema.model(b.x).argmax(dim=1) == numbers[b.labels] for b in batches))
+            run.report(best="val_error", val_accuracy=accuracy, val_error=1 - accuracy)
+
+
+if __name__ == "__main__":
+    main()

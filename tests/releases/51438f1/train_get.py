@@ -1,0 +1,295 @@
+"""Distil a diffusion model into a Generative Equilibrium Transformer (Geng, Pokle and Kolter, arXiv 2312.08639).
+
+The teacher turns noise into samples once, offline, and a one-step student is regressed on those pairs. The student
+injects the noise into a few blocks that are iterated as one function, so that it is deep with few parameters. Every
+iteration is supervised (fixed-point correction).
+
+    accelerate launch train_get.py --teacher runs/dit
+    accelerate launch train_get.py --pairs cifar_pairs --model GET-T/2 --recipe paper
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+
+# isort: split
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import layers
+from common.backend import command, inference, start, tune
+from common.checkpoint import Checkpoint
+from common.config import NonNegativeInt, PositiveInt, RunConfig, parse
+from common.data import Data
+from common.data.pairs import make_pairs, open_pairs
+from common.ema import EMA
+from common.errors import UserError, notice, require
+from common.interfaces import Batch, Generator, Sampling, Space
+from common.logs import exact_mean
+from common.optim import learning_rate, make_optimizer
+from common.perceptual import Perceptual
+from common.pretrained import load_teacher
+from common.rng import Rng
+from common.run import Run
+
+# ---------------------------------------------------------------------------------------------------------- settings
+
+
+@dataclass
+class Config(RunConfig):
+    FIXED = ("model", "start")
+
+    model: str = "GET-Mini"
+    """GET-Nano, -Mini, -T, -M, -S, -B or GET-B/2+, or ViT-Mini, -S, -B, -L or -XL; then /2 or any patch size."""
+    teacher: str = ""
+    """A train_dit.py run or a diffusers UNet2DModel pipeline. Unset, runs/dit, or none with --pairs."""
+    script: tuple[str, ...] = ()
+    """The file to rebuild the teacher from, if its own script is gone."""
+    guidance: float = 1.0
+    """The teacher's classifier-free guidance. It is folded in: the student needs none."""
+    teacher_steps: PositiveInt | None = None
+    """Steps of the teacher's deterministic sampler. Unset, the folder's own, or 20 of 'shifted', or 50 of DDIM."""
+    pairs: str = ""
+    """A folder of pairs to train on, or with --teacher to make them in. Unset, <output_dir>/pairs."""
+    num_pairs: PositiveInt | None = None
+    """Unset, all that the folder has, or 20,000 new ones."""
+
+    loss: str = "l1"
+    """l1, l2, lpips or dists; or a network that --features takes, for l1 plus a distance in its features."""
+    iterations: PositiveInt = 2
+    """Of the equilibrium blocks, in training and by default in sampling."""
+    start: Literal["injection", "noise"] = "injection"
+    """The first state: the injection blocks' output, or unit noise."""
+    correction: float = 0.8
+    """Each iteration's loss is weighted by this, to the power of the iterations left."""
+    solver: Literal["unroll", "fixed_point_iter", "anderson", "broyden"] = "unroll"
+    """Any but 'unroll' is torchdeq's, with implicit gradients. Those read from the device at each iteration."""
+    eval_every: NonNegativeInt = 500
+    """Steps between measures of the error on held-out pairs."""
+
+    max_steps: int = 2000
+    lr: float = 3e-3
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "paper": dict(
+        optimizer="adamw", lr=1e-4, lr_schedule="constant", warmup_steps=0, beta2=0.999, max_grad_norm=0.0,
+        batch_size=128, iterations=6, start="noise",
+    ),
+}  # fmt: skip
+
+PRESETS = {  # injection depth, width, heads, equilibrium blocks, their MLP ratio
+    "GET-Nano": (1, 32, 2, 1, 4),  # for smoke tests
+    "GET-Mini": (1, 128, 4, 2, 4),
+    "GET-T": (6, 256, 4, 3, 6),
+    "GET-M": (6, 384, 6, 3, 6),
+    "GET-S": (6, 512, 8, 3, 8),
+    "GET-B": (1, 768, 12, 3, 12),
+    "GET-B+": (6, 768, 12, 3, 8),  # written GET-B/2+
+    "ViT-Mini": (4, 120, 4, 0, 0),  # GET-Mini's parameter count
+    "ViT-S": (12, 384, 6, 0, 0),
+    "ViT-B": (12, 768, 12, 0, 0),
+    "ViT-L": (24, 1024, 16, 0, 0),
+    "ViT-XL": (28, 1152, 16, 0, 0),
+}
+
+
+def split_name(model: str) -> tuple[str, int]:
+    """The key in PRESETS and the patch size (0 if it is not given) of a name like GET-T, GET-T/2 or GET-B/2+."""
+    name, slash, patch = model.removesuffix("+").partition("/")
+    name += "+" * model.endswith("+")
+    if name not in PRESETS or (slash and not (patch.isdecimal() and int(patch) > 0)):
+        raise UserError(f"--model {model} is unknown. Choose from {', '.join(PRESETS)}, as in GET-T or GET-T/2.")
+    return name, int(patch or 0)
+
+
+def preset(model: str) -> dict[str, Any]:
+    """The settings that suit a --model. The dataclass's own suit the small ones."""
+    width = PRESETS[split_name(model)[0]][1]
+    if width <= 128:
+        return {}
+    return dict(
+        lr=1e-3 if width <= 384 else 5e-4 if width <= 768 else 3e-4, warmup_steps=1000, batch_size=128, iterations=6,
+        max_steps=800_000, save_every=10_000, sample_every=10_000, eval_every=10_000,
+    )  # fmt: skip
+
+
+# ------------------------------------------------------------------------------------------------------------- model
+
+
+class Block(nn.Module):
+    """A pre-norm block whose queries, keys and values receive an injection."""
+
+    def __init__(self, width: int, heads: int, ratio: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = layers.MLP(width, ratio)
+
+    def forward(self, z: Tensor, injection: Tensor | None) -> Tensor:
+        qkv = self.qkv(self.norm(z))
+        qkv = qkv if injection is None else qkv + injection
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
+        z = z + self.projection(layers.attention(q, k, v))
+        return z + self.mlp(self.mlp_norm(z))
+
+
+class GET(nn.Module, Generator):
+    """With no equilibrium blocks, it is the ViT baseline."""
+
+    positions: Tensor
+
+    def __init__(self, cfg: Config, space: Space) -> None:
+        super().__init__()
+        name, patch = split_name(cfg.model)
+        depth, width, heads, count, ratio = PRESETS[name]
+        self.cfg, self.shape, self.patch = cfg, space.shape, patch or layers.suitable_patch(space.shape, width)
+        self.defaults = Sampling(steps=cfg.iterations if count else None)
+
+        values = space.shape[0] * self.patch**2
+        self.embedding = nn.Linear(values, width)
+        self.register_buffer(
+            "positions", layers.sincos_positions(layers.patch_grid(self.shape, self.patch), width), persistent=False
+        )
+        self.label_embedding = nn.Embedding(space.num_classes, 3 * width) if space.classes else None
+        self.injection_blocks = nn.ModuleList(Block(width, heads, 4) for _ in range(depth))
+        self.injections = nn.ModuleList(nn.Linear(width, 3 * width, bias=False) for _ in range(count))
+        self.equilibrium_blocks = nn.ModuleList(Block(width, heads, ratio) for _ in range(count))
+        self.decoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, values))
+        layers.xavier(self)
+        layers.zero(self.decoder[1])
+        if self.label_embedding:
+            nn.init.normal_(self.label_embedding.weight, std=0.02)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The parts that --compile and --gradient_checkpointing apply to."""
+        return [*self.injection_blocks, *self.equilibrium_blocks, self.decoder]
+
+    def inject(self, noise: Tensor, labels: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The injection blocks' output, and the function whose fixed point is the sample's state."""
+        label = self.label_embedding(labels)[:, None] if self.label_embedding else None
+        h = self.embedding(layers.patchify(noise, self.patch)) + self.positions  # (B, tokens, width)
+        for block in self.injection_blocks:
+            h = block(h, label)
+        injections = [linear(h) if label is None else linear(h) + label for linear in self.injections]
+
+        def function(z: Tensor) -> Tensor:
+            for block, injection in zip(self.equilibrium_blocks, injections, strict=True):
+                z = block(z, injection)
+            return z
+
+        return h, function
+
+    def forward(self, noise: Tensor, labels: Tensor, start: Tensor | None, iterations: int) -> list[Tensor]:
+        """The sample after each iteration in training, and after the last otherwise."""
+        h, f = self.inject(noise, labels)
+        states = self.iterate(f, h if start is None else start, iterations) if self.equilibrium_blocks else [h]
+        return [layers.unpatchify(self.decoder(z).float(), self.patch, self.shape) for z in states]
+
+    def iterate(self, f: Callable[[Tensor], Tensor], z: Tensor, iterations: int) -> list[Tensor]:
+        """Approach the fixed point z* = f(z*), and return the states to decode."""
+        if (solver := self.cfg.solver) != "unroll":
+            if solver == "anderson":  # it spends two iterations on starting, and until then returns its input
+                iterations = max(3, iterations)
+            options = dict(f_solver=solver, f_max_iter=iterations, b_solver=solver, b_max_iter=iterations, ift=True)
+            deq = require("torchdeq", f"--solver {solver}").get_deq(**options)
+            return deq(f, z.float())[0]  # in its training mode, so that sampling takes the same steps
+        states = []
+        for _ in range(iterations):
+            z = f(z)
+            states.append(z)
+        return states if self.training else states[-1:]
+
+    def draw_start(self, rng: Rng) -> Tensor | None:
+        return rng.normal(*self.positions.shape) if self.cfg.start == "noise" and self.equilibrium_blocks else None
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        return self(noise, batch.labels, self.draw_start(rng), sampling.steps or 1)[-1]
+
+
+def load(checkpoint: Checkpoint) -> GET:
+    """How `common.sample` and `common.eval_fid` rebuild this script's model."""
+    return checkpoint.restore(GET(checkpoint.settings(Config), checkpoint.space))
+
+
+# ---------------------------------------------------------------------------------------------------------- training
+
+
+def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Perceptual | None) -> Tensor:
+    """The weighted mean over iterations."""
+    replaces_l1 = cfg.loss in ("lpips", "dists")
+    distance: Any = F.mse_loss if cfg.loss == "l2" else F.l1_loss
+    distances = [(perceptual if perceptual and replaces_l1 else distance)(output, target) for output in outputs]
+    weights = [cfg.correction**left for left in reversed(range(len(outputs)))]  # the last iteration counts most
+    loss = torch.stack([w * d for w, d in zip(weights, distances, strict=True)]).sum() / sum(weights)
+    if perceptual and not replaces_l1:  # on the last iteration alone, since it is costly
+        loss = loss + 0.1 * perceptual(outputs[-1], target)
+    return loss
+
+
+@inference()
+def imitate(model: GET, batch: Batch, positions: Sequence[int]) -> Tensor:
+    """The student's samples from the noise of some pairs."""
+    return model.generate(
+        batch.context, batch, Rng(0, "held out", positions=positions, device=batch.x.device), model.defaults
+    )
+
+
+def held_out_error(model: GET, pairs: Data, batch_size: int, device: torch.device) -> float:
+    batches = ((rows, pairs.prepare(batch, device)) for rows, batch in pairs.shares(batch_size) if batch)
+    return float(exact_mean((imitate(model, b, rows) - b.x).abs().flatten(1).mean(dim=1) for rows, b in batches))
+
+
+@command
+def main() -> None:
+    cfg = parse(Config, RECIPES, preset)
+    accelerator = start(cfg)
+    device, folder = accelerator.device, Path(cfg.pairs or f"{cfg.output_dir}/pairs")
+    teacher = load_teacher(cfg.teacher or "runs/dit", cfg.script) if cfg.teacher or not cfg.pairs else None
+    source = teacher or open_pairs(folder, cfg.num_pairs, cfg.script)[0]
+    space, identity = source.space, {"teacher": source.fingerprint() or ""}
+
+    # Whatever can be refused comes before the pairs, which can take hours.
+    get = GET(cfg, space).to(device)
+    perceptual = None if cfg.loss in ("l1", "l2") else Perceptual(cfg.loss, space, cfg.inception_file)
+    ema, optimizer = EMA(get, cfg.ema_decay), make_optimizer(get, cfg)
+    blank = space.blank(1, device)
+    flops = layers.count_flops(lambda: ema.model(blank.x, blank.labels, None, cfg.iterations))
+    notice(f"{cfg.model}: {flops // 2:,} multiply-adds per sample.")
+    tune(get.blocks, cfg)
+    model = accelerator.prepare(get)
+    run = Run(
+        cfg, accelerator, space, flops=3 * flops, trained_against=perceptual.weights if perceptual else "",
+        identity=identity, model=model, ema=ema, optimizer=optimizer,
+    )  # fmt: skip
+    if teacher:
+        make_pairs(teacher, folder, cfg.num_pairs, Sampling(cfg.teacher_steps, cfg.guidance), cfg.seed)
+        del teacher, source
+    data, held_out = open_pairs(folder, cfg.num_pairs, space=space)
+
+    for step in run.steps():
+        for batch, rng in run.microbatches(data):  # batch.context is the noise, and batch.x the teacher's sample
+            with accelerator.accumulate(model):
+                outputs = model(batch.context, batch.labels, get.draw_start(rng), cfg.iterations)
+                loss = pair_loss(outputs, batch.x, cfg, perceptual)
+                accelerator.backward(loss)
+            run.log(loss=loss)
+        run.update(optimizer, lr=learning_rate(step, cfg))
+        ema.update(step)
+        if run.due(cfg.eval_every):
+            run.report(held_out_l1=held_out_error(ema.model, held_out, run.inference_batch, device))
+        if run.due(cfg.sample_every):
+            shown = held_out.head(40)
+            run.log_panels(shown.x, imitate(ema.model, shown, range(len(shown.x))))  # the teacher on the left
+        if run.due(cfg.fid_every):
+            run.score(ema.model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,434 @@
+"""Train a transformer autoencoder (TAE; Emin Orhan, github.com/eminorhan/tae).
+
+A ViT encodes each patch to a few numbers, and a second ViT decodes them. That trades tokens for channels, so that a
+diffusion model can work on a grid as small as 4x4: `train_dit.py --vae` takes the checkpoint as it is. The `modern`
+recipe lets neighbouring patches mix, and keeps detail with a loss on local spectra.
+
+    accelerate launch train_tae.py
+    accelerate launch train_tae.py --data 'shards/{0000..1023}.tar' --val_data val --model tae_patch16_vocab64_px256
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+
+# isort: split
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import layers
+from common.backend import autocast, command, inference, scalar, start, tune
+from common.checkpoint import Checkpoint
+from common.codecs import psnr
+from common.config import ImageConfig, NonNegativeFloat, NonNegativeInt, PositiveInt, RunConfig, parse
+from common.data import Data, open_data, open_validation
+from common.ema import EMA
+from common.errors import UserError
+from common.evaluation.features import Features, load_features
+from common.interfaces import Batch, Generator, Sampling, Space
+from common.logs import exact_mean
+from common.optim import learning_rate, make_optimizer
+from common.rng import Rng
+from common.run import Run
+
+# ---------------------------------------------------------------------------------------------------------- settings
+
+
+@dataclass
+class Config(ImageConfig, RunConfig):
+    FIXED = ("model", "recipe", "patch_size", "latent_dim", "network")
+    FORMER = {"network": "plain", "loss": "mse"}
+
+    model: str = "tae_mini"
+    """tae_nano, tae_mini, or a published preset such as tae_patch16_vocab64_px256."""
+    patch_size: PositiveInt | None = None
+    """Unset, the preset's, or one that suits the data."""
+    latent_dim: PositiveInt | None = None
+    """Values per patch. Unset, the preset's, or a third of a patch's values, up to 32."""
+    val_data: str = ""
+    """Images to validate on. Unset, the held-out split of --data."""
+    eval_every: NonNegativeInt = 500
+    """Steps between validations. The best checkpoint is kept as checkpoints/best."""
+
+    max_steps: int = 2200
+    lr: float = 3e-3
+    conditional: bool = False
+
+    network: Literal["local", "plain"] = "plain"
+    """'plain' is the paper's ViT. 'local' has rotary positions, and a convolution in each gated MLP."""
+    loss: Literal["spectral", "mse"] = "mse"
+    """From halfway, 'spectral' adds a robust pixel loss and a match of local spectra. Arrays always take 'mse'."""
+    perceptual: str = ""
+    """From halfway, match this frozen network's features: a Hub vision model or classifier run. It cannot score."""
+    perceptual_weight: NonNegativeFloat = 2.0
+    """Weight of that loss."""
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "modern": dict(network="local", loss="spectral"),
+    "paper": dict(
+        optimizer="adamw", lr=1e-4, min_lr=1e-5, lr_schedule="step", warmup_steps=0, weight_decay=0.05,
+        max_grad_norm=0.0, crop="resized", flip=True, shuffle_buffer=10_000,
+    ),
+}  # fmt: skip
+
+PRESETS = {  # depth of each half, width, heads, patch size, values per patch; 0 suits the data
+    "tae_nano": (1, 32, 2, 0, 0),  # for smoke tests
+    "tae_mini": (2, 128, 4, 0, 0),
+    **{
+        f"tae_patch{patch}_vocab{values}_px256": (depth, width, heads, patch, values)
+        for patch, depth, width, heads in (
+            (16, 15, 1024, 16),
+            (32, 18, 2048, 32),
+            (64, 21, 2560, 32),
+            (128, 22, 2560, 32),
+        )
+        for values in (patch**2 // 16, patch**2 // 4, patch**2)
+    },
+}
+
+
+def preset(model: str) -> dict[str, Any]:
+    """The settings that suit a --model under the modern recipe."""
+    if model == "tae_mini":
+        return dict(lr=5e-3, lr_schedule="linear", batch_size=16, max_steps=5000, eval_every=1000)
+    if not model.endswith("px256") or model not in PRESETS:
+        return {}
+    return dict(
+        resolution="256", channels=3, lr=4e-4 if PRESETS[model][1] <= 1024 else 2e-4, warmup_steps=2000,
+        weight_decay=0.05, batch_size=256, max_steps=500_000, save_every=5000, sample_every=5000, eval_every=10_000,
+    )  # fmt: skip
+
+
+# ------------------------------------------------------------------------------------------------------------- model
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm, self.mlp_norm = nn.LayerNorm(width, eps=1e-6), nn.LayerNorm(width, eps=1e-6)
+        self.qkv, self.projection, self.mlp = nn.Linear(width, 3 * width), nn.Linear(width, width), layers.MLP(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        x = x + self.projection(layers.attention(q, k, v))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class ViT(nn.Module):
+    """One half of the paper's autoencoder: (B, tokens, inputs) -> (B, tokens, outputs)."""
+
+    def __init__(self, tokens: int, inputs: int, outputs: int, preset: str, bias: bool) -> None:
+        super().__init__()
+        depth, width, heads, *_ = PRESETS[preset]
+        self.embedding, self.positions = nn.Linear(inputs, width), nn.Parameter(0.02 * torch.randn(tokens, width))
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        self.norm, self.output = nn.LayerNorm(width, eps=1e-6), nn.Linear(width, outputs, bias=bias)
+
+    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        x = self.embedding(x) + (self.positions if positions is None else positions)
+        for block in self.blocks:
+            x = block(x)
+        return self.output(self.norm(x)).float()
+
+
+def in_tiles(function: Callable[[Tensor, int, int], Tensor], x: Tensor, tile: tuple[int, int]) -> Tensor:
+    """Apply function(tokens, rows, columns) to each tile of (B, rows, columns, width). The last may be smaller.
+
+    Attention then never sees more of a picture than it saw in training, and its cost grows only with the area.
+    """
+
+    def one(part: Tensor) -> Tensor:
+        rows, columns = part.shape[1:3]
+        return function(part.flatten(1, 2), rows, columns).unflatten(1, (rows, columns))
+
+    if x.shape[1:3] == tile:
+        return one(x)
+    strips = [torch.cat([one(part) for part in strip.split(tile[1], dim=2)], dim=2) for strip in x.split(tile[0], 1)]
+    return torch.cat(strips, dim=1)
+
+
+class LocalBlock(nn.Module):
+    """Rotary attention, and a gated MLP whose gate sees a token's eight neighbours, on (B, rows, columns, width)."""
+
+    rotary: Tensor
+
+    def __init__(self, width: int, heads: int, tile: tuple[int, int]) -> None:
+        super().__init__()
+        self.heads, self.tile = heads, tile
+        self.norm, self.mlp_norm = nn.LayerNorm(width, eps=1e-6), nn.LayerNorm(width, eps=1e-6)
+        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        hidden = 32 * round(width / 12)  # as many weights as a plain MLP of 4 times the width
+        self.gate, self.up = nn.Linear(width, hidden, bias=False), nn.Linear(width, hidden, bias=False)
+        self.convolution = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
+        self.down = nn.Linear(hidden, width, bias=False)
+        rotary = layers.rotary_positions(tile, width // heads).unflatten(1, tile)
+        self.register_buffer("rotary", rotary, persistent=False)
+
+    def attend(self, qkv: Tensor, rows: int, columns: int) -> Tensor:
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
+        table = self.rotary[:, :rows, :columns].flatten(1, 2).to(q.dtype)
+        return layers.attention(layers.rotate(q, table), layers.rotate(k, table), v)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.projection(in_tiles(self.attend, self.qkv(self.norm(x)), self.tile))
+        h = self.mlp_norm(x)
+        gate = self.convolution(self.gate(h).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return x + self.down(F.silu(gate) * self.up(h))
+
+
+class LocalViT(nn.Module):
+    """One half of the modern autoencoder: (B, rows, columns, inputs) -> (B, rows, columns, outputs)."""
+
+    def __init__(self, tile: tuple[int, int], inputs: int, outputs: int, preset: str, bias: bool) -> None:
+        super().__init__()
+        depth, width, heads, *_ = PRESETS[preset]
+        self.embedding = nn.Linear(inputs, width)
+        self.blocks = nn.ModuleList(LocalBlock(width, heads, tile) for _ in range(depth))
+        self.norm, self.output = nn.LayerNorm(width, eps=1e-6), nn.Linear(width, outputs, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.embedding(x).float()
+        for block in self.blocks:
+            x = block(x)
+        return self.output(self.norm(x)).float()
+
+
+class TAE(nn.Module, Generator):
+    """Images are in [-1, 1], of any size. `encode` and `decode` use standardised (B, latent_dim, rows, columns)."""
+
+    defaults, reads_data, any_size = Sampling(), True, True
+    pixel_mean: Tensor
+    pixel_std: Tensor
+    latent_mean: Tensor
+    latent_std: Tensor
+
+    def __init__(self, cfg: Config, space: Space) -> None:
+        super().__init__()
+        _, width, _, patch, latent_dim = PRESETS[cfg.model]
+        self.shape, self.patch = space.shape, cfg.patch_size or patch or layers.suitable_patch(space.shape, width)
+        self.grid, values = layers.patch_grid(self.shape, self.patch), self.shape[0] * self.patch**2
+        self.latent_dim = cfg.latent_dim or latent_dim or max(1, min(32, values // 3))
+        half: Any = LocalViT if cfg.network == "local" else ViT
+        extent = self.grid if half is LocalViT else math.prod(self.grid)
+        self.encoder = half(extent, values, self.latent_dim, cfg.model, bias=False)
+        self.decoder = half(extent, self.latent_dim, values, cfg.model, bias=True)
+        layers.xavier(self)
+        if half is LocalViT:  # each block starts as the identity, and each picture as gray
+            layers.zero(self.decoder.output)
+            for embedding in (self.encoder.embedding, self.decoder.embedding):
+                nn.init.normal_(embedding.bias, std=0.5)  # or the first LayerNorm would lose each input's magnitude
+            for block in (*self.encoder.blocks, *self.decoder.blocks):
+                layers.zero(block.projection, block.down)
+
+        self.bounded = space.codec.bounded  # pictures are; arrays come standardised
+        mean = std = torch.full(self.shape[:1], 0.5)  # of pixels in [0, 1]: this changes nothing
+        if cfg.recipe == "paper" and self.bounded:  # ImageNet's
+            mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+        for name, value in (("pixel_mean", 2 * mean - 1), ("pixel_std", 2 * std)):
+            self.register_buffer(name, value.reshape(self.shape[0], -1, 1).mean(1, keepdim=True), persistent=False)
+        self.register_buffer("latent_mean", torch.zeros(self.latent_dim))
+        self.register_buffer("latent_std", torch.ones(self.latent_dim))
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The parts that --compile and --gradient_checkpointing apply to."""
+        return [*self.encoder.blocks, *self.decoder.blocks]
+
+    def through(self, half: Any, tokens: Tensor, size: Sequence[int]) -> Tensor:
+        """The encoder or the decoder, on the tokens of pictures of any size."""
+        x = tokens.unflatten(1, layers.patch_grid(size, self.patch))
+        if isinstance(half, LocalViT):
+            return half(x).flatten(1, 2)
+        table = half.positions.unflatten(0, self.grid)  # the paper's ViT takes each tile as a picture of its own
+        x = in_tiles(lambda part, rows, columns: half(part, table[:rows, :columns].flatten(0, 1)), x, self.grid)
+        return x.flatten(1, 2)
+
+    def to_latents(self, images: Tensor) -> Tensor:
+        """(B, C, H, W) -> (B, tokens, latent_dim)"""
+        patches = layers.patchify((images - self.pixel_mean) / self.pixel_std, self.patch)
+        return self.through(self.encoder, patches, images.shape)
+
+    def to_images(self, latents: Tensor, size: Sequence[int] = ()) -> Tensor:
+        """`size` ends with the height and the width. Unset, they are those of training."""
+        patches = self.through(self.decoder, latents, size or self.shape)
+        return layers.unpatchify(patches, self.patch, size or self.shape) * self.pixel_std + self.pixel_mean
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.to_images(self.to_latents(images), images.shape)
+
+    def encode(self, images: Tensor) -> Tensor:
+        z = (self.to_latents(images) - self.latent_mean) / self.latent_std
+        return z.mT.unflatten(2, layers.patch_grid(images.shape, self.patch))
+
+    def decode(self, latents: Tensor, size: Sequence[int] = ()) -> Tensor:
+        """Unless `size` says otherwise, a grid other than that of training stands for whole patches."""
+        if not size and latents.shape[2:] != self.grid:
+            size = [side * self.patch for side in latents.shape[2:]]
+        return self.to_images(latents.flatten(2).mT * self.latent_std + self.latent_mean, size)
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        return self(batch.x)
+
+
+def load(checkpoint: Checkpoint) -> TAE:
+    """How `common.sample`, `common.eval_fid` and `--vae` rebuild this script's model."""
+    return checkpoint.restore(TAE(checkpoint.settings(Config), checkpoint.space))
+
+
+# -------------------------------------------------------------------------------------------------------------- loss
+
+
+def each_channel(images: Tensor, filters: Tensor, stride: int = 1) -> Tensor:
+    """(B, C, H, W) and (filters, h, w) -> (B * C, filters, rows, columns)"""
+    return F.conv2d(images.flatten(0, 1)[:, None], filters[:, None], stride=stride)
+
+
+class SpectralLoss(nn.Module):
+    """Charbonnier's pixel loss, and the distance between the magnitudes of the spectra of overlapping 8x8 windows.
+
+    Where the latents do not say how an edge or a texture lies, a pixel loss is lowest for a blur. Magnitudes ignore
+    the phase, so they still ask for the right amount of detail.
+    """
+
+    waves: Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.side = side = min(8, *shape[1:])
+        taper = torch.sin(math.pi * (torch.arange(side) + 0.5) / side)
+        window = torch.outer(taper, taper) / taper.square().sum()
+        impulses = torch.eye(side**2).unflatten(1, (side, side))
+        responses = torch.fft.rfft2((impulses - 1 / side**2) * window).flatten(1)  # less the window's mean brightness
+        self.register_buffer("waves", torch.cat([responses.real, responses.imag], dim=1).T.unflatten(1, (side, side)))
+
+    def magnitudes(self, images: Tensor) -> Tensor:
+        """Their square roots, so that faint detail counts too."""
+        real, imaginary = each_channel(images, self.waves, math.ceil(self.side / 2)).chunk(2, dim=1)
+        return (real.square() + imaginary.square() + 1e-4).sqrt().sqrt()
+
+    def forward(self, images: Tensor, targets: Tensor) -> Tensor:
+        pixels = ((images - targets).square() + 1e-4).sqrt().mean()
+        return pixels + 5 * (self.magnitudes(images) - self.magnitudes(targets)).abs().mean()
+
+
+def feature_loss(network: Features, images: Tensor, targets: Tensor) -> Tensor:
+    """As in ViTok-v2: at each place, one minus the cosine between the two pictures' features."""
+    with autocast():
+        made, wanted = network.patches(images), network.patches(targets)
+    return 1 - F.cosine_similarity(made.float(), wanted.float(), dim=1).mean()
+
+
+def detail_weight(step: int, cfg: Config) -> float:
+    """Of both losses above. None for half the run, so that the squared error puts things in their places first."""
+    return min(1.0, max(0.0, (step - cfg.max_steps / 2) / 1000))
+
+
+# ---------------------------------------------------------------------------------------------------------- training
+
+
+def ssim(x: Tensor, y: Tensor) -> Tensor:
+    """Each picture's structural similarity (Wang et al., 2004), in Gaussian windows of 11 pixels."""
+    side = min(11, *x.shape[2:])
+    bell = torch.softmax(-((torch.arange(side, device=x.device) - (side - 1) / 2) ** 2) / (2 * 1.5**2), dim=0)
+    x, y = (x + 1) / 2, (y + 1) / 2
+    with torch.autocast(x.device.type, enabled=False):  # a variance is a small difference of large numbers
+        mx, my, squares, product = (each_channel(t, torch.outer(bell, bell)[None]) for t in (x, y, x**2 + y**2, x * y))
+    brightness = (2 * mx * my + 0.01**2) / (mx**2 + my**2 + 0.01**2)
+    structure = (2 * (product - mx * my) + 0.03**2) / (squares - mx**2 - my**2 + 0.03**2)
+    return (brightness * structure).reshape(len(x), -1).mean(dim=1)
+
+
+@inference()
+def compare(tae: TAE, data: Data, limit: int | None, batch_size: int) -> tuple[float, float]:
+    """The mean squared error in [-1, 1] and the SSIM, with every image counted once at any process count."""
+
+    def scores(x: Tensor) -> Tensor:
+        y = tae(x).clamp(-1, 1) if tae.bounded else tae(x)
+        return torch.stack([(y - x).square().flatten(1).mean(dim=1), ssim(y, x)], dim=1)
+
+    means = exact_mean(scores(batch.x) for batch in data.batches(batch_size, limit, spread=True))
+    error, similarity = means.expand(2).tolist()
+    return error, similarity
+
+
+def validate(tae: TAE, data: Data, limit: int | None, batch_size: int) -> float:
+    """The mean squared error alone."""
+    return compare(tae, data, limit, batch_size)[0]
+
+
+@inference()
+def measure_latents(tae: TAE, data: Data, batch_size: int) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and deviation, over up to 2,048 images."""
+    latents = (tae.to_latents(batch.x) for batch in data.batches(batch_size, 2048, spread=True))
+    mean, square = exact_mean(torch.stack([z.mean(dim=1), z.square().mean(dim=1)], dim=1) for z in latents)
+    return mean.float(), (square - mean**2).clamp_min(1e-8).sqrt().float()
+
+
+@command
+def main() -> None:
+    cfg = parse(Config, RECIPES, preset)
+    if cfg.model not in PRESETS:
+        raise UserError(f"--model {cfg.model} is unknown. Choose from {', '.join(PRESETS)}.")
+    accelerator = start(cfg)
+    data = open_data(cfg, arrays=True)
+    validation, limit = open_validation(cfg, cfg.val_data, data)
+    space, device = data.space, accelerator.device
+    if cfg.perceptual and not space.codec.bounded:
+        raise UserError("--perceptual compares pictures, and does not apply to arrays.")
+    network = load_features(cfg.perceptual, flag="--perceptual") if cfg.perceptual else None
+    spectral = SpectralLoss(space.shape).to(device) if cfg.loss == "spectral" and space.codec.bounded else None
+
+    tae = TAE(cfg, space).to(device)
+    cfg.patch_size, cfg.latent_dim = tae.patch, tae.latent_dim
+    ema, optimizer = EMA(tae, cfg.ema_decay), make_optimizer(tae, cfg)
+    flops = 3 * layers.count_flops(lambda: ema.model(space.blank(1, device).x))
+    tune(tae.blocks, cfg)
+    model = accelerator.prepare(tae)
+    run = Run(  # resumes if it can
+        cfg, accelerator, data, flops=flops, model=model, ema=ema, optimizer=optimizer,
+        trained_against=network.weights if network else "", identity={"perceptual": network.weights} if network else {},
+    )  # fmt: skip
+
+    for step in run.steps():
+        detail = scalar(detail_weight(step, cfg), device)
+        for batch, _ in run.microbatches(data):
+            with accelerator.accumulate(model):
+                x, y = batch.x, model(batch.x)
+                loss = F.mse_loss(y / tae.pixel_std, x / tae.pixel_std)
+                run.log(loss=loss)
+                if spectral:
+                    spectral_loss = spectral(y, x)
+                    run.log(spectral_loss=spectral_loss)
+                    loss = loss + detail * spectral_loss
+                if network:
+                    perceptual_loss = feature_loss(network, y, x)
+                    run.log(perceptual_loss=perceptual_loss)
+                    loss = loss + detail * cfg.perceptual_weight * perceptual_loss
+                accelerator.backward(loss)
+        run.update(optimizer, lr=learning_rate(step, cfg))
+        ema.update(step)
+        if run.due(cfg.eval_every):
+            error, similarity = compare(ema.model, validation, limit, run.inference_batch)
+            if tae.bounded:  # the MSE of pixels in [0, 1]
+                run.report("val_mse", val_mse=error / 4, val_psnr=psnr(error), val_ssim=similarity)
+            else:  # a share of each channel's variance
+                run.report("val_mse", val_mse=error)
+        if run.due(cfg.sample_every):
+            run.preview(ema.model, data=validation)
+        if run.due(cfg.fid_every):
+            run.score(ema.model)
+        if run.saving:
+            mean, std = measure_latents(ema.model, data, run.inference_batch)
+            for each in (tae, ema.model):
+                each.latent_mean.copy_(mean)
+                each.latent_std.copy_(std)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,234 @@
+"""Convert a DiT between our checkpoints and diffusers. The direction follows from what SOURCE is.
+
+A `--recipe paper` run goes out as a DiTTransformer2DModel and a scheduler, and as a whole DiTPipeline if it has a
+diffusers VAE. A DiTPipeline comes in as a checkpoint, to sample, distil or fine-tune with --init_from.
+
+    python examples/diffusers_convert.py runs/dit exported
+    python examples/diffusers_convert.py facebook/DiT-XL-2-256 dit_xl
+"""
+
+import dataclasses
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import tyro
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from a clone, uninstalled
+
+import train_dit
+from common import checkpoint, files, pretrained, scripts
+from common.backend import command
+from common.codecs import Latents, Pixels
+from common.config import parse
+from common.errors import UserError, brief, notice
+from common.interfaces import Codec, Space
+
+NULL_CLASS = 1000  # where DiTPipeline looks for it
+NOTES = "generative_scripts.json"  # what diffusers has no place for: the classes, and where the data was
+SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
+LAYERS = {"embedding.linear": "pos_embed.proj", "modulation": "proj_out_1", "output": "proj_out_2"}
+BLOCK_LAYERS = {
+    "modulation": "norm1.linear",
+    "projection": "attn1.to_out.0",
+    "mlp.up": "ff.net.0.proj",
+    "mlp.down": "ff.net.2",
+}
+SHARED_LAYERS = {  # diffusers repeats these in every block
+    "time_embedding.0": "norm1.emb.timestep_embedder.linear_1",
+    "time_embedding.2": "norm1.emb.timestep_embedder.linear_2",
+    "label_embedding": "norm1.emb.class_embedder.embedding_table",
+}
+
+
+@dataclass
+class Config:
+    source: tyro.conf.Positional[str]
+    """One of our runs or checkpoints, or a folder or Hub id in diffusers' layout."""
+    out: tyro.conf.Positional[str]
+    """A new folder."""
+
+
+def their_names(name: str, depth: int) -> list[str]:
+    """Where one of our tensors lies in diffusers' model: in one place, in every block, or split into q, k and v."""
+    layer, kind = name.rsplit(".", 1)
+    if layer in LAYERS:
+        return [f"{LAYERS[layer]}.{kind}"]
+    if layer in SHARED_LAYERS:
+        return [f"transformer_blocks.{i}.{SHARED_LAYERS[layer]}.{kind}" for i in range(depth)]
+    _, i, layer = layer.split(".", 2)
+    return [
+        f"transformer_blocks.{i}.{part}.{kind}"
+        for part in ([f"attn1.to_{x}" for x in "qkv"] if layer == "qkv" else [BLOCK_LAYERS[layer]])
+    ]
+
+
+def to_transformer(model: train_dit.DiT, space: Space) -> Any:
+    from diffusers import DiTTransformer2DModel
+
+    channels, size, _ = space.shape
+    depth, width, patch = len(model.blocks), model.output.in_features, round((model.embedding.values / channels) ** 0.5)
+    if space.shape[1] != space.shape[2] or size % patch:
+        raise UserError(
+            f"diffusers' DiT takes squares that the patch divides, and this one has {space.shape} at patch {patch}."
+        )
+    null = max(NULL_CLASS, space.num_classes)
+    weights: dict[str, Tensor] = {}
+    for name, value in model.state_dict().items():
+        if name == "embedding.linear.weight":
+            value = value.reshape(width, patch, patch, channels).permute(0, 3, 1, 2)
+        if name == "label_embedding.weight":
+            value = torch.cat([value[:-1], value[-1:].expand(null + 1 - space.num_classes, -1)])
+        names = their_names(name, depth)
+        weights |= dict(zip(names, value.chunk(3) if ".qkv." in name else [value] * len(names), strict=True))
+    transformer: Any = DiTTransformer2DModel(
+        num_attention_heads=width // model.head_width,
+        attention_head_dim=model.head_width,
+        in_channels=channels,
+        out_channels=2 * channels,
+        num_layers=depth,
+        sample_size=size,
+        patch_size=patch,
+        num_embeds_ada_norm=null,
+        norm_eps=1e-6,
+    )
+    transformer.load_state_dict(weights)
+    return transformer.eval()
+
+
+def from_transformer(transformer: Any, model: train_dit.DiT, classes: int) -> dict[str, Tensor]:
+    theirs, weights = transformer.state_dict(), {}
+    for name in model.state_dict():
+        parts = [theirs[each].float() for each in their_names(name, len(model.blocks))]
+        if ".qkv." not in name and not all(torch.equal(parts[0], part) for part in parts):
+            raise UserError("Its blocks have different time or label embedders, and our DiT has one for all.")
+        weights[name] = torch.cat(parts) if ".qkv." in name else parts[0]
+    weights["embedding.linear.weight"] = weights["embedding.linear.weight"].permute(0, 2, 3, 1).flatten(1)
+    weights["label_embedding.weight"] = weights["label_embedding.weight"][[*range(classes), -1]]
+    return weights
+
+
+def export(source: str, out: Path) -> None:
+    import diffusers
+
+    loaded = pretrained.load(source, device="cpu")
+    cfg, space = getattr(loaded.model, "cfg", None), loaded.space
+    if (
+        type(getattr(loaded.model, "network", None)).__name__ != "DiT"
+        or not cfg
+        or cfg.recipe != "paper"
+        or cfg.qk_norm
+        or len(space.shape) != 3
+    ):
+        raise UserError(
+            f"{source} has no counterpart in diffusers. Only a train_dit.py run on pictures with --recipe paper has."
+        )
+    transformer = to_transformer(loaded.model.network, space)
+    scheduler: Any = diffusers.DDIMScheduler(
+        beta_schedule=SCHEDULES[cfg.beta_schedule], clip_sample=False,
+        timestep_spacing="trailing" if cfg.beta_schedule == "linear" else "leading",
+    )  # fmt: skip
+    autoencoder = loaded.path / "autoencoder"
+    with files.atomic(out) as partial:
+        if autoencoder.is_dir() and files.read_json(autoencoder / "config.json").get("_class_name") == "AutoencoderKL":
+            vae = diffusers.AutoencoderKL.from_pretrained(autoencoder, use_safetensors=True)
+            if vae.config.get("shift_factor") or vae.config.get("latents_mean") or space.num_classes > NULL_CLASS:
+                notice(
+                    "warning: DiTPipeline ignores a VAE's shift and fixes the null class at 1000. "
+                    "Sample with your own loop."
+                )
+            diffusers.DiTPipeline(transformer, vae, scheduler).save_pretrained(partial)
+            index = files.read_json(partial / "model_index.json") | {"id2label": dict(enumerate(space.classes))}
+            files.write_json(partial / "model_index.json", index)
+        else:
+            transformer.save_pretrained(partial / "transformer")
+            scheduler.save_pretrained(partial / "scheduler")
+            for name, file in space.codec.files().items():
+                files.link(file.resolve(), partial / name)
+        files.write_json(partial / NOTES, {"format_version": 1, "space": checkpoint.describe_space(space)})
+
+
+def bring_in(source: str, out: Path, scratch: Path) -> None:
+    import diffusers
+
+    from common.codecs import restore
+
+    try:  # diffusers reads .bin files with weights_only=True
+        folder = Path(source if Path(source).is_dir() else diffusers.DiffusionPipeline.download(source))
+        transformer = diffusers.DiTTransformer2DModel.from_pretrained(folder / "transformer")
+        if (folder / "vae").is_dir():
+            diffusers.AutoencoderKL.from_pretrained(folder / "vae").save_pretrained(scratch)
+    except Exception as error:  # diffusers and the Hub's client raise unrelated types
+        raise UserError(
+            f"{source} is neither one of our checkpoints nor a DiT in diffusers' layout: {brief(error)}"
+        ) from None
+    config, schedule = transformer.config, files.read_json(folder / "scheduler" / "scheduler_config.json")
+    expected = {"num_train_timesteps": 1000, "prediction_type": "epsilon", "beta_start": 1e-4, "beta_end": 0.02}
+    kinds = {theirs: ours for ours, theirs in SCHEDULES.items()}
+    if (
+        any(schedule.get(key, value) != value for key, value in expected.items())
+        or schedule.get("beta_schedule") not in kinds
+    ):
+        raise UserError(f"{source} does not use the paper's noise prediction with its linear or cosine schedule.")
+    if (
+        config.out_channels != 2 * config.in_channels
+        or config.activation_fn != "gelu-approximate"
+        or not config.attention_bias
+    ):
+        raise UserError(
+            f"{source} is not the paper's DiT, which has a learned variance, tanh-GELU and attention biases."
+        )
+
+    codec: Codec = Pixels((config.in_channels, config.sample_size, config.sample_size))
+    if (folder / "vae").is_dir():
+        vae = files.read_json(scratch / "config.json")
+        side = config.sample_size * 2 ** (len(vae["block_out_channels"]) - 1)
+        codec = Latents(scratch, (vae["in_channels"], side, side))
+    index = files.read_json(folder / "model_index.json") if (folder / "model_index.json").is_file() else {}
+    space = Space(codec, [(index.get("id2label") or {}).get(str(i), str(i)) for i in range(config.num_embeds_ada_norm)])
+    if (folder / NOTES).is_file():
+        notes = files.read_json(folder / NOTES)["space"]
+        codec = codec if (folder / "vae").is_dir() else restore(notes["codec"], folder, (), "cpu")
+        space = Space(codec, notes["classes"], notes["class_counts"], notes["source"])
+
+    size = (config.num_layers, config.num_attention_heads * config.attention_head_dim, config.num_attention_heads)
+    name = next((name for name, preset in train_dit.PRESETS.items() if preset == size), "DiT-{}x{}x{}".format(*size))
+    cfg = train_dit.Config(
+        model=f"{name}/{config.patch_size}", recipe="paper", **train_dit.RECIPES["paper"],
+    )  # fmt: skip
+    cfg.beta_schedule = "linear" if kinds[schedule["beta_schedule"]] == "linear" else "cosine"
+    with torch.device("meta"):
+        model = train_dit.DiT(cfg, space)
+    weights, text = from_transformer(transformer, model, space.num_classes), Path(train_dit.__file__).read_bytes()
+    described = {
+        "script": "train_dit.py", "script_digest": scripts.fingerprint(text), "step": 0,
+        "settings": dataclasses.asdict(cfg), "space": checkpoint.describe_space(space),
+    }  # fmt: skip
+    checkpoint.write(out, described, {"model": weights, "ema": weights}, {"train_dit.py": text, **codec.files()})
+    flags = f" --vae {out}/autoencoder" if codec.files() else ""
+    print(
+        f"To fine-tune: train_dit.py --recipe paper --model {cfg.model} --resolution "
+        f"{codec.image_shape[1]}{flags} --init_from {out} --data ..."
+    )
+
+
+@command
+def main() -> None:
+    cfg = parse(Config)
+    out, source = Path(cfg.out), Path(cfg.source)
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise UserError(f"{out} already holds files. Choose a new folder.")
+    if not (source / "transformer").is_dir() and pretrained.is_ours(pretrained.locate(cfg.source, "SOURCE")):
+        export(cfg.source, out)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            bring_in(cfg.source, out, Path(scratch))
+    print(f"Wrote {out}.")
+
+
+if __name__ == "__main__":
+    main()
