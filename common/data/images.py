@@ -9,14 +9,15 @@ import torch
 
 from common import files
 from common.backend import cores_per_process
-from common.codecs import Pixels
 from common.config import ImageConfig
 from common.data.decode import Decoder, Header, Source, probe
+from common.data.decoded import Decoded
 from common.data.depth import choose_range
 from common.errors import UserError, notice, progress
 from common.interfaces import Data, Example, Space, Unreadable, choose_size
+from common.interfaces.codecs import Pixels
 
-_SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # limits for decoding a set once, into memory
+_SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # such a set is decoded at once, and loses its bad files
 PROBES, _MEASURED = 256, 1024  # pictures whose headers stand for a large set; the most deep ones that are decoded
 _PAGES = "only the first page or frame of a file is read. Save each as a file of its own"
 
@@ -70,6 +71,7 @@ class Images(Data):
             self._pixels = None
         elif self._pixels is None and small:
             self._decode_all(count)
+        self._decoded = Decoded(self.decoder.shape) if train and cfg.crop == "center" and self._pixels is None else None
         self.size, self.in_memory = len(self._labels), self._pixels is not None
         counts = np.bincount(self._labels, minlength=len(classes)).tolist() if classes else []
         self.space = Space(Pixels(self.decoder.shape), list(classes), counts)
@@ -77,7 +79,11 @@ class Images(Data):
     def read(self, record: int, chance: np.ndarray | None = None) -> Example:
         if self._pixels is not None:
             return Example(self.decoder.mirror(self._pixels[record], chance), self._labels[record])
-        return Example(self.decoder(*self.source(record), chance), self._labels[record])
+        if not self._decoded or chance is None:  # a crop that moves, or one pass over the data
+            return Example(self.decoder(*self.source(record), chance), self._labels[record])
+        if (pixels := self._decoded.get(record)) is None:
+            self._decoded.put(record, pixels := self.decoder(*self.source(record)))
+        return Example(self.decoder.mirror(pixels, chance), self._labels[record])
 
     def index_of(self, record: int) -> int:
         return int(self._kept[record])
