@@ -5,6 +5,7 @@ import os
 import signal
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -287,3 +288,14 @@ def test_blocks_of_many_shapes_are_all_compiled(monkeypatch):
     for block in blocks:
         block(torch.ones(1, block.in_features))
     assert len(graphs) == 12
+
+
+@pytest.mark.parametrize("launched", [False, True])
+@pytest.mark.parametrize("asked", [None, 1])
+def test_the_user_s_thread_count_is_obeyed_and_the_launcher_s_is_not(images, launched, asked, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    flags = ("train_dit.py", "--model", "DiT-Nano", "--data", images, "--max_steps", 1, "--output_dir", tmp_path)
+    env = {"OMP_NUM_THREADS": str(asked)} if asked else {}
+    result = finish(launcher("gpu", *flags, env=env)) if launched else run(*flags, env=env)  # that file leaves it at 1
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False))
+    assert f" {asked or cores} CPU thread(s)" in result.err, result.err

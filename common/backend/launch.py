@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
@@ -51,7 +52,7 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         torch.set_float32_matmul_precision("high")  # TF32
     if device.type == "cpu":
         _keep_freed_memory()
-    if threads or device.type == "cpu":  # the launcher would leave each process one thread
+    if (threads := threads or _users_threads()) or device.type == "cpu":
         torch.set_num_threads(threads or cores_per_process())
     job.accelerator, job.precision = accelerator, precision
     return accelerator
@@ -76,6 +77,16 @@ def start(cfg: RunConfig) -> Accelerator:
     job.folder, job.inputs = Path(cfg.output_dir), {}  # for pretrained/finding.py
     torch.manual_seed(cfg.seed)
     return accelerator
+
+
+def _users_threads() -> int | None:
+    """OMP_NUM_THREADS as the user set it. A launcher sets it too, mostly to 1, so look at what that was given."""
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    asked = ""
+    with contextlib.suppress(psutil.Error):
+        asked = (psutil.Process(os.getppid()).environ() if launched else os.environ).get("OMP_NUM_THREADS", "")
+    outermost = asked.partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else None
 
 
 def _choose_precision(asked: str, device: torch.device) -> str:

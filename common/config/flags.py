@@ -84,7 +84,7 @@ class RunConfig:
     num_workers: NonNegativeInt | None = None
     """Data-loading workers per process. Unset, it suits the data and the machine."""
     threads: PositiveInt | None = None
-    """CPU threads per process. Unset, the processes share all cores."""
+    """CPU threads per process. Unset, your OMP_NUM_THREADS, or else the processes share all cores."""
 
     log_every: NonNegativeInt = 50
     """Steps between lines of log.jsonl."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -83,7 +84,7 @@ class Run:
             notice(
                 f"{self._parts.size():,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
                 f"{accelerator.num_processes} x {accelerator.device.type}{', sharded' * self._parts.sharded}, "
-                f"mixed precision {cfg.mixed_precision}."
+                f"mixed precision {cfg.mixed_precision}, {torch.get_num_threads()} CPU thread(s) each."
             )
 
         optimizers = self._parts.optimizers.items()
