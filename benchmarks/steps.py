@@ -19,8 +19,8 @@ import train_speedup
 import train_tae
 from benchmarks.harness import Row, python, race
 from common import layers, pretrained
-from common.codecs import Pixels
 from common.interfaces import Data, Example, Space
+from common.interfaces.codecs import Pixels
 from common.optim import make_optimizer
 from common.rng import Rng
 from common.run import Run

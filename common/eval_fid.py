@@ -20,7 +20,6 @@ import tyro
 
 from common import backend, checkpoint, files, generate
 from common.checkpoint.scripts import fingerprint
-from common.codecs import Pixels, fields_of
 from common.config import DataConfig, PositiveInt, from_dict, parse
 from common.data import open_data
 from common.domains import domain_of
@@ -30,6 +29,7 @@ from common.evaluation.features import load_features
 from common.evaluation.nearest import SAMPLES, write_nearest
 from common.evaluation.scoring import Scorer, default_count, read_statistics, refuse_trained_against
 from common.interfaces import Data, Sampling, Space
+from common.interfaces.codecs import Pixels, fields_of
 from common.pretrained import Pretrained
 from common.sample import SamplingConfig, at_resolution
 

@@ -17,7 +17,6 @@ import tyro
 from torch import Tensor
 
 from common import backend, files, generate, pretrained
-from common.codecs import Pixels, fields_of
 from common.config import NonNegativeInt, PositiveInt, Precision, parse
 from common.data.conditions import Inputs
 from common.data.notes import read_lines
@@ -25,6 +24,7 @@ from common.domains import domain_of
 from common.errors import UserError, progress
 from common.generate.editing import Editor
 from common.interfaces import Data, Generator, Request, Sampling
+from common.interfaces.codecs import Pixels, fields_of
 from common.interfaces.data import choose_size
 from common.logs import grid
 

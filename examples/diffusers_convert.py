@@ -239,7 +239,7 @@ def bring_in(source: str, out: Path, scratch: Path) -> None:
         "settings": dataclasses.asdict(cfg), "space": checkpoint.describe_space(space),
     }  # fmt: skip
     extras: dict[str, Path | bytes] = {"train_dit.py": text, **codec.files()}
-    checkpoint.Snapshot(described, {"model": weights, "ema": weights}, extras).write(out)
+    checkpoint.write(out, described, {"model": weights, "ema": weights}, extras)
     flags = f" --vae {out}/autoencoder" if codec.files() else ""
     print(
         f"To fine-tune: train_dit.py --recipe paper --model {cfg.model} --resolution "

@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 from common import layers
-from common.codecs import Pixels
 from common.domains.mri.codec import KSpace
 from common.interfaces import Sampling, Space
+from common.interfaces.codecs import Pixels
 from common.rng import Rng
 from common.schedulers import SAMPLERS
 from examples.diffusers_convert import to_transformer

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from common import generate, pretrained
-from common.codecs import Pixels
 from common.errors import UserError
 from common.interfaces import Denoiser, Generator, Request, Sampling, Space
+from common.interfaces.codecs import Pixels
 
 from helpers import ROOT, encoded, pictures, put, refused, sample, write_unet
 

@@ -64,7 +64,7 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     "file, line, error",
     [
-        ("codecs.py", "from common import pretrained", "higher layer"),
+        ("layers.py", "from common import pretrained", "higher layer"),
         ("checkpoint/series.py", "from ..data.pairs import open_pairs", "higher layer"),
         ("run/signals.py", "import common.run.loop", "cycle"),
         ("domains/mri/codec.py", "from common.data.tree import walk", "cycle"),

@@ -12,7 +12,6 @@ import pytest
 import torch
 from PIL import Image, ImageCms, PngImagePlugin
 
-from common.codecs import Pixels
 from common.config import DataConfig
 from common.data import open_data, open_held_out, open_validation
 from common.data.decode import Decoder
@@ -22,6 +21,7 @@ from common.errors import UserError
 from common.generate import choose_labels
 from common.inspect import Config, describe
 from common.interfaces import Space
+from common.interfaces.codecs import Pixels
 
 from helpers import (
     NANO,

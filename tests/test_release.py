@@ -9,7 +9,7 @@ import shutil
 import numpy as np
 import pytest
 
-from helpers import QUIET, ROOT, assert_identical, config, last, log, refused, run, sample
+from helpers import NANO, QUIET, ROOT, assert_identical, config, last, log, refused, run, sample, write_vae
 
 RELEASES = {path.parent: json.loads(path.read_text()) for path in sorted(ROOT.glob("tests/releases/*/release.json"))}
 
@@ -91,11 +91,34 @@ def test_the_released_scripts_unedited_train_resume_sample_and_teach(release, im
             result = run("common.eval_fid", name, "--features", "classifier", "--num", 6, "--json", cwd=work)
             assert result.json["fid"] > 0 and sample(name, tmp_path, "--num", 2, cwd=work).shape == (2, 8, 8, 1)
 
-    flags = ("--guidance", 2, "--guidance_interval", 0, 0.5, "--out", "x.png")  # the released script would ignore it
-    assert "no such setting" in refused("common.sample", "dit", *flags, cwd=work)
+    flags = ("--guidance", 2, "--guidance_interval", 0, 0.5, "--out", "x.png")
+    if "--guidance_interval" in RELEASES[release]["flags"]["train_dit.py"]:
+        run("common.sample", "dit", *flags, cwd=work)
+    else:  # the released script would ignore it
+        assert "no such setting" in refused("common.sample", "dit", *flags, cwd=work)
 
     # A released teacher with today's student, and today's teacher with a released student.
     student = (*QUIET, "--nfe", 2, "--critic_steps", 2, "--max_steps", 2, "--teacher")
     run(ROOT / "train_speedup.py", *student, "dit", "--output_dir", "today", cwd=work)
     run(work / "train_speedup.py", *student, teacher, "--output_dir", work / "released")
     assert all(len(log(work / name, "sampler_loss")) == 1 for name in ("today", "released"))
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+@pytest.mark.parametrize("beside, latent", [("the release", False), ("the release", True), ("today's script", True)])
+def test_the_released_converter_takes_a_run_to_diffusers_and_back(release, beside, latent, images, tmp_path):
+    work = shutil.copytree(release, tmp_path / "work", ignore=shutil.ignore_patterns("stored"))
+    if beside == "today's script":
+        shutil.copy(ROOT / "train_dit.py", work)
+    write_vae(work / "vae")
+    flags = ("--recipe", "paper", "--lr", 3e-3, "--max_steps", 20, "--output_dir", "run", *("--vae", "vae") * latent)
+    run(*NANO, "--data", images, *flags, cwd=work)
+    run("examples/diffusers_convert.py", "run", "out", cwd=work)
+    run("examples/diffusers_convert.py", "out", "back", cwd=work)
+    before, after = (sample(name, tmp_path, "--num", 2, "--steps", 3, cwd=work) for name in ("run", "back"))
+    assert np.array_equal(before, after) and before.std() > 1
+
+
+def test_every_released_example_is_run_here():
+    examples = {path.name for release in RELEASES for path in release.glob("examples/*.py")}
+    assert examples == {"train_classifier.py", "diffusers_convert.py"}

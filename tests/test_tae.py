@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from common import pretrained
-from common.codecs import Pixels
 from common.config import DataConfig
 from common.data import open_data
 from common.data.latents import encode_data
 from common.errors import UserError
 from common.interfaces import Space
+from common.interfaces.codecs import Pixels
 from train_tae import PRESETS, TAE, Config, ssim
 
 from helpers import (

@@ -10,4 +10,4 @@ from common.checkpoint.reading import (
     restore_space,
 )
 from common.checkpoint.series import latest, link_folder, mark_best, pin, prune, saved_steps, step_folder
-from common.checkpoint.writing import Snapshot
+from common.checkpoint.writing import Snapshot, write

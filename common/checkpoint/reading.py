@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from common import files
 from common.checkpoint.scripts import find_script
-from common.codecs import Fields, Latents, Pixels, diffusers_latents, size_text
 from common.config import check_stored, from_dict
 from common.domains import DOMAINS
 from common.errors import UserError, brief
 from common.interfaces import Codec, Space
+from common.interfaces.codecs import Fields, Latents, Pixels, diffusers_latents, size_text
 from common.text import TextEncoder
 
 FORMAT_VERSION = 1
@@ -171,7 +171,9 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
     return Space(codec, stored["classes"], stored["class_counts"], stored["source"], text, partner)
 
 
-def open_autoencoder(folder: Path, shape: Sequence[int], scripts: Sequence[str], device: torch.device | str) -> Latents:
+def open_autoencoder(
+    folder: Path, shape: Sequence[int], scripts: Sequence[str] = (), device: torch.device | str = "cpu"
+) -> Latents:
     """The codec of one of our checkpoints, or of a diffusers autoencoder, for pictures of that shape."""
     if not is_ours(folder):
         return diffusers_latents(folder / "vae" if (folder / "vae").is_dir() else folder, shape, device)

@@ -18,7 +18,8 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 _importing = threading.Lock()
 _RELEASED = {  # fingerprints of the scripts of earlier releases, whose checkpoints today's scripts load unchanged
     "70ed76a3089a29e2ba50", "a8443ea641b0c22a7180", "f79a33b83b7c944eafe1", "c30db328338bf93fbac9",
-    "1d251d150a7684a2e595",
+    "1d251d150a7684a2e595", "4b29f01e23aa5e5ff4a1", "88360d4b9c6f17bdef58", "13345d6d9b339b402d4a",
+    "6c6f5d75bc9e795da486", "8677e672e6686aa25dab",
 }  # fmt: skip
 
 

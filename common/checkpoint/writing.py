@@ -73,3 +73,13 @@ class Snapshot:
                 os._exit(1)
         if os.waitpid(child, 0)[1]:
             self.write(folder)  # to learn why
+
+
+def write(
+    folder: Path,
+    config: dict[str, Any],
+    tensors: Mapping[str, Mapping[str, Tensor]],
+    extras: Mapping[str, Path | bytes],
+) -> None:
+    """A checkpoint that no run made, such as a converted one."""
+    Snapshot(config, tensors, extras).write(folder)

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 from common import files
-from common.codecs import fields_of, outer_codec, size_text
 from common.config import ConditionConfig, DataConfig, ImageConfig, from_dict
 from common.data import fields, hub, others, shards, splits
 from common.data.arrays import BUNDLED, IDX_IMAGES, open_idx, open_npz
@@ -18,6 +17,7 @@ from common.data.tree import Tree, is_pattern, list_files, unwrap
 from common.domains import DOMAINS
 from common.errors import UserError, notice
 from common.interfaces import Codec, Data
+from common.interfaces.codecs import fields_of, outer_codec, size_text
 
 _KINDS = "images, IDX or Parquet files, shards, beatmaps or .h5 files, nor one .npz or .npy"
 

@@ -9,11 +9,11 @@ import torch
 
 from common import files
 from common.backend import autocast, to_device
-from common.codecs import Fields, fields_of
 from common.config import ImageConfig
 from common.data.arrays import Arrays
 from common.errors import UserError, brief, notice
 from common.interfaces import Batch, Data, Example, Space, choose_size
+from common.interfaces.codecs import Fields, fields_of
 
 _SURVEYED = 1 << 27  # values that are read at the start, for each channel's mean and deviation
 

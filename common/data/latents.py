@@ -11,13 +11,13 @@ from torch import Tensor
 
 from common import backend, files, pretrained
 from common.checkpoint import open_autoencoder
-from common.codecs import fields_of
 from common.data import adopt_codec
 from common.data.conditions import Conditioned
 from common.data.images import Images
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, notice
 from common.interfaces import Data, Example, Unreadable, collate
+from common.interfaces.codecs import fields_of
 
 FORMAT_VERSION = 1
 

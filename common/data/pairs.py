@@ -13,11 +13,12 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from common import backend, codecs, files, generate
+from common import backend, files, generate
 from common.checkpoint import check_space, describe_space, restore_space
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, brief, notice
 from common.interfaces import Data, Example, Sampling, Space
+from common.interfaces.codecs import Pixels
 from common.pretrained import Pretrained
 from common.rng import Rng
 
@@ -211,7 +212,7 @@ class _Published:
             )
         self.firsts = np.cumsum([0, *self._counts()])
         self.count = int(self.firsts[-1])
-        self.space = Space(codecs.Pixels(self.shape), [str(label) for label in range(self.classes)])
+        self.space = Space(Pixels(self.shape), [str(label) for label in range(self.classes)])
         for row in np.linspace(0, self.count - 1, min(64, len(latents)), dtype=int):
             self.read(int(row))  # the rest are checked as they are read
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.codecs import Pixels
 from common.config import ImageConfig
 from common.data.decode import Header, Source
 from common.data.images import PROBES, make_decoder, survey
 from common.data.labels import numbered
 from common.errors import UserError, notice
 from common.interfaces import Data, Example, Space, Unreadable
+from common.interfaces.codecs import Pixels
 from common.rng import mix
 
 LOOK_AHEAD = 8192  # samples read at the start, to find the shape and the classes

@@ -13,7 +13,6 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, files, generate
-from common.codecs import fields_of, psnr
 from common.config import RunConfig
 from common.data.conditions import Conditioned
 from common.errors import UserError, brief, notice, progress
@@ -21,6 +20,7 @@ from common.evaluation import metrics
 from common.evaluation.features import Features, load_features
 from common.evaluation.metrics import Statistics
 from common.interfaces import Data, Request, Space, may_pass
+from common.interfaces.codecs import fields_of, psnr
 
 FORMAT_VERSION = 1  # of cached statistics
 Round = tuple[Tensor, Tensor | None] | None  # a process's uint8 pictures and the classes asked of them

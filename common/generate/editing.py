@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.backend import flush
-from common.codecs import Latents, fields_of, outer_codec
 from common.data.decode import Decoder
 from common.errors import UserError
 from common.generate.asking import source_data
 from common.interfaces import Batch, Condition, Data, Denoiser, Generator, Request, Sampling, Space, Unreadable, collate
+from common.interfaces.codecs import Latents, fields_of, outer_codec
 from common.rng import Rng
 from common.schedulers import nearest_timestep
 

@@ -13,9 +13,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from common import backend
-from common.codecs import fields_of
 from common.generate.sampling import pictures
 from common.interfaces import Batch, Data, Generator, Request, Sampling, Space
+from common.interfaces.codecs import fields_of
 from common.rng import Rng
 
 

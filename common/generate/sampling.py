@@ -7,9 +7,9 @@ from PIL import Image
 from torch import Tensor
 
 from common import backend
-from common.codecs import fields_of
 from common.errors import UserError
 from common.interfaces import Batch, Data, Request, Space
+from common.interfaces.codecs import fields_of
 from common.rng import Rng
 
 

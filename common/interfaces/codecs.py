@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from common import files
 from common.backend import device_of, job
 from common.errors import UserError, brief
-from common.interfaces import Codec
+from common.interfaces.models import Codec
 
 
 def size_text(shape: Sequence[int]) -> str:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from common import files
-from common.codecs import Pixels
 from common.errors import UserError, brief
 from common.interfaces import Batch, Denoiser, Generator, Sampling, Space
+from common.interfaces.codecs import Pixels
 from common.layers import per_sample
 from common.rng import Rng
 from common.schedulers import SAMPLERS, nearest_timestep, run_scheduler
