@@ -2,19 +2,24 @@
 
 import io
 import itertools
+import os
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 
 from benchmarks.harness import Row, in_turns, python
-from common import files
+from common import backend, files, open_data
 from common.checkpoint import Snapshot
-from common.data.decode import Decoder
+from common.config import DataConfig, RunConfig
+from common.data.decoding.decoder import Decoder
+from common.data.loader import Loader
 
 _FIRST_STEP = """
 import os, runpy, sys
@@ -79,9 +84,42 @@ def decode(on_cpu: bool, turns: int) -> Iterator[Row]:
                 transforms.CenterCrop(size),
                 transforms.PILToTensor(),
             ]
-            peer, decoder = datasets.ImageFolder(folder, transforms.Compose(crop)), Decoder((3, size, size), quick=True)
-            ours, theirs = in_turns(turns, partial(_decode_all, decoder, paths), partial(list, peer))
+            baseline, decoder = (
+                datasets.ImageFolder(folder, transforms.Compose(crop)),
+                Decoder((3, size, size), quick=True),
+            )
+            ours, theirs = in_turns(turns, partial(_decode_all, decoder, paths), partial(list, baseline))
             yield Row(f"decode 100 JPEGs of 500x375 to {size} px, one core", "torchvision's ImageFolder", ours, theirs)
+
+
+def batches(on_cpu: bool, turns: int) -> Iterator[Row]:
+    """A second epoch of 50,000 JPEGs of 32 px, beside a first. The note has what all processes hold more after it."""
+
+    def held() -> int:
+        family = [psutil.Process(), *psutil.Process().children()]
+        return sum(process.memory_full_info().pss for process in family) + os.fstat(kept.descriptor).st_blocks * 512
+
+    def spent() -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in (psutil.Process(), *psutil.Process().children()))
+
+    with tempfile.TemporaryDirectory() as folder:
+        Image.open(io.BytesIO(photo(0))).resize((32, 32)).save(first := Path(folder, "0.jpg"))
+        for index in range(1, 50_000):
+            os.link(first, Path(folder, f"{index}.jpg"))
+        for backend.job.workers in (0, 2, 8):
+            data: Any = open_data(DataConfig(data=folder))
+            loader, kept = Loader(data, RunConfig(batch_size=512), range(1, 1000)), data._decoded
+            loader.share(8)  # each worker has started
+            memory, times = held(), [spent()]
+            for step in (78, 118, 188):  # the middle stretch holds the end of the first epoch
+                loader.share(step)
+                times.append(spent())
+            note = f"memory grew by {(held() - memory) / (50_000 * 3 * 32 * 32):.2f} of the pixels"
+            loader.close()
+            before, _, after = np.diff(times) / 70
+            yield Row(
+                f"CPU time for 512 pictures, {backend.job.workers} workers", "the first epoch", [after], [before], note
+            )
 
 
 def checksums(on_cpu: bool, turns: int) -> Iterator[Row]:

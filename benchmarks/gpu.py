@@ -24,14 +24,14 @@ import tyro
 
 import train_dit
 from benchmarks import plain_dit
+from benchmarks.curves import read_log
 from benchmarks.harness import ROOT, in_turns, now, race
-from benchmarks.quality import read_log
 from benchmarks.steps import Synthetic
 from common import backend, eval_fid
 from common.errors import UserError
 
 OURS = {"`train_dit.py`": "modern", "`train_dit.py --recipe paper`": "paper"}
-PEERS = {"plain PyTorch, compiled": True, "plain PyTorch, eager": False}
+BASELINES = {"plain PyTorch, compiled": True, "plain PyTorch, eager": False}
 
 CHAIN = {  # each script's flags on a GPU
     "classifier": "--flip --batch_size 256 --max_steps 2500 --no_compile",
@@ -75,7 +75,7 @@ def time_step(contender: str, model: str, batch: int, steps: int) -> Speed:
         timing = race(train_dit, flags, None, steps, 3, open_data=lambda _: Synthetic((4, 32, 32), 1000))
         seconds, flops, notes = timing.ours, timing.run._reporter.flops, (timing.profile, timing.kernels)
     else:
-        compiled = PEERS[contender] and device.type != "cpu"
+        compiled = BASELINES[contender] and device.type != "cpu"
         step, flops = plain_dit.make_step(train_dit.dimensions(model), batch, device, compiled)
         turns = in_turns(4, lambda: [step() for _ in range(steps)])[0]
         seconds, notes = [each / steps for each in turns[1:]], ("", "")
@@ -98,7 +98,7 @@ def peak_flops(device: torch.device) -> float:
 
 
 def sizes(device: torch.device) -> dict[str, int]:
-    """Each model's batch: the largest power of two at which the eager peer fits."""
+    """Each model's batch: the largest power of two at which the eager baseline fits."""
     if device.type == "cpu":
         return {"DiT-Nano/8": 2}
     gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
@@ -191,7 +191,7 @@ def main() -> None:
     began, device = time.perf_counter(), backend.connect().device
     on_gpu = device.type == "cuda"
     flags = CHAIN if on_gpu else MINIATURE
-    keys = [(contender, model, batch) for model, batch in sizes(device).items() for contender in OURS | PEERS]
+    keys = [(contender, model, batch) for model, batch in sizes(device).items() for contender in OURS | BASELINES]
     workers = {key: new_process() for key in keys}
     sections: dict[str, list[str]] = {}
 

@@ -1,4 +1,4 @@
-"""Timing a script's real loop beside a peer, and commands beside each other."""
+"""Timing a script's real loop beside a baseline, and commands beside each other."""
 
 import itertools
 import re
@@ -32,8 +32,8 @@ _KINDS = {  # of operator or GPU kernel, by name
 @dataclass
 class Row:
     measure: str
-    peer: str
-    ours: list[float]  # seconds, in turns that alternated with the peer's
+    baseline: str
+    ours: list[float]  # seconds, in turns that alternated with the baseline's
     theirs: list[float]
     note: str = ""
 
@@ -41,7 +41,7 @@ class Row:
         ratios = sorted(b / a for a, b in zip(self.ours, self.theirs, strict=True))
         ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
         speed = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f}-{ratios[-1]:.2f})"
-        return f"| {self.measure} | {self.peer} | {ours:.3g} | {theirs:.3g} | {speed} | {self.note} |"
+        return f"| {self.measure} | {self.baseline} | {ours:.3g} | {theirs:.3g} | {speed} | {self.note} |"
 
 
 def print_table(rows: Iterable[Row]) -> None:
@@ -49,8 +49,8 @@ def print_table(rows: Iterable[Row]) -> None:
     hardware = (
         torch.cuda.get_device_name() if device.type == "cuda" else f"{device.type}, {torch.get_num_threads()} threads"
     )
-    print(f"\ntorch {torch.__version__} on {hardware}. Speed is the peer's time over ours: median (least-most).\n")
-    print("| measure | peer | ours, s | peer, s | speed | note |\n|---|---|---|---|---|---|", *lines, sep="\n")
+    print(f"\ntorch {torch.__version__} on {hardware}. Speed is the baseline's time over ours: median (least-most).\n")
+    print("| measure | baseline | ours, s | baseline, s | speed | note |\n|---|---|---|---|---|---|", *lines, sep="\n")
 
 
 def now() -> float:
@@ -86,12 +86,12 @@ def _profile(profiler: torch.profiler.profile, steps: int, seconds: float) -> tu
 def race(
     script: ModuleType,
     flags: str,
-    make_peer: Callable[[Run], Callable[[], None]] | None,
+    make_baseline: Callable[[Run], Callable[[], None]] | None,
     steps: int,
     turns: int,
     **patches: Any,
 ) -> Timing:
-    """A script's own `main`, and any peer, which takes `steps` steps after each `steps` of ours.
+    """A script's own `main`, and any baseline, which takes `steps` steps after each `steps` of ours.
 
     A turn of warm-up comes first, and one of ours under the profiler last. `patches` replace names in the script, to
     give it synthetic data.
@@ -99,14 +99,14 @@ def race(
     timings, original = [], Run.steps
 
     def alternate(run: Run) -> Iterator[int]:
-        peer, numbers, ours, theirs = make_peer(run) if make_peer else lambda: None, original(run), [], []
+        baseline, numbers, ours, theirs = make_baseline(run) if make_baseline else lambda: None, original(run), [], []
         for _ in range(turns + 1):
             began = now()
             yield from itertools.islice(numbers, steps)
             ours.append((now() - began) / steps)
             began = now()
             for _ in range(steps):
-                peer()
+                baseline()
             theirs.append((now() - began) / steps)
         with torch.profiler.profile() as profiler:
             yield from itertools.islice(numbers, steps)

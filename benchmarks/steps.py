@@ -1,6 +1,6 @@
-"""Each script's training step beside a peer, written as that peer's users would write it.
+"""Each script's training step beside a baseline, written as that baseline's users would write it.
 
-Ours is the script's own loop, with its data loading, logging and EMA. Peers get a batch that is already on the device.
+Ours is the script's own loop, with its data loading, logging and EMA. A baseline's batch is already on the device.
 """
 
 import copy

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import tyro
 
+from benchmarks.curves import Point, plot
 from benchmarks.harness import in_turns
-from benchmarks.quality import Point, plot
 from common import backend, eval_fid, generate
 
 

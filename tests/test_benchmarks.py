@@ -1,9 +1,13 @@
 """The command that proves a GPU, in miniature. Its figures mean nothing here."""
 
+import math
 import re
 import subprocess
 import sys
 
+import pytest
+
+from benchmarks.curves import Point, time_to_reach
 from benchmarks.plain_dit import PlainDiT
 
 from helpers import ROOT
@@ -21,3 +25,8 @@ def test_the_gpu_command_reports_every_contender_and_script_with_its_picture(ima
     assert len(re.findall(r"^\| DiT-Nano.* \d+\.\d\d× ", report, re.MULTILINE)) == 4
     assert re.findall(r"^\| `train_(\w+).py`", report, re.MULTILINE) == ["dit", "speedup", "get", "tae"]
     assert [(tmp_path / path).is_file() for path in re.findall(r"!\[.*\]\((.*)\)", report)] == [True] * 4
+
+
+def test_the_time_to_a_goal_is_exact_on_a_power_law():
+    curve = [Point(seconds, 100 / seconds**0.5, 0) for seconds in (1, 10, 1000)]
+    assert time_to_reach(5, curve) == pytest.approx(400) and math.isnan(time_to_reach(1, curve))
