@@ -13,28 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+import common  # first, for a Ctrl-C during the slow imports
 
 # isort: split
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import layers
+from common import EMA, Checkpoint, Data, Rng, Run, exact_mean, layers, learning_rate, make_optimizer, open_pairs
 from common.backend import command, inference, start, tune
-from common.checkpoint import Checkpoint
 from common.config import NonNegativeInt, PositiveInt, RunConfig, parse
-from common.data import Data
-from common.data.pairs import make_pairs, open_pairs
-from common.ema import EMA
 from common.errors import UserError, notice, require
 from common.interfaces import Batch, Generator, Sampling, Space
-from common.logs import exact_mean
-from common.optim import learning_rate, make_optimizer
-from common.perceptual import Perceptual
-from common.pretrained import load_teacher
-from common.rng import Rng
-from common.run import Run
 
 # ---------------------------------------------------------------------------------------------------------- settings
 
@@ -221,7 +211,7 @@ def load(checkpoint: Checkpoint) -> GET:
 # ---------------------------------------------------------------------------------------------------------- training
 
 
-def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Perceptual | None) -> Tensor:
+def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: "common.Perceptual | None") -> Tensor:
     """The weighted mean over iterations."""
     replaces_l1 = cfg.loss in ("lpips", "dists")
     distance: Any = F.mse_loss if cfg.loss == "l2" else F.l1_loss
@@ -237,7 +227,7 @@ def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Pe
 def imitate(model: GET, batch: Batch, positions: Sequence[int]) -> Tensor:
     """The student's samples from the noise of some pairs."""
     return model.generate(
-        batch.context, batch, Rng(0, "held out", positions=positions, device=batch.x.device), model.defaults
+        batch.noise, batch, Rng(0, "held out", positions=positions, device=batch.x.device), model.defaults
     )
 
 
@@ -251,13 +241,13 @@ def main() -> None:
     cfg = parse(Config, RECIPES, preset)
     accelerator = start(cfg)
     device, folder = accelerator.device, Path(cfg.pairs or f"{cfg.output_dir}/pairs")
-    teacher = load_teacher(cfg.teacher or "runs/dit", cfg.script) if cfg.teacher or not cfg.pairs else None
+    teacher = common.load_teacher(cfg.teacher or "runs/dit", cfg.script) if cfg.teacher or not cfg.pairs else None
     source = teacher or open_pairs(folder, cfg.num_pairs, cfg.script)[0]
     space, identity = source.space, {"teacher": source.fingerprint() or ""}
 
     # Whatever can be refused comes before the pairs, which can take hours.
     get = GET(cfg, space).to(device)
-    perceptual = None if cfg.loss in ("l1", "l2") else Perceptual(cfg.loss, space, cfg.inception_file)
+    perceptual = None if cfg.loss in ("l1", "l2") else common.Perceptual(cfg.loss, space, cfg.inception_file)
     ema, optimizer = EMA(get, cfg.ema_decay), make_optimizer(get, cfg)
     blank = space.blank(1, device)
     flops = layers.count_flops(lambda: ema.model(blank.x, blank.labels, None, cfg.iterations))
@@ -269,14 +259,14 @@ def main() -> None:
         identity=identity, model=model, ema=ema, optimizer=optimizer,
     )  # fmt: skip
     if teacher:
-        make_pairs(teacher, folder, cfg.num_pairs, Sampling(cfg.teacher_steps, cfg.guidance), cfg.seed)
+        common.make_pairs(teacher, folder, cfg.num_pairs, Sampling(cfg.teacher_steps, cfg.guidance), cfg.seed)
         del teacher, source
     data, held_out = open_pairs(folder, cfg.num_pairs, space=space)
 
     for step in run.steps():
-        for batch, rng in run.microbatches(data):  # batch.context is the noise, and batch.x the teacher's sample
+        for batch, rng in run.microbatches(data):  # batch.x is the teacher's sample
             with accelerator.accumulate(model):
-                outputs = model(batch.context, batch.labels, get.draw_start(rng), cfg.iterations)
+                outputs = model(batch.noise, batch.labels, get.draw_start(rng), cfg.iterations)
                 loss = pair_loss(outputs, batch.x, cfg, perceptual)
                 accelerator.backward(loss)
             run.log(loss=loss)

@@ -11,29 +11,21 @@ works on x = alpha x0 + sigma noise with alpha^2 + sigma^2 = 1.
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+import common  # first, for a Ctrl-C during the slow imports
 
 # isort: split
 import torch
 from torch import Tensor, nn
 
-from common import layers
+from common import EMA, Checkpoint, Pretrained, Rng, Run, layers, learning_rate, make_optimizer, nearest_timestep
 from common.backend import command, flush, inference, start, tune
-from common.checkpoint import Checkpoint
-from common.config import NonNegativeFloat, PositiveInt, RunConfig, parse
-from common.ema import EMA
+from common.config import NonNegativeFloat, PositiveInt, RunConfig, Schedule, parse
 from common.errors import UserError, notice
-from common.generate import resolve, source_conditions
 from common.interfaces import Batch, Condition, Generator, Sampling, Space
 from common.layers import per_sample
-from common.optim import learning_rate, make_optimizer
-from common.pretrained import Pretrained, load_architecture, load_student, load_teacher
-from common.rng import Rng
-from common.run import Run
-from common.schedulers import nearest_timestep
 
 # ---------------------------------------------------------------------------------------------------------- settings
 
@@ -41,7 +33,7 @@ from common.schedulers import nearest_timestep
 @dataclass
 class Config(RunConfig):
     FIXED = ("method", "nfe", "grid", "eta", "noise_scale", "from_noise")
-    FORMER = {"method": "hsivi", "from_noise": False}
+    FORMER = {"method": "hsivi", "from_noise": False, "beta1": 0.9}
 
     teacher: str = "runs/dit"
     """A train_dit.py run, or a diffusers UNet2DModel pipeline: a folder or a Hub id."""
@@ -57,26 +49,29 @@ class Config(RunConfig):
     """hsivi: noise in each layer, as in DDIM. Training needs some."""
     noise_scale: Literal["scalar", "pixel", "layer", "layer_pixel"] = "pixel"
     """hsivi: the learned factor on that noise: one number or one per pixel, shared or for each layer."""
-    critic_steps: PositiveInt = 10
+    critic_steps: PositiveInt = 1
     """Critic updates per sampler update. A step is a critic update."""
-    lr: float | None = 3e-4  # type: ignore[assignment]
+    lr: float | None = None  # type: ignore[assignment]
     """The critic's peak learning rate. Unset, a quarter of the one that the teacher was trained at."""
-    sampler_lr: NonNegativeFloat | None = 2e-5
+    sampler_lr: NonNegativeFloat | None = None
     """The sampler's peak learning rate, on the same schedule. Unset, the teacher's or --student's over 12 or nfe^2."""
 
-    max_steps: int = 2000
+    max_steps: int = 600
     batch_size: int = 32
     optimizer: Literal["muon", "adamw", "amsgrad"] = "adamw"
+    lr_schedule: Schedule = "linear"
     warmup_steps: int = 20
+    beta1: float = field(default=0.0, kw_only=True)
+    beta2: float = 0.999
     ema_decay: float = 0.999
 
     data: str | None = None
-    """For a conditioned teacher: where its training data is now. Only the captions and partners are used."""
+    """For a conditioned teacher: where its training data is now. Only captions and conditioning images are used."""
     condition_data: str | None = None
-    """Likewise, where its partner pictures are now."""
+    """Likewise, where its conditioning images are now."""
 
-    method: Literal["sid", "hsivi"] = "hsivi"
-    """The loss. It is sid, unless you type --recipe paper or a flag of hsivi's."""
+    method: Literal["sid", "hsivi"] = "sid"
+    """The loss. --recipe paper has hsivi's."""
     student: str = ""
     """sid: a one-step model, such as a train_get.py run, to start from in place of the teacher's network."""
     from_noise: bool = True
@@ -87,7 +82,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
         nfe=10, critic_steps=20, optimizer="amsgrad", lr=8e-5, sampler_lr=1.6e-5, beta2=0.999, warmup_steps=2500,
         lr_schedule="step", lr_period=3000, lr_factor=0.9, batch_size=128, max_steps=200_000, grid="auto", eta=0.2,
-        from_noise=False,
+        from_noise=False, method="hsivi", beta1=0.9,
     ),
 }  # fmt: skip
 
@@ -95,15 +90,18 @@ _HSIVI_FLAGS = ("grid", "eta", "noise_scale", "from_noise")
 
 
 def preset(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that suit the method, from those that were typed or stored. The dataclass's own suit HSIVI."""
-    if given.get("method", "hsivi" if given.keys() & _HSIVI_FLAGS else "sid") == "hsivi":
-        return {}
+    """The settings that suit the method, from those that were typed or stored. The dataclass's own suit SiD."""
+    implied = [] if "method" in given else [flag for flag in _HSIVI_FLAGS if flag in given]
+    if implied and given.get("recipe") != "paper":
+        notice(f"--{implied[0]} is a setting of HSIVI, so this run takes --method hsivi in place of the default, sid.")
+    if implied or given.get("method") == "hsivi":
+        return dict(
+            method="hsivi", critic_steps=10, lr=3e-4, sampler_lr=2e-5, max_steps=2000, lr_schedule="wsd", beta1=0.9,
+            beta2=0.95,
+        )  # fmt: skip
     nfe = 1 if given.get("student") else Config.nfe
     far = str(given.get("nfe", nfe)) in ("1", "2")  # from the teacher: a longer chain has less to learn
-    return dict(
-        method="sid", nfe=nfe, critic_steps=1, lr=None, sampler_lr=None, max_steps=1500 if far else 600,
-        lr_schedule="linear", beta1=0.0, beta2=0.999,
-    )  # fmt: skip
+    return dict(nfe=nfe, max_steps=1500 if far else Config.max_steps)
 
 
 def trained_at(model: Pretrained) -> float:
@@ -131,21 +129,6 @@ def settle(cfg: Config, teacher: Pretrained, origin: Pretrained) -> tuple[float,
 
 
 # ------------------------------------------------------------------------------------------------------------- model
-
-
-def timesteps(cfg: Config, signal: Tensor) -> Tensor:
-    """nfe + 1 of the teacher's timesteps, from the noisiest down to 0."""
-    length = len(signal)
-    if cfg.grid == "uniform" or (cfg.grid == "auto" and signal[int(0.8 * length)] > 0.01):
-        pure = min(length - 1, int((signal > 0.002).sum())) if cfg.from_noise else 0  # where little signal is left
-        steps = torch.arange(cfg.nfe + 1) * max(length // (cfg.nfe + 1), pure // cfg.nfe)
-    else:
-        steps = torch.linspace(0, (0.8 * length) ** 0.5, cfg.nfe + 1, dtype=torch.float64).square().round().long()
-    if len(steps.unique()) <= cfg.nfe:
-        raise UserError(
-            f"--nfe {cfg.nfe} would repeat a timestep of the teacher's {length}. Use fewer, or --grid uniform."
-        )
-    return steps.flip(0)
 
 
 def levels(signal: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
@@ -199,77 +182,6 @@ class Leaper(nn.Module, Generator):
         return self(noise, batch, rng)
 
 
-class Student(nn.Module, Generator):
-    """Any one-step model, in the place of a Leaper."""
-
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network, self.defaults = network, network.defaults
-
-    def forward(self, noise: Tensor, batch: Batch, rng: Rng) -> Tensor:
-        return self.generate(noise, batch, rng, self.defaults)
-
-    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        return self.network.generate(noise, batch, rng, sampling)
-
-
-class Sampler(nn.Module, Generator):
-    """HSIVI's chain. Layer i takes x from level i down to level i + 1."""
-
-    alpha: Tensor
-    sigma: Tensor
-
-    def __init__(self, denoiser: Any, cfg: Config, space: Space) -> None:
-        super().__init__()
-        self.phi, self.nfe, self.eta = NoisePredictor(denoiser), cfg.nfe, cfg.eta
-        self.defaults = Sampling(steps=cfg.nfe)
-        signal = denoiser.signal.cpu().double()
-        signal = signal[timesteps(cfg, signal)]
-        self.register_buffer("alpha", signal.sqrt().float(), persistent=False)
-        self.register_buffer("sigma", (1 - signal).sqrt().float(), persistent=False)
-        shape = space.shape if "pixel" in cfg.noise_scale else [1] * len(space.shape)
-        self.g = nn.Parameter(torch.zeros(cfg.nfe if "layer" in cfg.noise_scale else 1, *shape))
-
-    def forward(self, x: Tensor, layer: Tensor, labels: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
-        """The mean and deviation of each sample's next x. `layer` is (B,)."""
-        alpha, sigma = per_sample(self.alpha[layer], x), per_sample(self.sigma[layer], x)
-        alpha_next, sigma_next = per_sample(self.alpha[layer + 1], x), per_sample(self.sigma[layer + 1], x)
-        e = self.phi(x, self.alpha[layer], self.sigma[layer], labels, context)  # the noise in x
-        c = self.eta * sigma_next / sigma * (1 - (alpha / alpha_next) ** 2).sqrt()  # DDIM's deviation
-        signal = alpha_next * (x - sigma * e) / alpha  # the estimate of x0, at the next level
-        kept_noise = (sigma_next**2 - c**2).clamp_min(0).sqrt() * e  # new noise makes up the rest of sigma_next
-        g = self.g[layer] if len(self.g) > 1 else self.g  # the logarithm of a learned factor on the new noise
-        return signal + kept_noise, c * g.exp()
-
-    def roll_out(self, x: Tensor, labels: Tensor, rng: Rng, context: Any = None) -> tuple[Tensor, Tensor, Tensor]:
-        """Every layer's input, mean and deviation, each as (B, nfe, ...)."""
-        visited = []
-        for i in range(self.nfe):
-            mean, s = self(x, labels.new_full((len(x),), i), labels, context)
-            visited.append((x, mean, s))
-            x = mean + s * rng.normal(*x.shape[1:])
-            flush()
-        inputs, means, deviations = (torch.stack(parts, dim=1) for parts in zip(*visited, strict=True))
-        return inputs, means, deviations
-
-    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        check_steps(sampling, self.nfe)
-        return self.roll_out(noise, batch.labels, rng, batch.context)[1][:, -1]  # without the last layer's noise
-
-
-def make_sampler(network: Any, cfg: Config, space: Space) -> Leaper | Student | Sampler:
-    if cfg.method == "hsivi":
-        return Sampler(network, cfg, space)
-    return Student(network) if cfg.student else Leaper(network, cfg)
-
-
-def load(checkpoint: Checkpoint) -> Leaper | Student | Sampler:
-    """How `common.sample` and `common.eval_fid` rebuild this script's model."""
-    cfg = checkpoint.settings(Config)
-    network = load_architecture(checkpoint, "student" if cfg.student else "teacher")
-    return checkpoint.restore(make_sampler(network, cfg, checkpoint.space))
-
-
 # --------------------------------------------------------------------------------------------------------------- SiD
 
 
@@ -317,7 +229,169 @@ class SiD:
         return (per_sample(weight, x) * (R - F) * F).mean()
 
 
-# ------------------------------------------------------------------------------------------------------------- HSIVI
+# ---------------------------------------------------------------------------------------------------------- training
+
+
+def make_sampler(network: Any, cfg: Config, space: Space) -> "Leaper | Student | Sampler":
+    if cfg.method == "hsivi":
+        return Sampler(network, cfg, space)
+    return Student(network) if cfg.student else Leaper(network, cfg)
+
+
+def make_method(
+    sampler: Any, critic: nn.Module, teacher: NoisePredictor, cfg: Config, space: Space, conditions: Any
+) -> "tuple[SiD | HSIVI, float]":
+    """The two losses, and the FLOPs for one sample in a step."""
+    device = teacher.denoiser.signal.device
+    blank, half = space.blank(1, device), torch.full((1,), 0.5**0.5).to(device)
+    one_pass = layers.count_flops(lambda: critic(blank.x, half, half, blank.labels, blank.context))
+    if cfg.method == "hsivi":  # a step is a rollout's share, the critic's 3 passes, and the sampler's share
+        rollouts = Rollouts(sampler, space, cfg.critic_steps, conditions)
+        return HSIVI(rollouts, teacher), one_pass * (4 + 7 / cfg.critic_steps)
+    sampling = layers.count_flops(lambda: sampler(blank.x, blank, Rng(0, device=device)))
+    flops = sampling + 3 * one_pass + (3 * sampling + 4 * one_pass) / cfg.critic_steps
+    return SiD(sampler, teacher, space, conditions), flops
+
+
+def load(checkpoint: Checkpoint) -> "Leaper | Student | Sampler":
+    """How `common.sample` and `common.eval_fid` rebuild this script's model."""
+    cfg = checkpoint.settings(Config)
+    network = common.load_architecture(checkpoint, "student" if cfg.student else "teacher")
+    return checkpoint.restore(make_sampler(network, cfg, checkpoint.space))
+
+
+@command
+def main() -> None:
+    cfg = parse(Config, RECIPES, preset)
+    accelerator = start(cfg)
+    loaded = common.load_teacher(cfg.teacher, cfg.script, conditions=True)
+    space, device = loaded.space, accelerator.device
+    if (cfg.data or cfg.condition_data) and not space.conditioned:
+        raise UserError("--data and --condition_data give a teacher its conditions, and this one has none.")
+    conditions = common.source_conditions(space, cfg.data, cfg.condition_data) if space.conditioned else None
+    guided = common.resolve(loaded.model, space, Sampling(cfg.nfe, cfg.guidance, loaded.model.samplers[0]))
+    origin = common.load_student(cfg.student, space, cfg.script) if cfg.student else loaded
+    critic_lr, sampler_lr = settle(cfg, loaded, origin)
+    network, role = copy.deepcopy(origin.model), "student" if cfg.student else "teacher"
+
+    # All three stay in eval mode: dropout would add noise that the losses do not know of.
+    teacher = NoisePredictor(loaded.model, cfg.guidance)
+    sampler = make_sampler(network, cfg, space).to(device).requires_grad_()
+    critic = NoisePredictor(copy.deepcopy(loaded.model)).requires_grad_()
+    ema = EMA(sampler, cfg.ema_decay)
+    optimizer, sampler_optimizer = make_optimizer(critic, cfg), make_optimizer(sampler, cfg)
+    method, flops = make_method(sampler, critic, teacher, cfg, space, conditions)
+    tune([*getattr(network, "blocks", ()), *critic.denoiser.blocks], cfg)
+    model, critic_model = accelerator.prepare(sampler, critic)
+    run = Run(
+        cfg, accelerator, space, flops=flops, carry=origin.architecture(role),
+        identity={"teacher": loaded.fingerprint(), role: origin.fingerprint()},
+        trained_against=origin.checkpoint.trained_against if cfg.student and origin.checkpoint else "",
+        model=model, ema=ema, critic=critic_model, optimizer=optimizer, sampler_optimizer=sampler_optimizer,
+    )  # fmt: skip
+
+    for step in run.steps():
+        lr = learning_rate(step, cfg)
+        for rng in run.rngs():
+            with accelerator.accumulate(critic_model):
+                loss = method.critic_loss(critic_model, step, rng)
+                accelerator.backward(loss)
+            run.log(loss=loss)
+        run.update(optimizer, lr=lr)
+
+        if step % cfg.critic_steps == 0:
+            critic.requires_grad_(False)  # and it is called outside its DDP wrapper, which would wait for gradients
+            for rng in run.rngs():
+                with accelerator.accumulate(model):
+                    with accelerator.autocast():
+                        loss = method.sampler_loss(model, critic, step, rng)
+                    accelerator.backward(loss)
+                run.log(sampler_loss=loss)
+            critic.requires_grad_()
+            run.update(sampler_optimizer, lr=lr * sampler_lr / critic_lr if critic_lr else sampler_lr)
+            ema.update(step // cfg.critic_steps)
+
+        if run.due(cfg.sample_every):
+            run.preview((loaded.model, guided), ema.model, data=conditions)  # the teacher on the left, at the same NFE
+        if run.due(cfg.fid_every):
+            run.score(ema.model, conditions)
+
+
+# ===================================================================================================================
+# That is all of the default method. Below are SiD for --student, and HSIVI-SM.
+
+
+class Student(nn.Module, Generator):
+    """Any one-step model, in the place of a Leaper."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network, self.defaults = network, network.defaults
+
+    def forward(self, noise: Tensor, batch: Batch, rng: Rng) -> Tensor:
+        return self.generate(noise, batch, rng, self.defaults)
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        return self.network.generate(noise, batch, rng, sampling)
+
+
+def timesteps(cfg: Config, signal: Tensor) -> Tensor:
+    """nfe + 1 of the teacher's timesteps, from the noisiest down to 0."""
+    length = len(signal)
+    if cfg.grid == "uniform" or (cfg.grid == "auto" and signal[int(0.8 * length)] > 0.01):
+        pure = min(length - 1, int((signal > 0.002).sum())) if cfg.from_noise else 0  # where little signal is left
+        steps = torch.arange(cfg.nfe + 1) * max(length // (cfg.nfe + 1), pure // cfg.nfe)
+    else:
+        steps = torch.linspace(0, (0.8 * length) ** 0.5, cfg.nfe + 1, dtype=torch.float64).square().round().long()
+    if len(steps.unique()) <= cfg.nfe:
+        raise UserError(
+            f"--nfe {cfg.nfe} would repeat a timestep of the teacher's {length}. Use fewer, or --grid uniform."
+        )
+    return steps.flip(0)
+
+
+class Sampler(nn.Module, Generator):
+    """HSIVI's chain. Layer i takes x from level i down to level i + 1."""
+
+    alpha: Tensor
+    sigma: Tensor
+
+    def __init__(self, denoiser: Any, cfg: Config, space: Space) -> None:
+        super().__init__()
+        self.phi, self.nfe, self.eta = NoisePredictor(denoiser), cfg.nfe, cfg.eta
+        self.defaults = Sampling(steps=cfg.nfe)
+        signal = denoiser.signal.cpu().double()
+        signal = signal[timesteps(cfg, signal)]
+        self.register_buffer("alpha", signal.sqrt().float(), persistent=False)
+        self.register_buffer("sigma", (1 - signal).sqrt().float(), persistent=False)
+        shape = space.shape if "pixel" in cfg.noise_scale else [1] * len(space.shape)
+        self.g = nn.Parameter(torch.zeros(cfg.nfe if "layer" in cfg.noise_scale else 1, *shape))
+
+    def forward(self, x: Tensor, layer: Tensor, labels: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
+        """The mean and deviation of each sample's next x. `layer` is (B,)."""
+        alpha, sigma = per_sample(self.alpha[layer], x), per_sample(self.sigma[layer], x)
+        alpha_next, sigma_next = per_sample(self.alpha[layer + 1], x), per_sample(self.sigma[layer + 1], x)
+        e = self.phi(x, self.alpha[layer], self.sigma[layer], labels, context)  # the noise in x
+        c = self.eta * sigma_next / sigma * (1 - (alpha / alpha_next) ** 2).sqrt()  # DDIM's deviation
+        signal = alpha_next * (x - sigma * e) / alpha  # the estimate of x0, at the next level
+        kept_noise = (sigma_next**2 - c**2).clamp_min(0).sqrt() * e  # new noise makes up the rest of sigma_next
+        g = self.g[layer] if len(self.g) > 1 else self.g  # the logarithm of a learned factor on the new noise
+        return signal + kept_noise, c * g.exp()
+
+    def roll_out(self, x: Tensor, labels: Tensor, rng: Rng, context: Any = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Every layer's input, mean and deviation, each as (B, nfe, ...)."""
+        visited = []
+        for i in range(self.nfe):
+            mean, s = self(x, labels.new_full((len(x),), i), labels, context)
+            visited.append((x, mean, s))
+            x = mean + s * rng.normal(*x.shape[1:])
+            flush()
+        inputs, means, deviations = (torch.stack(parts, dim=1) for parts in zip(*visited, strict=True))
+        return inputs, means, deviations
+
+    def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
+        check_steps(sampling, self.nfe)
+        return self.roll_out(noise, batch.labels, rng, batch.context)[1][:, -1]  # without the last layer's noise
 
 
 @dataclass
@@ -416,75 +490,6 @@ class HSIVI:
     def sampler_loss(self, sampler: nn.Module, critic: nn.Module, step: int, rng: Rng) -> Tensor:
         at = self.rollouts.visit(step, rng, ahead=1)
         return sampler_loss(sampler, critic, self.teacher, at, rng.at("sampler", step))
-
-
-# ---------------------------------------------------------------------------------------------------------- training
-
-
-@command
-def main() -> None:
-    cfg = parse(Config, RECIPES, preset)
-    accelerator = start(cfg)
-    loaded = load_teacher(cfg.teacher, cfg.script, conditions=True)
-    space, device = loaded.space, accelerator.device
-    if (cfg.data or cfg.condition_data) and not space.conditioned:
-        raise UserError("--data and --condition_data give a teacher its conditions, and this one has none.")
-    conditions = source_conditions(space, cfg.data, cfg.condition_data) if space.conditioned else None
-    guided = resolve(loaded.model, space, Sampling(cfg.nfe, cfg.guidance, loaded.model.samplers[0]))
-    origin = load_student(cfg.student, space, cfg.script) if cfg.student else loaded
-    critic_lr, sampler_lr = settle(cfg, loaded, origin)
-    network, role = copy.deepcopy(origin.model), "student" if cfg.student else "teacher"
-
-    # All three stay in eval mode: dropout would add noise that the losses do not know of.
-    teacher = NoisePredictor(loaded.model, cfg.guidance)
-    sampler = make_sampler(network, cfg, space).to(device).requires_grad_()
-    critic = NoisePredictor(copy.deepcopy(loaded.model)).requires_grad_()
-    ema = EMA(sampler, cfg.ema_decay)
-    optimizer, sampler_optimizer = make_optimizer(critic, cfg), make_optimizer(sampler, cfg)
-    blank, half = space.blank(1, device), torch.full((1,), 0.5**0.5).to(device)
-    one_pass = layers.count_flops(lambda: critic(blank.x, half, half, blank.labels, blank.context))
-    method: SiD | HSIVI
-    if isinstance(sampler, Sampler):  # a step is a rollout's share, the critic's 3 passes, and the sampler's share
-        method = HSIVI(Rollouts(sampler, space, cfg.critic_steps, conditions), teacher)
-        flops = one_pass * (4 + 7 / cfg.critic_steps)
-    else:
-        method = SiD(sampler, teacher, space, conditions)
-        sampling = layers.count_flops(lambda: sampler(blank.x, blank, Rng(0, device=device)))
-        flops = sampling + 3 * one_pass + (3 * sampling + 4 * one_pass) / cfg.critic_steps
-    tune([*getattr(network, "blocks", ()), *critic.denoiser.blocks], cfg)
-    model, critic_model = accelerator.prepare(sampler, critic)
-    run = Run(
-        cfg, accelerator, space, flops=flops, carry=origin.architecture(role),
-        identity={"teacher": loaded.fingerprint(), role: origin.fingerprint()},
-        trained_against=origin.checkpoint.trained_against if cfg.student and origin.checkpoint else "",
-        model=model, ema=ema, critic=critic_model, optimizer=optimizer, sampler_optimizer=sampler_optimizer,
-    )  # fmt: skip
-
-    for step in run.steps():
-        lr = learning_rate(step, cfg)
-        for rng in run.rngs():
-            with accelerator.accumulate(critic_model):
-                loss = method.critic_loss(critic_model, step, rng)
-                accelerator.backward(loss)
-            run.log(loss=loss)
-        run.update(optimizer, lr=lr)
-
-        if step % cfg.critic_steps == 0:
-            critic.requires_grad_(False)  # and it is called outside its DDP wrapper, which would wait for gradients
-            for rng in run.rngs():
-                with accelerator.accumulate(model):
-                    with accelerator.autocast():
-                        loss = method.sampler_loss(model, critic, step, rng)
-                    accelerator.backward(loss)
-                run.log(sampler_loss=loss)
-            critic.requires_grad_()
-            run.update(sampler_optimizer, lr=lr * sampler_lr / critic_lr if critic_lr else sampler_lr)
-            ema.update(step // cfg.critic_steps)
-
-        if run.due(cfg.sample_every):
-            run.preview((loaded.model, guided), ema.model, data=conditions)  # the teacher on the left, at the same NFE
-        if run.due(cfg.fid_every):
-            run.score(ema.model, conditions)
 
 
 if __name__ == "__main__":

@@ -13,27 +13,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import common  # noqa: F401  (first, for a Ctrl-C during the slow imports)
+import common  # first, for a Ctrl-C during the slow imports
 
 # isort: split
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import layers
+from common import EMA, Checkpoint, Data, Rng, Run, layers, learning_rate, make_optimizer, open_data, open_validation
 from common.backend import autocast, command, inference, scalar, start, tune
-from common.checkpoint import Checkpoint
-from common.codecs import psnr
 from common.config import ImageConfig, NonNegativeFloat, NonNegativeInt, PositiveInt, RunConfig, parse
-from common.data import Data, open_data, open_validation
-from common.ema import EMA
 from common.errors import UserError
-from common.evaluation.features import Features, load_features
 from common.interfaces import Batch, Generator, Sampling, Space
-from common.logs import exact_mean
-from common.optim import learning_rate, make_optimizer
-from common.rng import Rng
-from common.run import Run
 
 # ---------------------------------------------------------------------------------------------------------- settings
 
@@ -59,7 +50,7 @@ class Config(ImageConfig, RunConfig):
     conditional: bool = False
 
     network: Literal["local", "plain"] = "plain"
-    """'plain' is the paper's ViT. 'local' has rotary positions, and a convolution in each gated MLP."""
+    """modern: 'local' has rotary positions, and a convolution in each gated MLP. paper: the 'plain' ViT."""
     loss: Literal["spectral", "mse"] = "mse"
     """From halfway, 'spectral' adds a robust pixel loss and a match of local spectra. Arrays always take 'mse'."""
     perceptual: str = ""
@@ -105,36 +96,6 @@ def preset(model: str) -> dict[str, Any]:
 
 
 # ------------------------------------------------------------------------------------------------------------- model
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.norm, self.mlp_norm = nn.LayerNorm(width, eps=1e-6), nn.LayerNorm(width, eps=1e-6)
-        self.qkv, self.projection, self.mlp = nn.Linear(width, 3 * width), nn.Linear(width, width), layers.MLP(width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        x = x + self.projection(layers.attention(q, k, v))
-        return x + self.mlp(self.mlp_norm(x))
-
-
-class ViT(nn.Module):
-    """One half of the paper's autoencoder: (B, tokens, inputs) -> (B, tokens, outputs)."""
-
-    def __init__(self, tokens: int, inputs: int, outputs: int, preset: str, bias: bool) -> None:
-        super().__init__()
-        depth, width, heads, *_ = PRESETS[preset]
-        self.embedding, self.positions = nn.Linear(inputs, width), nn.Parameter(0.02 * torch.randn(tokens, width))
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
-        self.norm, self.output = nn.LayerNorm(width, eps=1e-6), nn.Linear(width, outputs, bias=bias)
-
-    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        x = self.embedding(x) + (self.positions if positions is None else positions)
-        for block in self.blocks:
-            x = block(x)
-        return self.output(self.norm(x)).float()
 
 
 def in_tiles(function: Callable[[Tensor, int, int], Tensor], x: Tensor, tile: tuple[int, int]) -> Tensor:
@@ -243,11 +204,7 @@ class TAE(nn.Module, Generator):
     def through(self, half: Any, tokens: Tensor, size: Sequence[int]) -> Tensor:
         """The encoder or the decoder, on the tokens of pictures of any size."""
         x = tokens.unflatten(1, layers.patch_grid(size, self.patch))
-        if isinstance(half, LocalViT):
-            return half(x).flatten(1, 2)
-        table = half.positions.unflatten(0, self.grid)  # the paper's ViT takes each tile as a picture of its own
-        x = in_tiles(lambda part, rows, columns: half(part, table[:rows, :columns].flatten(0, 1)), x, self.grid)
-        return x.flatten(1, 2)
+        return (half(x) if isinstance(half, LocalViT) else half.tiled(x, self.grid)).flatten(1, 2)
 
     def to_latents(self, images: Tensor) -> Tensor:
         """(B, C, H, W) -> (B, tokens, latent_dim)"""
@@ -317,7 +274,7 @@ class SpectralLoss(nn.Module):
         return pixels + 5 * (self.magnitudes(images) - self.magnitudes(targets)).abs().mean()
 
 
-def feature_loss(network: Features, images: Tensor, targets: Tensor) -> Tensor:
+def feature_loss(network: "common.Features", images: Tensor, targets: Tensor) -> Tensor:
     """As in ViTok-v2: at each place, one minus the cosine between the two pictures' features."""
     with autocast():
         made, wanted = network.patches(images), network.patches(targets)
@@ -352,21 +309,16 @@ def compare(tae: TAE, data: Data, limit: int | None, batch_size: int) -> tuple[f
         y = tae(x).clamp(-1, 1) if tae.bounded else tae(x)
         return torch.stack([(y - x).square().flatten(1).mean(dim=1), ssim(y, x)], dim=1)
 
-    means = exact_mean(scores(batch.x) for batch in data.batches(batch_size, limit, spread=True))
+    means = common.exact_mean(scores(batch.x) for batch in data.batches(batch_size, limit, spread=True))
     error, similarity = means.expand(2).tolist()
     return error, similarity
-
-
-def validate(tae: TAE, data: Data, limit: int | None, batch_size: int) -> float:
-    """The mean squared error alone."""
-    return compare(tae, data, limit, batch_size)[0]
 
 
 @inference()
 def measure_latents(tae: TAE, data: Data, batch_size: int) -> tuple[Tensor, Tensor]:
     """Each channel's mean and deviation, over up to 2,048 images."""
     latents = (tae.to_latents(batch.x) for batch in data.batches(batch_size, 2048, spread=True))
-    mean, square = exact_mean(torch.stack([z.mean(dim=1), z.square().mean(dim=1)], dim=1) for z in latents)
+    mean, square = common.exact_mean(torch.stack([z.mean(dim=1), z.square().mean(dim=1)], dim=1) for z in latents)
     return mean.float(), (square - mean**2).clamp_min(1e-8).sqrt().float()
 
 
@@ -381,7 +333,7 @@ def main() -> None:
     space, device = data.space, accelerator.device
     if cfg.perceptual and not space.codec.bounded:
         raise UserError("--perceptual compares pictures, and does not apply to arrays.")
-    network = load_features(cfg.perceptual, flag="--perceptual") if cfg.perceptual else None
+    network = common.load_features(cfg.perceptual, flag="--perceptual") if cfg.perceptual else None
     spectral = SpectralLoss(space.shape).to(device) if cfg.loss == "spectral" and space.codec.bounded else None
 
     tae = TAE(cfg, space).to(device)
@@ -396,17 +348,18 @@ def main() -> None:
     )  # fmt: skip
 
     for step in run.steps():
-        detail = scalar(detail_weight(step, cfg), device)
+        weight = detail_weight(step, cfg)
+        detail = scalar(weight, device)
         for batch, _ in run.microbatches(data):
             with accelerator.accumulate(model):
                 x, y = batch.x, model(batch.x)
                 loss = F.mse_loss(y / tae.pixel_std, x / tae.pixel_std)
                 run.log(loss=loss)
-                if spectral:
+                if spectral and weight:
                     spectral_loss = spectral(y, x)
                     run.log(spectral_loss=spectral_loss)
                     loss = loss + detail * spectral_loss
-                if network:
+                if network and weight:
                     perceptual_loss = feature_loss(network, y, x)
                     run.log(perceptual_loss=perceptual_loss)
                     loss = loss + detail * cfg.perceptual_weight * perceptual_loss
@@ -416,18 +369,62 @@ def main() -> None:
         if run.due(cfg.eval_every):
             error, similarity = compare(ema.model, validation, limit, run.inference_batch)
             if tae.bounded:  # the MSE of pixels in [0, 1]
-                run.report("val_mse", val_mse=error / 4, val_psnr=psnr(error), val_ssim=similarity)
+                run.report("val_mse", val_mse=error / 4, val_psnr=common.psnr(error), val_ssim=similarity)
             else:  # a share of each channel's variance
                 run.report("val_mse", val_mse=error)
         if run.due(cfg.sample_every):
             run.preview(ema.model, data=validation)
         if run.due(cfg.fid_every):
             run.score(ema.model)
-        if run.saving:
+        if run.save_due():
             mean, std = measure_latents(ema.model, data, run.inference_batch)
             for each in (tae, ema.model):
                 each.latent_mean.copy_(mean)
                 each.latent_std.copy_(std)
+
+
+# ===================================================================================================================
+# That is all of the default method. Below is the paper's network.
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm, self.mlp_norm = nn.LayerNorm(width, eps=1e-6), nn.LayerNorm(width, eps=1e-6)
+        self.qkv, self.projection, self.mlp = nn.Linear(width, 3 * width), nn.Linear(width, width), layers.MLP(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        x = x + self.projection(layers.attention(q, k, v))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class ViT(nn.Module):
+    """One half of the paper's autoencoder: (B, tokens, inputs) -> (B, tokens, outputs)."""
+
+    def __init__(self, tokens: int, inputs: int, outputs: int, preset: str, bias: bool) -> None:
+        super().__init__()
+        depth, width, heads, *_ = PRESETS[preset]
+        self.embedding, self.positions = nn.Linear(inputs, width), nn.Parameter(0.02 * torch.randn(tokens, width))
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        self.norm, self.output = nn.LayerNorm(width, eps=1e-6), nn.Linear(width, outputs, bias=bias)
+
+    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        x = self.embedding(x) + (self.positions if positions is None else positions)
+        for block in self.blocks:
+            x = block(x)
+        return self.output(self.norm(x)).float()
+
+    def tiled(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        """On (B, rows, columns, inputs) of any size. Each tile of the training `grid` is a picture of its own."""
+        table = self.positions.unflatten(0, grid)
+        return in_tiles(lambda part, rows, columns: self(part, table[:rows, :columns].flatten(0, 1)), x, grid)
+
+
+def validate(tae: TAE, data: Data, limit: int | None, batch_size: int) -> float:
+    """The mean squared error alone."""
+    return compare(tae, data, limit, batch_size)[0]
 
 
 if __name__ == "__main__":

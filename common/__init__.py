@@ -1,7 +1,11 @@
-"""Plumbing shared by the training scripts. `docs/api.md` lists the names that are public."""
+"""Plumbing shared by the training scripts. `docs/api.md` describes what a script may use."""
 
 import sys
 from typing import Any
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # `__init__.pyi` lists its names
 
 
 def _report(kind: type[BaseException], *details: Any, usual: Any = sys.excepthook) -> None:

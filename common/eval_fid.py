@@ -22,14 +22,14 @@ from common import backend, checkpoint, files, generate
 from common.checkpoint.scripts import fingerprint
 from common.config import DataConfig, PositiveInt, from_dict, parse
 from common.data import open_data
-from common.domains import domain_of
+from common.domains import domain
 from common.errors import UserError, brief, notice
 from common.evaluation.arrays import score_arrays
 from common.evaluation.features import load_features
 from common.evaluation.nearest import SAMPLES, write_nearest
-from common.evaluation.scoring import Scorer, default_count, read_statistics, refuse_trained_against
+from common.evaluation.scoring import Scorer, default_count, read_statistics
 from common.interfaces import Data, Sampling, Space
-from common.interfaces.codecs import Pixels, fields_of
+from common.interfaces.codecs import Pixels
 from common.pretrained import Pretrained
 from common.sample import SamplingConfig, at_resolution
 
@@ -131,7 +131,7 @@ class Shared:
                 read_statistics(cfg.ref or "") or own or generate.source_data(space, cfg.ref, "--ref", cfg.split)
             )
         features = self.features(cfg.features, cfg.inception_file)
-        refuse_trained_against(trained_against, features)
+        features.refuse_among(trained_against)
         if reference:
             name = reference.name if isinstance(reference, Data) else str(cfg.ref)
             self._scorers[key] = Scorer(features, reference, name, num, cfg.batch_size)
@@ -167,29 +167,29 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
 
     loaded = shared.load(cfg)
     loaded = at_resolution(loaded, cfg.resolution) if hasattr(loaded.model, "any_size") else loaded
-    space, domain, num = loaded.space, domain_of(loaded.space), cfg.num or default_count()
+    space, num = loaded.space, cfg.num or default_count()
     _read_reference_as(cfg, space)
     request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}
     prompts = cfg.read_prompts()
     if prompts or (cfg.condition_data and not space.partner):
         inputs = generate.choose_inputs(request.generator, space, None, prompts, cfg.condition_data)
-    elif space.conditioned:  # the reference gives the captions, and the true picture for each partner
+    elif space.conditioned:  # the reference gives the captions, and the true picture for each input
         source = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref or "") else (cfg.ref, "--ref")
         inputs = generate.source_conditions(space, source[0], cfg.condition_data, source[1], cfg.split)
     else:
         inputs = None
-    if cfg.nearest and (fields_of(space.codec) or (domain and domain.score) or request.generator.reads_data):
+    if cfg.nearest and (space.kind in ("arrays", "beatmaps") or request.generator.reads_data):
         raise UserError("--nearest needs a model that makes new pictures.")
-    if fields_of(space.codec):
+    if space.kind == "arrays":
         reference = generate.source_data(space, cfg.ref or cfg.data, "--ref", cfg.split)
         return score_arrays(request, reference, num, cfg.batch_size) | described
-    if domain and domain.score:
+    if space.kind == "beatmaps":
         ref = cfg.ref or cfg.data
         try:
             held_out = generate.source_data(space, ref, "--ref", None if ref else "val")
         except UserError as error:
             raise error if ref else UserError(f"Name held-out data with --ref. ({error})") from None
-        return domain.score(request, held_out, cfg.num) | described
+        return domain("beatmap").score(request, held_out, cfg.num) | described
 
     own = None
     if request.generator.reads_data:  # reconstructions are compared with the set that they come from

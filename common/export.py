@@ -3,12 +3,10 @@
 python -m common.export runs/speedup --out model.onnx
 """
 
-import contextlib
 import json
 import os
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,11 +15,11 @@ import torch
 import tyro
 from torch import Tensor, nn
 
-from common import backend, files, layers, pretrained
+from common import backend, files, pretrained
 from common.config import parse
 from common.errors import UserError, brief, notice, require
 from common.interfaces import Batch, Denoiser, Space
-from common.interfaces.codecs import Latents, Pixels
+from common.interfaces.codecs import Latents
 from common.rng import Rng
 
 _TOLERANCE = 2 / 255  # one gray level, in [-1, 1]
@@ -71,9 +69,9 @@ class _Supplied(Rng):
 def find_parts(model: Any, space: Space) -> dict[str, Part]:
     """By what each file's name has before its suffix."""
     codec, rng = space.codec, Rng(0, "export", positions=range(7))
-    if space.conditioned or not isinstance(codec.outer if isinstance(codec, Latents) else codec, Pixels):
+    if space.conditioned or space.kind != "pictures":
         raise UserError("Only models of pictures, with classes or without any condition, can be exported.")
-    autoencoder = [codec._model] if isinstance(codec, Latents) else []
+    autoencoder = [codec.model] if isinstance(codec, Latents) else []
     noise, labels = rng.normal(*space.shape), torch.arange(7) % max(1, space.num_classes)
 
     def decode(x: Tensor) -> Tensor:
@@ -110,26 +108,11 @@ def noise_levels(model: Any) -> dict[str, list[float]]:
     return {"alpha": alpha.tolist(), "sigma": sigma.tolist()}
 
 
-@contextlib.contextmanager
-def _any_batch_size(part: Part) -> Iterator[None]:
-    """Python's len(x) would fix the batch size in the graph, so for the model's own code it is x.shape[0] meanwhile."""
-    names = {type(module).__module__ for module in part.modules()} | {layers.__name__}
-    own = [vars(sys.modules[name]) for name in names if name.startswith(("_script_", "common.")) and name != __name__]
-    for namespace in own:
-        namespace["len"] = lambda x: x.shape[0] if isinstance(x, Tensor) else len(x)
-    try:
-        yield
-    finally:
-        for namespace in own:
-            del namespace["len"]
-
-
 def write(part: Part, path: Path) -> Callable[..., Tensor]:
     """Returns the file, opened again as a function."""
     inputs, names = tuple(part.inputs.values()), list(part.inputs)
     sizes = (tuple({0: torch.export.Dim.AUTO} for _ in inputs),)
-    with _any_batch_size(part):
-        program = torch.export.export(part, inputs, dynamic_shapes=sizes)
+    program = torch.export.export(part, inputs, dynamic_shapes=sizes)
     if path.suffix.lower() == ".pt2":
         program.example_inputs = None  # they would be pickled
         torch.export.save(program, path)

@@ -51,7 +51,7 @@ def draw(data: Data, path: Path) -> None:
     """An even spread of the samples, with the crops and flips of training."""
     chances = Rng(0, "inspect", positions=range(48)).uniform(5).numpy()
     examples = []
-    for record, chance in zip(data._selection(len(chances), spread=True), chances, strict=False):
+    for record, chance in zip(data.selection(len(chances), spread=True), chances, strict=False):
         try:
             examples.append(data.read(record, chance))
         except Unreadable as error:

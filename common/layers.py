@@ -26,15 +26,15 @@ def patchify(x: Tensor, patch: int) -> Tensor:
     rows, columns = patch_grid(x.shape, patch)
     if (rows * patch, columns * patch) != x.shape[2:]:
         x = F.pad(x, (0, columns * patch - x.shape[3], 0, rows * patch - x.shape[2]))
-    x = x.reshape(len(x), -1, rows, patch, columns, patch)
-    return x.permute(0, 2, 4, 3, 5, 1).reshape(len(x), rows * columns, -1)
+    x = x.unflatten(3, (columns, patch)).unflatten(2, (rows, patch))
+    return x.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
 
 
 def unpatchify(tokens: Tensor, patch: int, shape: Sequence[int]) -> Tensor:
     """The inverse of `patchify`, to the height and width that end `shape`."""
     rows, columns = patch_grid(shape, patch)
-    x = tokens.reshape(len(tokens), rows, columns, patch, patch, -1).permute(0, 5, 1, 3, 2, 4)
-    return x.reshape(len(x), -1, rows * patch, columns * patch)[..., : shape[-2], : shape[-1]]
+    x = tokens.unflatten(2, (patch, patch, -1)).unflatten(1, (rows, columns)).permute(0, 5, 1, 3, 2, 4)
+    return x.flatten(4).flatten(2, 3)[..., : shape[-2], : shape[-1]]
 
 
 def sinusoid(values: Tensor, features: int) -> Tensor:
@@ -91,6 +91,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
         near = (index[asking, None] - index[None, seen]).abs() <= window
         pieces.append(F.scaled_dot_product_attention(q[:, :, asking], k[:, :, seen], v[:, :, seen], near))
     return torch.cat(pieces, dim=2).transpose(1, 2).flatten(2)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return x * (1 + scale) + shift
+
+
+def normalize(x: Tensor) -> Tensor:
+    """LayerNorm without a learned scale or shift."""
+    return F.layer_norm(x, x.shape[-1:], eps=1e-6)
+
+
+def in_float32(x: Tensor, matrix: Tensor) -> Tensor:
+    """x @ matrix. In bf16, the rounding of large entries would drown the small ones."""
+    with torch.autocast(x.device.type, enabled=False):
+        return x.float() @ matrix
 
 
 class RMSNorm(nn.Module):

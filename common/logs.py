@@ -17,7 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common import files
-from common.backend import flush, gather
+from common.backend import flush, gather, to_device
 from common.errors import UserError, brief, notice, progress, require
 
 
@@ -32,7 +32,7 @@ class Meters:
         value = value.detach().float().mean()
         finite = value.isfinite()
         if name not in self._on_device:
-            self._on_device[name] = torch.zeros(2).to(value.device)
+            self._on_device[name] = to_device(torch.zeros(2), value.device)
         self._on_device[name] = self._on_device[name] + torch.stack([torch.where(finite, value, 0.0), finite.float()])
 
     def collect(self, alone: bool = False) -> None:

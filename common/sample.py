@@ -18,13 +18,13 @@ from torch import Tensor
 
 from common import backend, files, generate, pretrained
 from common.config import NonNegativeInt, PositiveInt, Precision, parse
-from common.data.conditions import Inputs
-from common.data.notes import read_lines
-from common.domains import domain_of
+from common.data.annotations.tables import read_lines
+from common.data.conditioned import Inputs
+from common.domains import domain
 from common.errors import UserError, progress
 from common.generate.editing import Editor
 from common.interfaces import Data, Generator, Request, Sampling
-from common.interfaces.codecs import Pixels, fields_of
+from common.interfaces.codecs import Pixels
 from common.interfaces.data import choose_size
 from common.logs import grid
 
@@ -64,7 +64,7 @@ class SamplingConfig:
     prompt_file: str = ""
     """The same from a file, one on each line."""
     condition_data: str | None = None
-    """For a model of partner pictures: a folder of them. Sample i takes input i, in name order."""
+    """For a model of conditioning images: a folder of them. Sample i takes input i, in name order."""
 
     def read_prompts(self) -> Sequence[str]:
         if not self.prompt_file:
@@ -92,7 +92,7 @@ class Config(SamplingConfig):
     out: str
     """x.png for a grid, x.npz for arrays, or a new folder for one file per sample."""
     num: PositiveInt | None = None
-    """How many samples. Unset, 64; or one for each partner or picture in a folder; or 1 with --beatmap."""
+    """How many samples. Unset, 64; or one for each input in a folder; or 1 with --beatmap."""
     beatmap: str = ""
     """For a beatmap model: the .osu file whose objects get new positions."""
     init_image: str | None = None
@@ -171,8 +171,8 @@ def main() -> None:
     out = Path(cfg.out)
     backend.on_main(lambda: check_output(out))
     loaded = at_resolution(cfg.load(), cfg.resolution)
-    space, domain = loaded.space, domain_of(loaded.space)
-    write_own = domain.write if domain and (cfg.beatmap or out.suffix.lower() != ".png") else None
+    space = loaded.space
+    write_own = space.kind == "beatmaps" and (cfg.beatmap or out.suffix.lower() != ".png")
     if cfg.beatmap and not write_own:
         raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
     request = generate.edit(cfg.request(loaded, 0), cfg.init_image, cfg.strength, cfg.mask)
@@ -181,11 +181,11 @@ def main() -> None:
     total = cfg.count(data, request.generator)
     request = request._replace(labels=generate.choose_labels(space, cfg.labels, total))
     if write_own:
-        write_own(request, cfg.beatmap, out, total)
+        domain("beatmap").write(request, cfg.beatmap, out, total)
         return
     if out.suffix.lower() == ".png" and total > _GRID_LIMIT:
         raise UserError(f"--num {total} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
-    finish = generate.in_units if fields_of(space.codec) and out.suffix.lower() == ".npz" else generate.draw
+    finish = generate.in_units if space.kind == "arrays" and out.suffix.lower() == ".npz" else generate.draw
 
     def rounds() -> Iterator[tuple[Tensor, Tensor]]:
         with progress("sampling", total) as bar:

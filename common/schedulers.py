@@ -14,6 +14,14 @@ from common.rng import Rng
 SAMPLERS = ("ddim", "ddpm", "dpm")
 
 
+def ddpm_betas(schedule: str) -> Tensor:
+    """The 1,000 of the 'linear' or the 'cosine' schedule, in float64."""
+    if schedule == "linear":
+        return torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)
+    curve = torch.cos((torch.arange(1001, dtype=torch.float64) / 1000 + 0.008) / 1.008 * torch.pi / 2) ** 2
+    return (1 - curve[1:] / curve[:-1]).clamp_max(0.999)
+
+
 def nearest_timestep(signal: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
     """The timestep of a schedule whose noise level is closest to each (alpha, sigma)."""
     levels = ((1 - signal) / signal).log()

@@ -16,16 +16,11 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from a clone, uninstalled
 
+from common import EMA, Checkpoint, Run, exact_mean, learning_rate, make_optimizer, open_data, open_validation
 from common.backend import command, inference, start, tune
-from common.checkpoint import Checkpoint
 from common.config import ImageConfig, NonNegativeInt, RunConfig, parse
-from common.data import open_data, open_validation
-from common.ema import EMA
 from common.errors import UserError
 from common.interfaces import Space
-from common.logs import exact_mean
-from common.optim import learning_rate, make_optimizer
-from common.run import Run
 
 
 @dataclass

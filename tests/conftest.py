@@ -37,6 +37,18 @@ from helpers import (  # noqa: E402
 
 torch.set_num_threads(1)  # everything here is tiny
 
+# `pytest -m quick` runs these files, which touch every script and command.
+QUICK = (
+    "afterwards arrays beatmaps convert copies dit editing export fixtures get layout mri optim readers readme runs "
+    "sample settings tae"
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in QUICK.split():
+            item.add_marker("quick")
+
 
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):

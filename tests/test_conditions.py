@@ -192,7 +192,9 @@ def test_previews_show_captions_and_scores_take_the_reference_s(model, captioned
 def test_what_cannot_use_a_condition_says_so(model, teacher, captioned, tmp_path):
     out = ("--out", tmp_path / "x.png")
     assert "--text_encoder" in refused("common.sample", teacher, "--prompts", "a", *out)
-    assert "partner" in refused("common.sample", model, "--condition_data", captioned / "partners", *out)
+    assert "without conditioning images" in refused(
+        "common.sample", model, "--condition_data", captioned / "partners", *out
+    )
     assert "--prompts" in refused("common.sample", model, *out)
     for script in ("train_get.py", ROOT / "tests/releases/fbf1690/train_speedup.py"):
         assert "captions" in refused(script, "--teacher", model, "--output_dir", tmp_path / "run")

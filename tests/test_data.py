@@ -14,7 +14,7 @@ from PIL import Image
 
 from common.config import DataConfig, RunConfig
 from common.data import open_data, open_held_out
-from common.data.decode import Decoder
+from common.data.decoding.decoder import Decoder
 from common.data.loader import Loader
 from common.errors import UserError
 
@@ -31,6 +31,7 @@ from helpers import (
     refused,
     run,
     spawn,
+    tensors,
     write_folder,
     write_h5,
     write_idx,
@@ -39,7 +40,7 @@ from helpers import (
 )  # fmt: skip
 
 PNG = encoded(pictures(1)[0][0])
-LAZY = "import common.data.images as images; images._SMALL_COUNT = 0; images.PROBES = 1"
+LAZY = "import common.data.readers.indexed as images; images._SMALL_COUNT = 0; images.PROBES = 1"
 
 
 def table(images, labels, image="img", label="fine_label"):
@@ -85,7 +86,14 @@ def test_the_same_pictures_in_any_layout_give_the_same_tensors_and_train(kind, t
             opened(path, image_column="typo")
     flags = ("--streaming", "--shuffle_buffer", 8, "--num_workers", 2) if kind == "streamed" else ()
     run(*NANO, "--data", path, "--max_steps", 4, "--output_dir", tmp_path / "run", *flags)
-    assert log(tmp_path / "run", "loss")[0] > 0
+    np.savez(tmp_path / "plain.npz", images, labels=labels)
+    run(*NANO, "--data", tmp_path / "plain.npz", "--max_steps", 4, "--output_dir", tmp_path / "plain")
+    ours, plain = (tensors(tmp_path / name) for name in ("run", "plain"))
+    if data.is_stream:  # its order is its own, but it holds the same pictures
+        assert torch.equal(ours["model/gaussian.variance"], plain["model/gaussian.variance"])
+        assert log(tmp_path / "run", "loss") == pytest.approx(log(tmp_path / "plain", "loss"), rel=0.5)
+    else:
+        assert_identical(tmp_path / "run", tmp_path / "plain")
 
 
 def test_a_hub_id_goes_to_datasets(monkeypatch):
@@ -274,11 +282,11 @@ def test_few_shards_feed_two_processes_of_two_workers_differently(tmp_path, size
         write_shard(tmp_path / f"{index}.tar", *pictures(size, seed=index))
     show = """
 import common.data.loader as loader
-def show(self, original=loader.Loader._next):
+def show(self, original=loader.Workers.__next__):
     batch = original(self)
     print("batch", batch.x.flatten(1).sum(1).tolist())
     return batch
-loader.Loader._next = show
+loader.Workers.__next__ = show
 """
     flags = (
         *NANO,
@@ -328,7 +336,7 @@ def test_urls_and_patterns_work_and_never_reach_a_shell(tmp_path, monkeypatch):
 
 def test_a_stream_s_unseen_class_asks_for_num_classes(tmp_path):
     shard = write_shard(tmp_path / "a.tar", *pictures(30))
-    short = "import common.data.shards as shards; shards.LOOK_AHEAD = 15"
+    short = "import common.data.readers.shards as shards; shards.LOOK_AHEAD = 15"
     flags = (*NANO, "--data", shard, "--max_steps", 10, "--shuffle_buffer", 30)
     assert "--num_classes" in refused(*flags, "--output_dir", tmp_path / "a", before=short)
     assert "3 classes" in run(*flags, "--output_dir", tmp_path / "b", "--num_classes", 3, before=short).err
@@ -344,7 +352,7 @@ def test_the_bundled_set_is_the_start_of_fashion_mnist():
 def test_every_kind_of_data_is_known_again_when_moved_or_grown_and_told_from_other_data(tmp_path, kind):
     import datasets
 
-    from common.data import marks
+    from common.data import identity as marks
 
     def make(name, seeds):
         folder = tmp_path / name

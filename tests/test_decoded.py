@@ -10,8 +10,9 @@ from accelerate import PartialState
 from torch.utils.data import DataLoader
 
 from common.config import RunConfig
-from common.data import decoded, images
+from common.data.decoding import decoded
 from common.data.loader import Loader
+from common.data.readers import indexed as images
 
 from helpers import opened, pictures, write_folder
 

@@ -1,6 +1,7 @@
 """The model against published counts and diffusers; the losses and samplers on Gaussians."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -15,9 +16,9 @@ from common.interfaces.codecs import Pixels
 from common.rng import Rng
 from common.schedulers import SAMPLERS
 from examples.diffusers_convert import to_transformer
-from train_dit import DDPM, Config, DiT, Flow, Gaussian, LocalSwiGLU, make_process, preset
+from train_dit import DDPM, Config, DiT, Flow, Gaussian, LocalSwiGLU, WhitenedDiT, make_process, preset
 
-from helpers import randomize
+from helpers import ROOT, randomize
 
 CPU = torch.device("cpu")
 MEAN, STD = 0.7, 0.6  # wide enough that clipping to [-1, 1] would show
@@ -161,9 +162,11 @@ def test_every_sampler_treats_every_channel_alike(recipe, sampler, channels):
     assert x.std(dim=(0, 2, 3)).tolist() == pytest.approx([STD] * channels, abs=0.05)
 
 
-@pytest.mark.parametrize("sampler, kept", [("shifted", [0.99, 0.87, 0.48, 0.21]), ("sde", [0.87, 0.64, 0.35, 0.20])])
-def test_the_samplers_keep_as_much_of_a_gaussian_s_variance_as_the_docs_say(sampler, kept):
+@pytest.mark.parametrize("sampler", ["shifted", "sde"])
+def test_the_samplers_keep_as_much_of_a_gaussian_s_variance_as_the_docs_say(sampler):
     """Each step is linear there, so the figures follow from multiplying out the steps' coefficients."""
+    row = re.search(rf"^\| `{sampler}` \|(.*%.*)", (ROOT / "docs/dit.md").read_text(), re.MULTILINE)[1]
+    kept = [int(share) / 100 for share in re.findall(r"(\d+)%", row)]
     cfg, space, rng = (
         Config(model="DiT-Nano/1", time_shift=0.6),
         Space(Pixels((4, 16, 16))),
@@ -218,6 +221,15 @@ def test_internal_guidance_leads_away_from_an_output_that_sees_only_the_first_bl
     assert torch.allclose(model.eval()(*inputs), 2.5 * final - 1.5 * early, atol=1e-4)
     early.sum().backward()
     assert [bool(block.qkv.weight.grad.any()) for block in model.blocks] == [True, False, False, False]
+
+
+def test_the_whitened_network_means_the_same_in_training_and_sampling_and_samples_as_the_released_name_does():
+    cfg, space = Config(model="DiT-4x32x2/2"), Space(Pixels((3, 4, 4)))
+    released, batch = randomize(DiT(cfg, space), 0.2), space.blank(2, CPU)
+    model, z, t = WhitenedDiT(cfg, space), torch.randn(2, 3, 4, 4), torch.tensor([0.1, 0.6])
+    model.load_state_dict(released.state_dict())
+    assert torch.equal(model.train()(z, 1000 * t, *batch[1:]), model.eval()(z, 1000 * t, *batch[1:]))
+    assert torch.allclose(Flow(model, cfg, space).velocity(z, t, batch), released(z, 1000 * t, *batch[1:]), atol=1e-5)
 
 
 def test_the_local_mlp_mixes_a_token_with_its_eight_neighbours_and_no_others():

@@ -37,6 +37,7 @@ from helpers import (
     snapshot,
     spawn,
     steps_saved,
+    tensors,
     wait_for,
     write_folder,
     write_shard,
@@ -144,7 +145,7 @@ def test_without_its_optimizer_files_a_run_still_samples_and_starts_others(comma
 
 def test_no_read_error_leaves_a_gap_in_the_latent_cache(autoencoder, tmp_path):
     data = write_folder(tmp_path / "data", pictures(12)[0])
-    large = "import common.data.images; common.data.images._SMALL_COUNT = 0\n"  # so that files are read as needed
+    large = "from common.data.readers import indexed; indexed._SMALL_COUNT = 0\n"  # so that files are read as needed
 
     def cache(name, start=run, before=""):
         flags = (*NANO, "--data", data, "--vae", autoencoder, "--max_steps", 1, "--output_dir", tmp_path / name / "run")
@@ -413,3 +414,12 @@ def test_a_long_log_is_resumed_and_plotted_in_flat_memory(tmp_path):
         return used
 
     assert peak(24_000) < 1.5 * peak(6_000)
+
+
+def test_a_step_that_breaks_off_after_batch_norm_has_run_is_saved_as_the_step_before(images, tmp_path):
+    text = (ROOT / "examples/train_classifier.py").read_text().replace("nn.GroupNorm(4, 32)", "nn.BatchNorm2d(32)")
+    flags = (put(tmp_path / "norm.py", text.encode()), *QUIET, "--data", images, "--max_steps", 6, "--output_dir")
+    assert Process(*flags, tmp_path / "a", before=during("log", 4, "1 / 0")).wait().code == 1
+    run(*flags, tmp_path / "b", "--stop_at", 3)
+    assert steps_saved(tmp_path / "a") == [3] and "model/stem.1.running_mean" in tensors(tmp_path / "a")
+    assert_identical(tmp_path / "a", tmp_path / "b")

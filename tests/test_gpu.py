@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import NANO, config, finish, last, launcher, log, pictures, run, sample, tensors, write_folder
+from helpers import NANO, Process, config, finish, last, launcher, log, pictures, run, sample, tensors, write_folder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = {"ACCELERATE_USE_CPU": "false"}
@@ -37,7 +37,14 @@ def test_fp16_scales_its_loss_and_nothing_is_read_back_between_log_steps(case, t
     flags = ("--mixed_precision", "fp16", "--no_compile", "--max_steps", 60, "--log_every", 60)
     run(*case, "--output_dir", tmp_path, *flags, env=GPU, before=FORBID_READS)
     assert log(tmp_path, "step") == [60] and log(tmp_path, "grad_norm")[-1] is not None
-    assert config(last(tmp_path))["state"]["scaler"]["scale"] > 0
+    scaler = config(last(tmp_path))["state"]["scaler"]
+    assert scaler["scale"] > 1 and scaler["_growth_tracker"] > 10  # updates in a row that it scaled without overflow
+
+
+def test_a_read_between_log_steps_would_be_noticed(images, tmp_path):
+    reading = "common.run.Run.log = lambda self, loss: loss.item()\n"
+    flags = (*NANO, "--data", images, "--no_compile", "--max_steps", 8, "--output_dir", tmp_path)
+    assert "synchronizing CUDA operation" in Process(*flags, env=GPU, before=FORBID_READS + reading).wait().err
 
 
 def test_gpu_samples_and_scores_are_the_cpu_s(teacher, classifier, tmp_path):

@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 
-from helpers import NANO, ROOT, log, run, sample, steps_saved
+from helpers import NANO, ROOT, log, pictures, run, sample, steps_saved
 
 FETCH = "import sys; from common.pretrained import locate; print(locate(sys.argv[1], 'test'))"
 
@@ -26,10 +28,22 @@ def fetch(name):
 
 
 @pytest.mark.parametrize("name, classifies", [("facebook/dinov2-small", False), ("microsoft/resnet-50", True)])
-def test_a_hub_vision_model_scores_a_run(teacher, name, classifies):
-    result = run("common.eval_fid", teacher, "--features", fetch(name), "--num", 7, "--split", "val", "--json").json
-    assert result["features"] == name and result["fid"] > 0 and result["num_reference"] == 7
+def test_a_hub_vision_model_scores_as_its_own_pooled_features_do(name, classifies, tmp_path):
+    import transformers
+
+    sets = [pictures(4, size=224, channels=3, seed=seed)[0] // (1 + seed) for seed in (0, 1)]
+    for index, images in enumerate(sets):
+        np.savez(tmp_path / f"{index}.npz", images)
+    flags = (tmp_path / "0.npz", "--ref", tmp_path / "1.npz", "--features", fetch(name), "--json")
+    result = run("common.eval_fid", *flags).json
     assert (result["inception_score"] is not None) == classifies
+
+    network, mean, std = transformers.AutoModel.from_pretrained(name), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    inputs = (torch.tensor((images / 255 - mean) / std).float().permute(0, 3, 1, 2) for images in sets)
+    x, y = (network(each).pooler_output.detach().flatten(1).double() for each in inputs)
+    a, b = ((each - each.mean(0)) / 3**0.5 for each in (x, y))  # the roots of the two covariances
+    spreads = a.square().sum() + b.square().sum() - 2 * torch.linalg.matrix_norm(a @ b.T, "nuc")
+    assert result["fid"] == pytest.approx(float((x.mean(0) - y.mean(0)).square().sum() + spreads), rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "microsoft/resnet-50"])

@@ -5,6 +5,9 @@ import graphlib
 import importlib.util
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,7 +30,8 @@ def imports(root):
     graph = {}
     for module, path in paths.items():
         package, named = ".".join(path.relative_to(root).parts[:-1]), set()
-        for node in ast.walk(ast.parse(path.read_text())):
+        lazy = path.with_suffix(".pyi")  # the names that a package imports when they are used
+        for node in ast.walk(ast.parse(path.read_text() + (lazy.read_text() if lazy.exists() else ""))):
             if isinstance(node, ast.Import):
                 named |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
@@ -67,7 +71,7 @@ def test_imports_point_one_way():
         ("layers.py", "from common import pretrained", "higher layer"),
         ("checkpoint/series.py", "from ..data.pairs import open_pairs", "higher layer"),
         ("run/signals.py", "import common.run.loop", "cycle"),
-        ("domains/mri/codec.py", "from common.data.tree import walk", "cycle"),
+        ("domains/mri/codec.py", "from common.data.readers.tree import walk", "cycle"),
         ("newcomer.py", "pass", "no layer"),
     ],
 )
@@ -79,6 +83,57 @@ def test_a_wrong_import_is_noticed_even_inside_a_function(tmp_path, file, line, 
         check(tmp_path)
 
 
-def test_one_file_imports_torch_xla():
+def test_one_package_imports_torch_xla():
     sources = [path for pattern in ("*.py", "common/**/*.py", "benchmarks/*.py") for path in ROOT.glob(pattern)]
-    assert [path for path in sources if "torch_xla" in path.read_text()] == [ROOT / "common/backend/xla.py"]
+    assert {path.parent for path in sources if "torch_xla" in path.read_text()} == {ROOT / "common/backend/xla"}
+
+
+SCRIPTS = [*sorted(ROOT.glob("train_*.py")), ROOT / "examples/train_classifier.py"]
+
+
+def used_names(text):
+    """(module, name) of all that a script takes from common/."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "common":
+            yield from ((node.module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from ((alias.name, "") for alias in node.names if alias.name.startswith("common."))
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "common":
+            yield "common", node.attr
+
+
+def unlisted(text):
+    rows = re.findall(r"^\| `(common[\w.]*)` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    listed = {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
+    return set(used_names(text)) - listed
+
+
+@pytest.mark.parametrize("script", [*SCRIPTS, ROOT / "examples/diffusers_convert.py"], ids=lambda path: path.name)
+def test_a_script_takes_only_the_documented_core_from_few_modules(script):
+    assert unlisted(script.read_text()) == set()
+    assert len({module for module, _ in used_names(script.read_text())}) <= 8
+
+
+@pytest.mark.parametrize("line", ["from common.backend import job", "import common.files", "common.sample.main"])
+def test_a_private_name_is_noticed(line):
+    assert len(unlisted(line)) == 1
+
+
+def test_the_scripts_are_short_and_the_default_method_comes_first():
+    assert [script.name for script in SCRIPTS if len(script.read_text().splitlines()) > 650] == []
+    method = re.search(r"^# -+ network$(.*?)^# =+$", (ROOT / "train_dit.py").read_text(), re.MULTILINE | re.DOTALL)[1]
+    assert method.count("\n") <= 350 and all(
+        f"def {name}(" in method for name in ("forward", "loss", "generate", "main")
+    )
+
+
+def test_the_default_run_loads_only_part_of_common(tmp_path):
+    listing = "import atexit, sys; atexit.register(lambda: print(*(m for m in sys.modules if m.startswith('common'))))"
+    code = f"{listing}; import train_dit; train_dit.main()"
+    flags = ("--max_steps", "1", "--batch_size", "2", "--model", "DiT-Nano", "--output_dir", tmp_path)
+    out = subprocess.run(
+        [sys.executable, "-c", code, *flags], cwd=ROOT, capture_output=True, text=True, check=True
+    ).stdout
+    files = [Path(importlib.util.find_spec(name).origin) for name in out.splitlines()[-1].split()]
+    files += [path.with_suffix(".pyi") for path in files if path.with_suffix(".pyi").exists()]
+    assert 2000 < sum(len(path.read_text().splitlines()) for path in files) <= 5500

@@ -13,8 +13,9 @@ import torch
 from PIL import Image, ImageCms, PngImagePlugin
 
 from common.config import DataConfig
+from common.config.rules import RULES
 from common.data import open_data, open_held_out, open_validation
-from common.data.decode import Decoder
+from common.data.decoding.decoder import Decoder
 from common.data.pairs import open_pairs
 from common.domains.beatmaps import points
 from common.errors import UserError
@@ -104,7 +105,7 @@ def test_a_colour_profile_is_applied(tmp_path):
     profile = profile.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
     content = encoded(Image.new("RGB", (4, 4), (200, 90, 20)), icc_profile=profile)
     assert Decoder((3, 4, 4))(content, "x")[:, 0, 0] == pytest.approx([20, 90, 200], abs=2)
-    assert Decoder((3, 4, 4), rules=1)(content, "x")[:, 0, 0].tolist() == [200, 90, 20]
+    assert Decoder((3, 4, 4), rules=RULES[1])(content, "x")[:, 0, 0].tolist() == [200, 90, 20]
 
 
 @pytest.mark.parametrize("where", ["xmp", "after the pixels"])

@@ -88,8 +88,12 @@ def test_the_released_scripts_unedited_train_resume_sample_and_teach(release, im
         assert_identical(work / name, work / f"unbroken_{name}")
         assert (work / name / command[0].split("/")[-1]).read_bytes() == (release / command[0]).read_bytes()
         if name != "classifier":
-            result = run("common.eval_fid", name, "--features", "classifier", "--num", 6, "--json", cwd=work)
-            assert result.json["fid"] > 0 and sample(name, tmp_path, "--num", 2, cwd=work).shape == (2, 8, 8, 1)
+            asked = ("--num", 20, "--mixed_precision", "no", *("--labels", 0, 1, 2) * (name != "tae"))
+            run("common.sample", name, *asked, "--out", f"{name}.npz", cwd=work)
+            scoring = ("--features", "classifier", "--ref", images, "--json", *asked)
+            of_run, of_file = (run("common.eval_fid", each, *scoring, cwd=work).json for each in (name, f"{name}.npz"))
+            assert of_run["fid"] == pytest.approx(of_file["fid"], rel=1e-4)
+            assert np.load(work / f"{name}.npz")["arr_0"].shape == (20, 8, 8, 1)
 
     flags = ("--guidance", 2, "--guidance_interval", 0, 0.5, "--out", "x.png")
     if "--guidance_interval" in RELEASES[release]["flags"]["train_dit.py"]:

@@ -4,9 +4,10 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 from torch.utils import backend_registration
 
-from helpers import NANO, Process, config, log, pictures, run, sample, write_folder
+from helpers import NANO, Process, log, pictures, run, sample, write_folder
 
 pytestmark = pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"), reason="torch cannot fake a device"
@@ -34,14 +35,20 @@ def test_a_run_follows_the_cpu_s_and_reads_nothing_back_until_it_logs(case, unbr
 
 @pytest.mark.parametrize("case", ["dit-paper", "conditions", "tae", "speedup", "get"], indirect=True)
 def test_a_cpu_run_resumes_there_with_its_reports(case, unbroken, classifier, tmp_path):
-    shutil.copytree(unbroken, tmp_path / "run")
+    for name in ("run", "cpu"):
+        shutil.copytree(unbroken, tmp_path / name)
     reports = ("--sample_every", 1, "--fid_every", 1, "--fid_num", 4, "--features", classifier)
     quick = "import common.generate.previews as p, dataclasses as d\n"
     quick += "p._quick = lambda g: d.replace(g.defaults, steps=2) if g.samplers else g.defaults\n"
     reports = reports[:2] if case[0] == "train_dit.py" else reports  # which would take all their sampling steps
     options = STAND_IN | {"before": STAND_IN["before"] + quick}
-    run(*case, "--output_dir", tmp_path / "run", "--max_steps", 11, *reports, **options)
-    assert (tmp_path / "run/samples/step_0000011.png").exists() and config(tmp_path / "run")["max_steps"] == 11
+    message = run(*case, "--output_dir", tmp_path / "run", "--max_steps", 11, *reports, **options).err
+    assert "Resuming" in message and "1 x standin" in message
+    run(*case, "--output_dir", tmp_path / "cpu", "--max_steps", 11, *reports, before=quick)
+    for key in ("loss", "fid")[: 1 + ("--fid_every" in reports)]:
+        assert log(tmp_path / "run", key)[-1] == pytest.approx(log(tmp_path / "cpu", key)[-1], rel=0.02), key
+    there, here = (np.asarray(Image.open(tmp_path / name / "samples/step_0000011.png"), int) for name in ("run", "cpu"))
+    assert np.abs(there - here).max() <= 1 < here.std()
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,8 @@ def test_the_feature_loss_is_learned_and_its_network_scores_neither_this_run_nor
     for name, weight in (("on", 1000), ("off", 0)):  # 60 steps reach 3% of it
         run(*flags, "--perceptual_weight", weight, "--output_dir", tmp_path / name)
     on, off = (log(tmp_path / name, "perceptual_loss") for name in ("on", "off"))
-    assert on[0] == pytest.approx(off[0], rel=1e-4) and on[-1] < 0.9 * off[-1]  # it starts halfway
+    assert len(on) == len(off) == 2 and on[-1] < 0.9 * off[-1]  # it is not computed before halfway
+    assert log(tmp_path / "on", "loss")[0] == log(tmp_path / "off", "loss")[0]
     run(*NANO, "--data", images, "--vae", tmp_path / "on", "--max_steps", 1, "--output_dir", tmp_path / "dit")
     for name in ("on", "dit"):
         assert "flatter" in refused("common.eval_fid", tmp_path / name, "--features", classifier, "--num", 4)

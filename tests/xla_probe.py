@@ -17,7 +17,7 @@ import torch_xla.debug.metrics as metrics
 import torch_xla.runtime as xr
 from safetensors.torch import save_file
 
-from common.backend import xla
+from common.backend.xla import runtime
 from common.run import Run
 
 REPLICAS = int(os.environ.get("CPU_NUM_DEVICES", 1))
@@ -52,7 +52,7 @@ def _steps(self, original=Run.steps):
             module.register_forward_hook(lambda _, __, output: dtypes.add(str(output.dtype)))
     for step in original(self):
         if step == 2 and os.environ.get("FAILING_REPLICA") == str(self.accelerator.process_index):
-            xla._PATIENCE = 1
+            runtime._PATIENCE = 1
             raise ZeroDivisionError("in one replica")
         if step == 1:
             metrics.clear_all()

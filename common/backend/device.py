@@ -25,8 +25,8 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig) -> None:
     blocks = list(blocks)
     recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
     recompute = xla.recompute if xla.active() else recompute
-    if isinstance(accelerator := getattr(job, "accelerator", None), ShardingAccelerator):
-        accelerator.blocks += blocks
+    if isinstance(job.accelerator, ShardingAccelerator):
+        job.accelerator.blocks += blocks
     if cfg.compile:  # a UNet's blocks all differ, and those beyond torch's limit would run eagerly
         torch._dynamo.config.recompile_limit += 4 * len(blocks)
         torch._dynamo.config.accumulated_recompile_limit += 4 * len(blocks)
@@ -44,7 +44,7 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig) -> None:
 
 def autocast() -> contextlib.AbstractContextManager[Any]:
     """The job's mixed precision, for models that did not go through `accelerator.prepare`."""
-    return job.accelerator.autocast() if hasattr(job, "accelerator") else contextlib.nullcontext()
+    return job.accelerator.autocast() if job.accelerator else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

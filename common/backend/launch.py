@@ -31,7 +31,7 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
     has_device = torch.cuda.is_available() or torch.xpu.is_available() or xla.installed()
     cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
     cpu = cpu or (dist.is_available() and dist.is_torchelastic_launched() and not has_device)
-    if not cpu:
+    if not cpu and xla.installed():
         xla.stand_alone()
     device = PartialState(cpu=cpu).device
     precision = _choose_precision(mixed_precision, device)
@@ -44,7 +44,7 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         accelerator.bf16 = precision == "bf16"
     else:
         ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-        kind = ShardingAccelerator if hasattr(job, "sharded") and PartialState().num_processes > 1 else Accelerator
+        kind = ShardingAccelerator if job.sharded and PartialState().num_processes > 1 else Accelerator
         accelerator = kind(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
         if precision == "fp16" and device.type == "cpu":  # left alone, Accelerate would compute in fp32
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
@@ -74,7 +74,7 @@ def start(cfg: RunConfig) -> Accelerator:
         )
     cfg.compile = _choose_compile(cfg.compile, accelerator.device)
     job.workers = cfg.num_workers
-    job.folder, job.inputs = Path(cfg.output_dir), {}  # for pretrained/finding.py
+    job.folder, job.inputs = Path(cfg.output_dir), {}
     torch.manual_seed(cfg.seed)
     return accelerator
 
@@ -89,7 +89,7 @@ def _users_threads() -> int | None:
     return int(outermost) if outermost.isdecimal() else None
 
 
-def _choose_precision(asked: str, device: torch.device) -> str:
+def _choose_precision(asked: Any, device: torch.device) -> Any:
     if asked != "auto":
         return asked
     if (launcher := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):

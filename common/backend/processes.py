@@ -8,26 +8,44 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
-from accelerate import PartialState
+from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
 
 from common.backend import xla
 from common.backend.sharding import CANNOT
+from common.config import Precision
 from common.errors import UserError, brief, notice
 
 T = TypeVar("T")
-job = threading.local()  # XLA replicas can be threads of one process
+
+
+class Job(threading.local):
+    """What a command has set up on this process, or on this thread where XLA's replicas are threads."""
+
+    accelerator: Accelerator | None = None  # `connect` sets these three
+    precision: Precision = "no"
+    sharded = False
+    folder: Path | None = None  # of a training run. `start` sets these three
+    inputs: Mapping[Path, Path] = {}  # where the run will keep a copy of each model that it learns from, and its source
+    workers: int | None = None
+    cleanup: contextlib.ExitStack | None = None  # within a `scope`
+    host_group: Any = None  # after the first `gather`
+
+
+job = Job()
 
 
 def command(main: Callable[[], None]) -> Callable[[], None]:
     """Decorates a `main`: a user's mistake ends in one message and status 1, and everything opened is closed."""
-    xla.relay_signals()
+    if xla.installed():
+        xla.relay_signals()
 
     @functools.wraps(main)
     def wrapped() -> None:
@@ -75,19 +93,19 @@ def _explain(error: Exception) -> str:
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
     """What `at_exit` waits for: the command, or outside one, this block."""
-    if hasattr(job, "cleanup"):
+    if job.cleanup:
         yield
         return
     try:
         with contextlib.ExitStack() as job.cleanup:
             yield
     finally:
-        del job.cleanup
+        job.cleanup = None
 
 
 def at_exit(close: Callable[[], Any]) -> None:
     """Run `close` when the command ends, however it ends."""
-    if hasattr(job, "cleanup"):
+    if job.cleanup:
         job.cleanup.callback(close)
 
 
@@ -96,7 +114,7 @@ def gather(value: T) -> list[T]:
     state = PartialState()
     if state.num_processes == 1:
         return [value]
-    if not hasattr(job, "host_group"):
+    if job.host_group is None:
         job.host_group = _join_hosts()
     if xla.active():
         return job.host_group.gather(value)
@@ -110,7 +128,7 @@ def _join_hosts() -> Any:
     try:
         if xla.active():
             return xla.HostGroup()
-        return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        return dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
     except RuntimeError as error:
         raise UserError(
             f"The processes cannot reach each other over gloo ({brief(error)}). Each machine's host name must resolve "
@@ -160,6 +178,6 @@ def cores_per_process() -> int:
 
 def loader_workers() -> int:
     """--num_workers, or else as many as the cores allow. A CPU needs most of its cores to compute."""
-    if (asked := getattr(job, "workers", None)) is not None:
-        return asked
+    if job.workers is not None:
+        return job.workers
     return min(8, cores_per_process() // (4 if PartialState().device.type == "cpu" else 1))

@@ -11,14 +11,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from common import files
+from common import domains, files
 from common.checkpoint.scripts import find_script
 from common.config import check_stored, from_dict
-from common.domains import DOMAINS
 from common.errors import UserError, brief
 from common.interfaces import Codec, Space
-from common.interfaces.codecs import Fields, Latents, Pixels, diffusers_latents, size_text
-from common.text import TextEncoder
+from common.interfaces.codecs import Fields, Latents, Pixels, size_text
 
 FORMAT_VERSION = 1
 C = TypeVar("C")
@@ -163,12 +161,17 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
         codec = open_autoencoder(folder / "autoencoder", stored["codec"]["image_shape"], scripts, device)
         if codec.describe()["autoencoder"] != stored["codec"]["autoencoder"]:
             raise Damaged(f"{folder / 'autoencoder'} is damaged, or is another autoencoder. Restore it from a copy.")
-    elif kind in DOMAINS:
-        codec = DOMAINS[kind].codec(shape)
+    elif kind in domains.PACKAGES:
+        codec = domains.domain(kind).make_codec(shape)
     else:
         raise UserError(f"{folder} uses the codec '{kind}', which this release does not have. Upgrade to open it.")
-    text, partner = stored.get("text") and TextEncoder.restore(stored["text"], folder), tuple(stored.get("partner", ()))
-    return Space(codec, stored["classes"], stored["class_counts"], stored["source"], text, partner)
+    space = Space(codec, stored["classes"], stored["class_counts"], stored["source"])
+    if stored.get("text"):
+        from common.text import TextEncoder
+
+        space.text = TextEncoder.restore(stored["text"], folder)
+    space.partner = tuple(stored.get("partner", ()))
+    return space
 
 
 def open_autoencoder(
@@ -176,6 +179,8 @@ def open_autoencoder(
 ) -> Latents:
     """The codec of one of our checkpoints, or of a diffusers autoencoder, for pictures of that shape."""
     if not is_ours(folder):
+        from common.interfaces.vae import diffusers_latents
+
         return diffusers_latents(folder / "vae" if (folder / "vae").is_dir() else folder, shape, device)
     source = Checkpoint(folder, "ema", tuple(scripts), device)
     if not hasattr(model := source.build(), "encode"):
@@ -191,9 +196,9 @@ def open_autoencoder(
         outer.shape = outer.image_shape = tuple(shape)
         model.decode = functools.partial(model.decode, size=outer.shape)
     codec = Latents(
-        model.to(device), shape, files.digest_contents([source.weights_file]), source.carried("autoencoder")
+        model.to(device), outer, files.digest_contents([source.weights_file]), source.carried("autoencoder")
     )
-    codec.outer, codec.trained_against = outer, source.trained_against
+    codec.trained_against = source.trained_against
     return codec
 
 

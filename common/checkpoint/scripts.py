@@ -11,6 +11,8 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor
+
 from common import files
 from common.errors import UserError, brief, notice
 
@@ -89,6 +91,11 @@ def _is_stored(path: Path) -> bool:
     return False
 
 
+def _length(x: Any) -> Any:
+    """A loaded script's `len`. Python's own makes an int of a tensor's length, which fixes an export's batch size."""
+    return x.shape[0] if isinstance(x, Tensor) else len(x)
+
+
 def _import(path: Path) -> ModuleType:
     try:
         text = path.read_bytes()
@@ -102,7 +109,7 @@ def _import(path: Path) -> ModuleType:
     with _importing:
         if name not in sys.modules:
             module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, origin=str(path)))
-            module.__file__ = str(path)
+            vars(module).update(__file__=str(path), len=_length)
             sys.modules[name] = module  # dataclasses look their module up while it loads
             try:
                 exec(compile(tree, str(path), "exec"), vars(module))  # the very text that was checked

@@ -13,3 +13,4 @@ from common.config.flags import (
     Schedule,
 )
 from common.config.parsing import LAUNCH, check_stored, former, from_dict, parse
+from common.config.rules import Rules

@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import tyro
 
+from common.config.rules import RULES, Rules
+
 
 @dataclass(frozen=True)
 class Range:
@@ -147,6 +149,10 @@ class ImageConfig:
     data_rules: Literal[1, 2] = field(default=2, kw_only=True)
     """Runs that began under the first rules for splits, labels and colours keep them. See docs/data.md."""
 
+    @property
+    def rules(self) -> Rules:
+        return RULES[self.data_rules]
+
 
 @dataclass
 class DataConfig(ImageConfig):
@@ -173,4 +179,4 @@ class ConditionConfig:
     caption_length: NonNegativeInt = 0
     """Tokens that every caption is padded or cut to. 0 suits the data, up to 128."""
     condition_data: str = ""
-    """A folder with a partner for each image, of the same relative name: a mask, a sketch, a small copy."""
+    """A folder with a conditioning image for each image, of the same relative name: a mask, a sketch, a small copy."""

@@ -19,7 +19,6 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import tyro
 
 from common import files
-from common.config import file
 from common.config.flags import Range, RunConfig
 from common.errors import UserError, notice
 
@@ -122,6 +121,8 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None,
     defaults = {"output_dir": cls.output_dir or os.path.join("runs", script.stem.removeprefix("train_"))}
     repeated: Settings = {}
     if named := _peek(words, "config").get("config"):
+        from common.config import file
+
         path = Path(named).expanduser()
         path = path / "config.json" if path.is_dir() else path
         if (recorded := file.settings_of_run(path, cls)) is None:

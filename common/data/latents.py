@@ -12,12 +12,11 @@ from torch import Tensor
 from common import backend, files, pretrained
 from common.checkpoint import open_autoencoder
 from common.data import adopt_codec
-from common.data.conditions import Conditioned
-from common.data.images import Images
+from common.data.conditioned import Conditioned
+from common.data.readers.indexed import Images
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, notice
 from common.interfaces import Data, Example, Unreadable, collate
-from common.interfaces.codecs import fields_of
 
 FORMAT_VERSION = 1
 
@@ -30,7 +29,7 @@ def encode_data(data: Data, vae: str, script: Sequence[str] = (), keep_pixels: b
     if isinstance(data, Conditioned):
         data.use(encode_data(data.samples, vae, script, keep_pixels))
         return data
-    if not (data.space.codec.bounded or fields_of(data.space.codec)):
+    if not (data.space.codec.bounded or data.space.kind == "arrays"):
         raise UserError("--vae encodes pictures or arrays. It does not combine with beatmaps or k-space.")
     codec = open_autoencoder(pretrained.locate_input(vae, "--vae"), data.space.shape, script, PartialState().device)
     adopt_codec(data, codec, "--vae")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from accelerate import PartialState
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from common.backend import loader_workers
 from common.config import RunConfig
@@ -40,72 +40,55 @@ def _first_readable(data: Data, records: Iterator[Any], chance: np.ndarray) -> E
     raise UserError(f"{data.name}: {_PATIENCE} samples in a row could not be read. Is the data still there?")
 
 
-class _Steps(Dataset[Any]):
-    """Item `step` is one process's share of that step's batch, and the files newly skipped for it."""
+class _Steps:
+    """Reads this process's share of a step's batch."""
 
-    def __init__(self, data: Data, seed: int, batch_size: int, rank: int, processes: int) -> None:
-        self.data, self.seed, self.batch_size, self.rank, self.processes = data, seed, batch_size, rank, processes
-        self.positions = range(rank * batch_size // processes, (rank + 1) * batch_size // processes)
+    def __init__(self, data: Data, cfg: RunConfig, first: int) -> None:
+        self.data, self.seed, self.batch_size, self.first = data, cfg.seed, cfg.batch_size, first
+        self.rank, self.processes = PartialState().process_index, PartialState().num_processes
+        size = cfg.batch_size // self.processes
+        self.positions = range(self.rank * size, (self.rank + 1) * size)
 
-    def __getitem__(self, step: int) -> Any:
-        size = self.data.size or 0
-        chosen = indices(self.seed, size, (step - 1) * self.batch_size + self.positions.start, len(self.positions))
-        return self.read(step, [self._with_stand_ins(index, step, size) for index in chosen])
-
-    def _with_stand_ins(self, index: int, step: int, size: int) -> Iterator[int]:
-        yield index
-        yield from (mix(self.seed, step, index, attempt) % size for attempt in itertools.count())
-
-    def read(self, step: int, sources: list[Iterator[Any]]) -> Any:
+    def __call__(self, step: int) -> Batch:
+        sources = [self._stream] * len(self.positions) if self.data.is_stream else self._indices(step)
         chances = Rng(self.seed, "augment", step, positions=self.positions).uniform(5).numpy()
-        known = len(self.data.skipped)
-        try:
-            examples = [_first_readable(self.data, *pair) for pair in zip(sources, chances, strict=True)]
-        except UserError as error:
-            return str(error)
-        return collate(examples), list(itertools.islice(self.data.skipped.items(), known, None))
+        return collate([_first_readable(self.data, *pair) for pair in zip(sources, chances, strict=True)])
 
+    def _indices(self, step: int) -> list[Iterator[int]]:
+        """For each position, its sample and then others to stand in for it."""
+        size, first = self.data.size or 0, (step - 1) * self.batch_size + self.positions.start
 
-class _Stream(IterableDataset[Any]):
-    def __init__(self, steps: _Steps, first: int) -> None:
-        self.steps, self.first = steps, first
+        def with_stand_ins(index: int) -> Iterator[int]:
+            yield index
+            yield from (mix(self.seed, step, index, attempt) % size for attempt in itertools.count())
 
-    def __iter__(self) -> Iterator[Any]:
-        steps, info = self.steps, get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        records = steps.data.endless(
-            mix(steps.seed, self.first), steps.rank * workers + worker, steps.processes * workers
-        )
-        for step in itertools.count(self.first + worker, workers):
-            yield steps.read(step, [records] * len(steps.positions))
+        return list(map(with_stand_ins, indices(self.seed, size, first, len(self.positions))))
+
+    @functools.cached_property
+    def _stream(self) -> Iterator[Any]:
+        """Each worker opens its own."""
+        worker, workers = (info.id, info.num_workers) if (info := get_worker_info()) else (0, 1)
+        return self.data.endless(mix(self.seed, self.first), self.rank * workers + worker, self.processes * workers)
 
 
 class Loader:
     """This process's share of each of `steps`, read ahead."""
 
     def __init__(self, data: Data, cfg: RunConfig, steps: range) -> None:
-        state = PartialState()
         count = 0 if data.in_memory and cfg.num_workers is None else loader_workers()
-        items = _Steps(data, cfg.seed, cfg.batch_size, state.process_index, state.num_processes)
-        source, keys = (_Stream(items, steps.start), None) if data.is_stream else (items, steps)
-        self._workers = Workers(source, keys, count, data.name, pin=state.device.type == "cuda")
+        pin = PartialState().device.type == "cuda"
+        self._workers = Workers(data, _Steps(data, cfg, steps.start), steps, count, pin)
         self._data, self._step = data, steps.start - 1  # the last that was read
         self._shares: dict[int, Batch] = {}
 
     def share(self, step: int) -> Batch:
         """Steps come in order, though the last two may be asked for again."""
         while self._step < step:
-            self._shares[self._step + 1] = self._next()
+            self._shares[self._step + 1] = batch = next(self._workers)
+            self._data.count_flaws(batch)
             self._shares.pop(self._step - 1, None)
             self._step += 1
         return self._shares[step]
-
-    def _next(self) -> Batch:
-        batch, skipped = next(self._workers)
-        for name, reason in skipped:
-            self._data.skip(name, reason)
-        self._data.count_flaws(batch)
-        return batch
 
     def close(self) -> None:
         self._workers.close()

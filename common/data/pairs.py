@@ -198,7 +198,7 @@ class _Published:
         ):
             if len(unmatched):
                 raise UserError(
-                    f"{self._path(having, unmatched[0])} has no partner in {folder / lacking}. Add it, or remove this."
+                    f"{self._path(having, unmatched[0])} has no match in {folder / lacking}. Add it, or remove this."
                 )
         if not len(latents):
             raise UserError(f"--pairs {folder} has no numbered .pkl files in latent/ and image/.")

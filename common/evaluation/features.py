@@ -41,6 +41,13 @@ class Features(nn.Module):
     def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         return self(images.to(PartialState().device) / 127.5 - 1)
 
+    def refuse_among(self, trained_against: list[str]) -> None:
+        if self.weights in trained_against:
+            raise UserError(
+                f"--features {self.name} is the network that this model's loss uses, so the score would flatter it. "
+                "Choose another."
+            )
+
     def patches(self, images: Tensor) -> Tensor:
         """The last features that still have a place in the picture: (B, features, rows, columns)."""
         raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from common import backend, files, generate
 from common.config import RunConfig
-from common.data.conditions import Conditioned
+from common.data.conditioned import Conditioned
 from common.errors import UserError, brief, notice, progress
 from common.evaluation import metrics
 from common.evaluation.features import Features, load_features
 from common.evaluation.metrics import Statistics
 from common.interfaces import Data, Request, Space, may_pass
-from common.interfaces.codecs import fields_of, psnr
+from common.interfaces.codecs import psnr
 
 FORMAT_VERSION = 1  # of cached statistics
 Round = tuple[Tensor, Tensor | None] | None  # a process's uint8 pictures and the classes asked of them
@@ -47,14 +47,6 @@ def read_statistics(path: str) -> Statistics | None:
     return Statistics(mean, covariance)
 
 
-def refuse_trained_against(trained_against: list[str], features: Features) -> None:
-    if features.weights in trained_against:
-        raise UserError(
-            f"--features {features.name} is the network that this model's loss uses, so the score would flatter it. "
-            "Choose another."
-        )
-
-
 class Scorer:
     """A feature network and a reference, against which pictures are scored."""
 
@@ -69,10 +61,8 @@ class Scorer:
 
     @classmethod
     def for_training(cls, cfg: RunConfig, space: Space) -> "Scorer":
-        if len(space.shape) != 3:
-            raise UserError("--fid_every: FID does not apply to beatmaps. Score the run with common.eval_fid.")
-        if fields_of(space.codec):
-            raise UserError("--fid_every: FID does not apply to arrays. Score the run with common.eval_fid.")
+        if space.kind in ("beatmaps", "arrays"):
+            raise UserError(f"--fid_every: FID does not apply to {space.kind}. Score the run with common.eval_fid.")
         if (num := cfg.fid_num or default_count()) < 2:
             raise UserError("--fid_num must be at least 2.")
         reference = read_statistics(cfg.fid_ref or "") or generate.source_data(space, cfg.fid_ref, "--fid_ref")

@@ -41,6 +41,14 @@ def output_path(typed: str, flag: str) -> str:
     return expanded
 
 
+def is_url(name: str) -> bool:
+    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", name))
+
+
+def is_pattern(name: str) -> bool:
+    return bool(re.search(r"[*?\[]|\{.*\}", name))
+
+
 def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name.split("/")[0]).exists()
 

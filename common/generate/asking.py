@@ -10,8 +10,8 @@ from torch import Tensor
 
 from common.config import DataConfig, from_dict
 from common.data import adopt_codec, open_data, open_held_out
-from common.data.conditions import Conditioned, Inputs, require_captions
-from common.data.partners import Partners
+from common.data.annotations.conditioning import Partners
+from common.data.conditioned import Conditioned, Inputs, require_captions
 from common.errors import UserError, notice
 from common.interfaces import Data, Generator, Sampling, Space
 
@@ -90,7 +90,7 @@ def source_data(space: Space, data: str | None, flag: str = "--data", split: str
 
 def _refuse_unusable(partners: str | None, space: Space) -> None:
     if partners and not space.partner:
-        raise UserError("--condition_data: this model was trained without partner pictures. Leave it out.")
+        raise UserError("--condition_data: this model was trained without conditioning images. Leave it out.")
 
 
 def source_conditions(

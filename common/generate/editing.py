@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.backend import flush
-from common.data.decode import Decoder
+from common.data.decoding.decoder import Decoder
 from common.errors import UserError
 from common.generate.asking import source_data
-from common.interfaces import Batch, Condition, Data, Denoiser, Generator, Request, Sampling, Space, Unreadable, collate
-from common.interfaces.codecs import Latents, fields_of, outer_codec
+from common.interfaces import Batch, Data, Denoiser, Generator, Request, Sampling, Space, Unreadable, collate
+from common.interfaces.codecs import Latents, outer_codec
 from common.rng import Rng
 from common.schedulers import nearest_timestep
 
@@ -44,7 +44,7 @@ class Editor(nn.Module, Generator):
         norm, (low, high) = math.hypot(1 - t, t), sampling.guidance_interval or (0, 1)
         alpha, sigma = (torch.full((len(z),), value / norm).to(z.device) for value in (1 - t, t))
         guidance = sampling.guidance if sampling.guidance is not None and low <= t <= high else 1.0
-        options = {"context": batch.context} if isinstance(batch.context, Condition) else {}
+        options = {"context": batch.context} if batch.condition else {}
         x = self.model.denoise(z / norm, alpha, sigma, batch.labels, guidance, **options)
         return x.clamp(-1, 1) if self.space.codec.bounded else x
 
@@ -97,7 +97,7 @@ def edit(request: Request, image: str | None, strength: float | None, mask: str 
     if request.sampling.sampler != model.defaults.sampler:
         raise UserError("--sampler does not apply to --init_image, which has a sampler of its own.")
     originals = source_data(space, image, "--init_image")
-    if originals.is_stream or not (originals.holds_pictures or fields_of(space.codec)):
+    if originals.is_stream or not (originals.holds_pictures or space.kind == "arrays"):
         raise UserError(f"--init_image {image} must be a picture, or a folder of them.")
     free = None
     if mask:

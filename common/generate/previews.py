@@ -15,7 +15,6 @@ from torch import Tensor
 from common import backend
 from common.generate.sampling import pictures
 from common.interfaces import Batch, Data, Generator, Request, Sampling, Space
-from common.interfaces.codecs import fields_of
 from common.rng import Rng
 
 
@@ -32,7 +31,7 @@ def preview(
     """Pictures for a grid, and its number of columns. Each generator has a panel, after the originals if it has any."""
     small = max(space.codec.image_shape[1:]) <= 64
     columns = space.num_classes if small and 4 <= space.num_classes <= 16 else 8 if small else 4
-    columns = 4 if space.partner or fields_of(space.codec) else columns  # their panels are many, or wide
+    columns = 4 if space.partner or space.kind == "arrays" else columns  # their panels are many, or wide
     num = columns * (6 if small else 3)
     batch_size = min(batch_size, math.ceil(num / PartialState().num_processes))
     jobs = [each if isinstance(each, tuple) else (each, _quick(each)) for each in generators]

@@ -1,6 +1,5 @@
-"""Codecs for pictures: plain pixels, and an autoencoder's latents."""
+"""The codecs of pictures, of arrays, and of an autoencoder's latents of either."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
@@ -9,11 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from common import files
-from common.backend import device_of, job
-from common.errors import UserError, brief
+from common.backend import device_of
 from common.interfaces.models import Codec
 
 
@@ -42,6 +39,8 @@ class Fields(Codec):
 
     `axes` names the axes of one of the user's samples, as in 'hwc'. Those that it lacks have length 1.
     """
+
+    kind = "arrays"
 
     def __init__(self, shape: Sequence[int], axes: str, mean: Sequence[float], std: Sequence[float]) -> None:
         self.shape = self.image_shape = tuple(shape)
@@ -91,19 +90,18 @@ def outer_codec(codec: Codec) -> Codec:
 class Latents(Codec):
     """An autoencoder's latents. `model` has `encode` and `decode`, and gives them about unit scale."""
 
-    def __init__(self, model: Any, image_shape: Sequence[int], fingerprint: str, carried: dict[str, Path]) -> None:
-        self._model, self._fingerprint, self._carried = model.eval().requires_grad_(False), fingerprint, carried
-        self.image_shape = tuple(image_shape)
-        self.outer: Codec = Pixels(image_shape)  # of what the autoencoder was trained on
+    def __init__(self, model: Any, outer: Codec, fingerprint: str, carried: dict[str, Path]) -> None:
+        self.model, self._fingerprint, self._carried = model.eval().requires_grad_(False), fingerprint, carried
+        self.outer, self.kind, self.image_shape = outer, outer.kind, outer.shape  # `outer` is of what it decodes to
         self.trained_against: list[str] = []  # the feature networks in its loss
-        self.shape = tuple(self.encode(torch.zeros(1, *image_shape).to(device_of(model))).shape[1:])
+        self.shape = tuple(self.encode(torch.zeros(1, *outer.shape).to(device_of(model))).shape[1:])
 
     @torch.no_grad()
     def encode(self, x: Tensor) -> Tensor:
-        return self._model.encode(x).float()
+        return self.model.encode(x).float()
 
     def decode(self, x: Tensor) -> Tensor:
-        return self._model.decode(x).float()
+        return self.model.decode(x).float()
 
     def draw(self, x: Tensor, context: Tensor) -> Tensor:
         return self.outer.draw(self.decode(x), context)
@@ -117,62 +115,7 @@ class Latents(Codec):
 
 
 # A loader worker that is spawned, and not forked, gets the codec without its autoencoder: it only reads files.
-ForkingPickler.register(Latents, lambda codec: (object.__new__, (Latents,), vars(codec) | {"_model": None}))
-
-
-class _Standardised(nn.Module):
-    """A diffusers autoencoder, with the shift and scale that its config asks for."""
-
-    def __init__(self, vae: Any) -> None:
-        super().__init__()
-        config, self.vae = vae.config, vae
-        shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
-        scale = config["scaling_factor"] / torch.tensor(config.get("latents_std") or 1.0)
-        self.shift, self.scale = nn.Buffer(shift.reshape(-1, 1, 1)), nn.Buffer(scale.reshape(-1, 1, 1))
-
-    def _precision(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
-        """Many overflow in fp16, and their config says so. bf16 has the range of fp32."""
-        overflows = self.vae.config.get("force_upcast") and getattr(job, "precision", "") == "fp16"
-        return torch.autocast(x.device.type, enabled=False) if overflows else contextlib.nullcontext()
-
-    def encode(self, x: Tensor) -> Tensor:
-        with self._precision(x):
-            output = self.vae.encode(x.float(), return_dict=False)[0]
-        return ((output if isinstance(output, Tensor) else output.mode()).float() - self.shift) * self.scale
-
-    def decode(self, x: Tensor) -> Tensor:
-        with self._precision(x):
-            return self.vae.decode(x.float() / self.scale + self.shift, return_dict=False)[0]
-
-
-def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.device | str = "cpu") -> Latents:
-    import diffusers
-
-    weights = folder / "diffusion_pytorch_model.safetensors"
-    kind = files.read_json(folder / "config.json").get("_class_name")
-    if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
-        raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
-    if not weights.exists():
-        raise UserError(
-            f"--vae {folder} has no {weights.name}. A .bin is a pickle, which can run code, and is never read. If you "
-            f"trust it, convert it once, with its folder or Hub id as SOURCE, and then pass --vae vae:\n"
-            f"  python -c \"import diffusers; diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('vae')\""
-        )
-    try:
-        vae = getattr(diffusers, kind).from_pretrained(folder, use_safetensors=True, low_cpu_mem_usage=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"--vae: {weights} is damaged ({brief(error)}).") from None
-    factor = 2 ** (len(vae.config.get("encoder_block_out_channels") or vae.config["block_out_channels"]) - 1)
-    channels, height, width = image_shape
-    if channels != vae.config["in_channels"] or height % factor or width % factor:
-        raise UserError(
-            f"--vae {folder} takes images with {vae.config['in_channels']} channels and sides that are multiples of "
-            f"{factor}, and the data is {size_text(image_shape)}. Set --resolution and --channels to match."
-        )
-    model = _Standardised(vae)
-    fingerprint = files.digest(files.digest_contents([weights]), model.shift.tolist(), model.scale.tolist())
-    carried = {f"autoencoder/{path.name}": path for path in (folder / "config.json", weights)}
-    return Latents(model.to(device), image_shape, fingerprint, carried)
+ForkingPickler.register(Latents, lambda codec: (object.__new__, (Latents,), vars(codec) | {"model": None}))
 
 
 def psnr(mean_squared_error: float) -> float:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from common import files
 from common.backend import autocast, loader_workers, to_device
-from common.errors import UserError, notice
+from common.errors import UserError, brief, notice
 from common.interfaces.models import Batch, Condition, Space
 from common.interfaces.workers import Workers
 
@@ -119,7 +119,7 @@ class Data:
         `limit` takes the first samples, or with `spread` an even selection, as a set sorted by class needs.
         """
         state = PartialState()
-        records = enumerate(self._selection(limit, spread))
+        records = enumerate(self.selection(limit, spread))
         rounds = iter(lambda: list(itertools.islice(records, batch_size * state.num_processes)), [])
         own = (each[state.process_index * batch_size :][:batch_size] for each in rounds)
         for examples in self.read_ahead(own, limit or self.size):
@@ -130,11 +130,8 @@ class Data:
     ) -> Generator[dict[int, Example], None, None]:
         """For each chunk of (position, record), the readable examples by position. Workers read a large `total`."""
         few = self.in_memory or (total is not None and total < _WORTH_WORKERS)
-        with contextlib.closing(Workers(_Chunks(self), chunks, 0 if few else loader_workers(), self.name)) as workers:
-            for examples, skipped in workers:
-                for name, reason in skipped:
-                    self.skip(name, reason)
-                yield examples
+        with contextlib.closing(Workers(self, self._readable, chunks, 0 if few else loader_workers())) as workers:
+            yield from workers
 
     def batches(self, batch_size: int, limit: int | None = None, spread: bool = False) -> Iterator[Batch]:
         """This process's part of one ordered pass, on the device and in the model's space."""
@@ -144,7 +141,7 @@ class Data:
 
     def head(self, count: int, spread: bool = False) -> Batch:
         """The first samples, or with `spread` an even selection: the same on every process, and ready for the model."""
-        if not (examples := self._readable(enumerate(self._selection(count, spread)))):
+        if not (examples := self._readable(enumerate(self.selection(count, spread)))):
             raise UserError(f"{self.name}: none of {count} samples could be read. Is the data still there?")
         return self.prepare(collate(list(examples.values())), PartialState().device)
 
@@ -157,7 +154,7 @@ class Data:
                 self.skip(*error.args)
         return examples
 
-    def _selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
+    def selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
         if spread and limit and self.size and self.size > limit and not self.is_stream:
             return (i * self.size // limit for i in range(limit))
         return itertools.islice(self.records(), limit)
@@ -171,24 +168,18 @@ class Data:
         return Batch(x, labels, context)
 
 
-class _Chunks:
-    """Maps a chunk to its examples, and the files newly skipped for it."""
+class _Refusal(str):
+    """A reason that lies with the system, such as a permission, and not in what a file holds."""
 
-    def __init__(self, data: Data) -> None:
-        self.data = data
 
-    def __getitem__(self, chunk: Sequence[tuple[int, Any]]) -> Any:
-        known = len(self.data.skipped)
-        try:
-            examples = self.data._readable(chunk)
-        except UserError as error:
-            return str(error)
-        return examples, list(itertools.islice(self.data.skipped.items(), known, None))
+def reason_for(error: BaseException, words: str = "") -> str:
+    """Why a file is skipped, in `words` or else the error's own."""
+    return (_Refusal if isinstance(error, OSError) and error.errno else str)(words or brief(error))
 
 
 def may_pass(reasons: Iterable[str]) -> bool:
-    """Whether any file was skipped by the system's refusal, as for a permission, and not for what it holds."""
-    return any("[Errno " in reason for reason in reasons)
+    """Whether a skipped file might be read another time, so that nothing should be cached without it."""
+    return any(isinstance(reason, _Refusal) for reason in reasons)
 
 
 def collate(examples: Sequence[Example]) -> Batch:

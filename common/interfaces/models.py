@@ -3,25 +3,29 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from common.backend import to_device
 from common.rng import Rng
-from common.text import TextEncoder
+
+if TYPE_CHECKING:
+    from common.text import TextEncoder
+
+Kind = Literal["pictures", "arrays", "kspace", "beatmaps"]
 
 
 class Condition(NamedTuple):
     """A batch's context, where the user has asked for one. A part that is not in use is (B, 0)."""
 
     text: Any  # (B, length, width) token states, with zeros for padding; until `Data.prepare`, the captions themselves
-    partner: Tensor  # (B, channels, H, W), on the sample's grid
+    partner: Tensor  # the conditioning image: (B, channels, H, W), on the sample's grid
     pixels: Tensor  # the uint8 pictures that latents stand for, if they are kept
 
     def dropped(self, where: Tensor) -> "Condition":
-        """With no words and a blank partner, for the samples where `where` is true."""
+        """With no words and a blank image, for the samples where `where` is true."""
         text, partner = (part * ~where.reshape(-1, *[1] * (part.ndim - 1)) for part in self[:2])
         return self._replace(text=text, partner=partner)
 
@@ -33,10 +37,30 @@ class Condition(NamedTuple):
 class Batch(NamedTuple):
     x: Tensor  # (B, *space.shape), as the model sees it
     labels: Tensor  # (B,), all zero when there are no classes
-    context: Any  # what else belongs to a sample: a beatmap's rhythm, a pair's noise, a Condition; else (B, 0)
+    context: Any  # whichever of the four below the data has, or else (B, 0)
+
+    @property
+    def condition(self) -> Condition | None:
+        """Captions and conditioning images, if the space is conditioned."""
+        return self.context if isinstance(self.context, Condition) else None
+
+    @property
+    def pixels(self) -> Tensor:
+        """The uint8 pictures that latents stand for, after `encode_data(..., keep_pixels=True)`."""
+        return self.condition.pixels if self.condition else self.context
+
+    @property
+    def noise(self) -> Tensor:
+        """Of pairs: what the teacher made `x` from."""
+        return self.context
+
+    @property
+    def rhythm(self) -> Tensor:
+        """Of beatmaps: (B, points, 18), each point's time, its distance from the one before, and its one-hot type."""
+        return self.context
 
     def map(self, change: Callable[[Any], Any]) -> "Batch":
-        context = Condition(*map(change, self.context)) if isinstance(self.context, Condition) else change(self.context)
+        context = Condition(*map(change, self.condition)) if self.condition else change(self.context)
         return Batch(change(self.x), change(self.labels), context)
 
 
@@ -45,6 +69,7 @@ class Codec(Protocol):
 
     shape: tuple[int, ...]  # of one sample, for the model
     image_shape: tuple[int, ...]  # (C, H, W) of its picture
+    kind: Kind = "pictures"  # what the user sees, with or without an autoencoder in between
     bounded: bool = False  # samples lie in [-1, 1], and may be clipped to it
 
     def encode(self, x: Tensor) -> Tensor:
@@ -72,8 +97,12 @@ class Space:
     classes: list[str] = field(default_factory=list)
     class_counts: list[int] = field(default_factory=list)
     source: dict[str, Any] | None = None  # the data flags that open the training data again
-    text: TextEncoder | None = None
-    partner: tuple[int, ...] = ()  # the (C, H, W) that partner pictures are decoded to, if there are any
+    text: "TextEncoder | None" = None
+    partner: tuple[int, ...] = ()  # the (C, H, W) that conditioning images are decoded to, if there are any
+
+    @property
+    def kind(self) -> Kind:
+        return getattr(self.codec, "kind", Codec.kind)  # a codec need not inherit from the protocol
 
     @property
     def conditioned(self) -> bool:
@@ -82,7 +111,7 @@ class Space:
 
     @property
     def partner_shape(self) -> tuple[int, ...]:
-        """As the model sees it: pixels stay pixels, and any other codec encodes partners too."""
+        """As the model sees it: pixels stay pixels, and any other codec encodes conditioning images too."""
         return (self.partner if self.codec.bounded else self.shape) if self.partner else (0,)
 
     def files(self) -> dict[str, Path]:

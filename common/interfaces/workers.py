@@ -1,10 +1,11 @@
 """Processes that read ahead."""
 
+import itertools
 import multiprocessing.connection
 import signal
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader
@@ -21,18 +22,32 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+class _Jobs:
+    """Maps a key to the work's result and the files newly skipped for it. Raised here, an error would gain a trace."""
+
+    def __init__(self, data: Any, work: Callable[[Any], Any]) -> None:
+        self.data, self.work = data, work
+
+    def __getitem__(self, key: Any) -> tuple[Any, list[tuple[str, str]]]:
+        known = len(self.data.skipped)
+        try:
+            result = self.work(key)
+        except UserError as error:
+            result = error
+        return result, list(itertools.islice(self.data.skipped.items(), known, None))
+
+
 class Workers(Iterator[Any]):
-    """`items[key]` for each of `keys` in order, or without keys, whatever an IterableDataset yields.
+    """`work(key)` for each of `keys` in order. The workers take the keys in turn, and `data` learns what they skip."""
 
-    `name` is the data's. An item that is a string is raised as a UserError: in a worker, it would gain a traceback.
-    """
-
-    def __init__(self, items: Any, keys: Iterable[Any] | None, count: int, name: str, pin: bool = False) -> None:
+    def __init__(
+        self, data: Any, work: Callable[[Any], Any], keys: Iterable[Any], count: int, pin: bool = False
+    ) -> None:
+        self._data, jobs = data, cast(Any, _Jobs(data, work))
         loader = DataLoader(
-            items, sampler=keys, batch_size=None, collate_fn=_unchanged, num_workers=count, worker_init_fn=_start,
+            jobs, sampler=keys, batch_size=None, collate_fn=_unchanged, num_workers=count, worker_init_fn=_start,
             pin_memory=pin, generator=torch.Generator(),
         )  # fmt: skip
-        self._name = name
         self._iterator: Iterator[Any] = iter(loader)
         self._processes = getattr(self._iterator, "_workers", [])
         if self._processes and threading.current_thread() is threading.main_thread():
@@ -41,17 +56,19 @@ class Workers(Iterator[Any]):
 
     def __next__(self) -> Any:
         try:
-            item = next(self._iterator)
+            result, skipped = next(self._iterator)
         except (RuntimeError, OSError, EOFError) as error:
             if not multiprocessing.connection.wait([process.sentinel for process in self._processes], timeout=1):
                 raise
             raise UserError(
-                f"A worker that reads {self._name} has died ({brief(error)}). "
+                f"A worker that reads {self._data.name} has died ({brief(error)}). "
                 "That is most often for lack of memory: resume with fewer --num_workers."
             ) from None
-        if isinstance(item, str):
-            raise UserError(item)
-        return item
+        if isinstance(result, UserError):
+            raise result
+        for name, reason in skipped:
+            self._data.skip(name, reason)
+        return result
 
     def close(self) -> None:
         for process in self._processes:  # one that waits for a server would hold up the exit

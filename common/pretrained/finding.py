@@ -26,20 +26,19 @@ def locate_together(source: str, flag: str) -> Path:
 
 def locate_input(source: str, flag: str) -> Path:
     """For a model that training uses. A run keeps a copy of one of ours, and goes on with it if the source moves on."""
-    if not hasattr(backend.job, "folder"):  # no training run
+    if not (run := backend.job.folder):
         return locate(source, flag)
-    copy = backend.job.folder / "inputs" / f"{flag.strip('-')}_{files.digest(source)[:8]}"
-    if backend.on_main(lambda: _stands_for(copy, source, flag)):
+    copy = run / "inputs" / f"{flag.strip('-')}_{files.digest(source)[:8]}"
+    if backend.on_main(lambda: _stands_for(run, copy, source, flag)):
         return copy
     folder = locate_together(source, flag)
     if is_ours(folder):
-        backend.job.inputs[copy] = folder
+        backend.job.inputs = {**backend.job.inputs, copy: folder}
     return folder
 
 
-def _stands_for(copy: Path, source: str, flag: str) -> bool:
+def _stands_for(run: Path, copy: Path, source: str, flag: str) -> bool:
     """Whether the run has done work with this copy, and `source` has not become another run since."""
-    run = backend.job.folder
     if not copy.is_dir() or not any((run / name).is_dir() for name in ("checkpoints", "pairs")):
         return False
     try:
@@ -57,14 +56,3 @@ def _stands_for(copy: Path, source: str, flag: str) -> bool:
     if not now or now.step != own.step:
         notice(f"{flag} {source}: going on with its step {own.step:,}, as this run began. The copy is {copy}.")
     return True
-
-
-def copy_inputs() -> None:
-    """Make the copies that `locate_input` will look for."""
-    for copy, folder in getattr(backend.job, "inputs", {}).items():
-        source = Checkpoint(folder)
-        nested = [name for name in source.config["files"] if "/" in name or name.endswith(".py")]
-        with files.atomic(copy) as partial:
-            for name in ("config.json", source.weights_file.name, *nested):
-                if (folder / name).is_file():
-                    files.copy(folder / name, partial / name)

@@ -88,7 +88,8 @@ def load(
     """Load a run, a checkpoint or a diffusers UNet pipeline. `flag` names the argument in error messages."""
     if weights not in ("ema", "raw"):
         raise UserError(f"weights must be 'ema' or 'raw', not {weights!r}.")
-    xla.stand_alone()
+    if xla.installed():
+        xla.stand_alone()
     folder, device = locate(str(source), flag), device or PartialState().device
     if is_ours(folder):
         checkpoint = Checkpoint(folder, weights, tuple(script), device)
@@ -118,7 +119,7 @@ def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = Fal
         )
     if teacher.space.conditioned and not conditions:
         raise UserError(
-            f"--teacher {source} is conditioned on {'captions' if teacher.space.text else 'partner pictures'}, and "
+            f"--teacher {source} is conditioned on {'captions' if teacher.space.text else 'images'}, and "
             "this script gives it only noise and labels. Today's train_speedup.py can distil it."
         )
     if teacher.generator().reads_data:

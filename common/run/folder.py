@@ -10,17 +10,8 @@ from common import backend, checkpoint, files
 from common.checkpoint import Checkpoint
 from common.errors import UserError, brief, notice
 
-_WRITTEN = (
-    "config.json",
-    "checkpoints",
-    "log.jsonl",
-    "loss.png",
-    "samples",
-    "autoencoder",
-    "teacher",
-    "inputs",
-    "text_encoder",
-)
+_WRITTEN = ("config.json", "checkpoints", "log.jsonl", "loss.png", "samples")
+_CARRIED = ("autoencoder", "teacher", "inputs", "text_encoder")
 
 
 def claim(folder: Path, script: str) -> Checkpoint | None:
@@ -46,7 +37,7 @@ def _refuse_foreign(folder: Path, script: str) -> None:
     with contextlib.suppress(UserError):
         if {"num_processes", "stop_at", "keep_every"} <= files.read_json(folder / "config.json").keys():
             return
-    for path in (folder / name for name in (*_WRITTEN, script)):
+    for path in (folder / name for name in (*_WRITTEN, *_CARRIED, script)):
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
             raise UserError(
                 f"--output_dir {folder} is not one of our runs, and a run would write over its {path.name}. "
@@ -100,3 +91,14 @@ def tidy(folder: Path, resumed: Checkpoint | None) -> None:
             damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{os.urandom(2).hex()}"))
     if from_best:
         checkpoint.link_folder(resumed.path, checkpoint.step_folder(folder, resumed.step))
+
+
+def copy_inputs() -> None:
+    """Make the copies that `pretrained.locate_input` will look for."""
+    for copy, folder in backend.job.inputs.items():
+        source = Checkpoint(folder)
+        nested = [name for name in source.config["files"] if "/" in name or name.endswith(".py")]
+        with files.atomic(copy) as partial:
+            for name in ("config.json", source.weights_file.name, *nested):
+                if (folder / name).is_file():
+                    files.copy(folder / name, partial / name)

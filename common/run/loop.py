@@ -17,7 +17,6 @@ from common.config import RunConfig
 from common.data.loader import Loader
 from common.ema import EMA
 from common.errors import UserError, notice
-from common.evaluation.scoring import Scorer, refuse_trained_against
 from common.generate import preview, side_by_side
 from common.interfaces import Batch, Data, Generator, Request, Sampling, Space
 from common.rng import Rng, mix
@@ -62,7 +61,11 @@ class Run:
         microbatch = cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
         self.inference_batch = max(16, microbatch)
         logs.check_trackers(cfg.log_with)
-        self._scorer = Scorer.for_training(cfg, self.space) if cfg.fid_every else None
+        self._scorer = None
+        if cfg.fid_every:
+            from common.evaluation.scoring import Scorer
+
+            self._scorer = Scorer.for_training(cfg, self.space)
 
         self._parts = Parts(parts, accelerator)
         self._saver = Saver(cfg, accelerator, data, self._parts, identity or {})
@@ -71,7 +74,7 @@ class Run:
         inherited = getattr(self.space.codec, "trained_against", ())  # an autoencoder's decoder draws these pictures
         state["trained_against"] = sorted({*state["trained_against"], *networks, *inherited} - {""})
         if self._scorer:
-            refuse_trained_against(state["trained_against"], self._scorer.features)
+            self._scorer.features.refuse_among(state["trained_against"])
         for module in self._parts.modules.values():
             backend.broadcast_weights(module)
         self._saved_step = self.step
@@ -154,15 +157,16 @@ class Run:
         self._signals.waiting(reached and self._phase.trained and not self._parts.sharded)
         return self._settled_if(reached)
 
-    @property
-    def saving(self) -> bool:
-        """True if this step will end in a checkpoint."""
+    def save_due(self) -> bool:
+        """True if this step will end in a checkpoint. Like `due`, it asks the other processes, so all must call it."""
         self._signals.waiting(False)  # what a script does for a checkpoint is not abandoned
         self._after_training()
         best = self._saver.state["best"]
         periodic = any(every and self.step % every == 0 for every in (self.cfg.save_every, self.cfg.keep_every))
         is_best = bool(best and best["step"] == self.step)
         return self._settled_if(self._stopping() or periodic or self.step in (self._end, self._saved_step) or is_best)
+
+    saving = property(save_due)  # as released scripts ask
 
     def _after_training(self) -> None:
         self._phase.mark_trained()
@@ -235,7 +239,7 @@ class Run:
     def _finish_step(self) -> None:
         backend.flush()
         reporter, every = self._reporter, self.cfg.log_every
-        saving, last = self.saving, self.step == self._end or self._stopping()
+        saving, last = self.save_due(), self.step == self._end or self._stopping()
         self._unreported &= self._phase.reports_last
         logging = (last or bool(reporter.pending) or bool(every and self.step % every == 0)) and not self._unreported
         reporter.advance(last)
@@ -299,6 +303,8 @@ class Run:
         able = signals.failed_together if self._parts.sharded else self.accelerator.is_main_process
         if step > self._saved_step and able and not signals.quitting:
             try:
+                if step < self.step:
+                    self._phase.rewind()
                 logged = self._reporter.collect_alone(step)
                 unreported = step == self.step and self._phase.reports_last and not logged
                 if not signals.heard:

@@ -11,7 +11,7 @@ from typing import Any
 from common import backend, checkpoint, files, pretrained
 from common.checkpoint import Checkpoint, scripts
 from common.config import LAUNCH, DataConfig, RunConfig, former, from_dict
-from common.data import marks, open_data
+from common.data import identity, open_data
 from common.errors import UserError
 from common.interfaces import Data, Space
 
@@ -38,13 +38,13 @@ def _as_json(value: Any) -> Any:
 class Origin:
     """`described` goes into each checkpoint, and `check` compares it with an earlier one."""
 
-    def __init__(self, cfg: RunConfig, data: Data | Space, identity: Mapping[str, str], script: Path) -> None:
+    def __init__(self, cfg: RunConfig, data: Data | Space, inputs: Mapping[str, str], script: Path) -> None:
         self.cfg, self.script = cfg, script
         self.space = data if isinstance(data, Space) else data.space
         self.data = data if isinstance(data, Data) else None
-        self.described: dict[str, Any] = {"space": checkpoint.describe_space(self.space), "identity": dict(identity)}
+        self.described: dict[str, Any] = {"space": checkpoint.describe_space(self.space), "identity": dict(inputs)}
         if isinstance(data, Data):
-            self.described["data"] = backend.on_main(lambda: marks.describe(data))
+            self.described["data"] = backend.on_main(lambda: identity.describe(data))
 
     def check(self, saved: Checkpoint) -> list[str]:
         """Refuse a change that would make this another run, and return the other changes in words."""
@@ -92,7 +92,7 @@ class Origin:
         if old.get("text", {}).get("digest") != new.get("text", {}).get("digest"):
             found.append("what --text_encoder holds" + _aside(changed, "text_encoder"))
         if old.get("partner") != new.get("partner"):
-            found.append("the partners' shape, by --condition_data" + _aside(changed, "condition_data"))
+            found.append("the conditioning images' shape, by --condition_data" + _aside(changed, "condition_data"))
         if old["classes"] != new["classes"]:
             old_names, new_names = (f"{len(side['classes'])} {side['classes'][:4]}" for side in (old, new))
             found.append(f"the classes, by --data or --conditional ({old_names} -> {new_names})")
@@ -109,8 +109,10 @@ class Origin:
         before, source, data = saved.config.get("data"), saved.config["space"]["source"], self.data
         if data and not before and moved and source:  # it stored no marks: make them now, if its data is still there
             with contextlib.suppress(UserError):
-                before = marks.describe(open_data(from_dict(DataConfig, source)))
-        return backend.on_main(lambda: not (before and data) or marks.recognises(before, self.described["data"], data))
+                before = identity.describe(open_data(from_dict(DataConfig, source)))
+        return backend.on_main(
+            lambda: not (before and data) or identity.recognises(before, self.described["data"], data)
+        )
 
 
 def _teacher_of_pairs(saved: Checkpoint) -> dict[str, str]:

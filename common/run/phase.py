@@ -1,12 +1,13 @@
 """How far a script has come within a step, and so whether its weights can be saved if the step breaks off.
 
 A step trains, and then it may report: validate, preview and score. `Run` sees only calls, so it takes the first `due`
-or `saving` that follows a change of the weights as the end of training.
+or `save_due` that follows a change of the weights as the end of training.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -26,7 +27,8 @@ class Phase:
             elif isinstance(part, Optimizer):
                 bare(part).register_step_pre_hook(self._count)
             else:
-                self._buffers += part.buffers()
+                stored = part.state_dict().keys()
+                self._buffers += [buffer for name, buffer in part.named_buffers() if name in stored]
         self.begin()
 
     def _count(self, *_: Any) -> None:
@@ -36,16 +38,13 @@ class Phase:
         """Updates of optimizers and EMAs that have at least begun."""
         return self._updates + sum(ema.updates for ema in self._emas)
 
-    def _buffer_writes(self) -> int:
-        return sum(buffer._version for buffer in self._buffers)
-
     def begin(self) -> None:
-        self._at_start = self._changes(), self._buffer_writes()
+        self._at_start, self._buffers_at_start = self._changes(), [buffer.detach().clone() for buffer in self._buffers]
         self._when_trained: int | None = None
         self._ended = False
 
     def mark_trained(self) -> None:
-        if self._when_trained is None and self._changes() != self._at_start[0]:
+        if self._when_trained is None and self._changes() != self._at_start:
             self._when_trained = self._changes()
 
     def end(self) -> None:
@@ -55,8 +54,14 @@ class Phase:
 
     @property
     def untouched(self) -> bool:
-        """The weights are still those of the step before."""
-        return self._at_start == (self._changes(), self._buffer_writes())
+        """No update has begun, so `rewind` gives the step before."""
+        return self._at_start == self._changes()
+
+    @torch.no_grad()
+    def rewind(self) -> None:
+        """Undo what forward passes wrote to buffers, as batch norm does."""
+        for buffer, before in zip(self._buffers, self._buffers_at_start, strict=True):
+            buffer.copy_(before)
 
     @property
     def trained(self) -> bool:

@@ -42,15 +42,19 @@ class Saver:
         cfg = self.cfg
         if not (saved := folder.claim(self.folder, self._script.name)):
             if cfg.init_from:
+                from common.run.restoring import initialize
+
                 source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
-                self.parts.initialize(source, self._origin.space)
+                initialize(self.parts, source, self._origin.space)
                 self.state["trained_against"] = source.trained_against
                 self.state["init_from"] = backend.on_main(lambda: files.digest_contents([source.weights_file]))
             return 0
+        from common.run.restoring import restore_modules
+
         self._resumed, changes = saved, self._origin.check(saved)
         self.state |= saved.config["state"]
         if saved.step >= cfg.max_steps and not self.state.get("unreported"):
-            self.parts.restore_modules(saved)
+            restore_modules(self.parts, saved)
             backend.on_main(lambda: self._mark_best(self.state))  # a kill may have come just before it
             notice(f"{saved.path} is this run's last step. Nothing is left to do, unless you raise --max_steps.")
             return saved.step
@@ -63,11 +67,13 @@ class Saver:
 
     def restore(self) -> list[str]:
         """Put all that trains back as the resumed checkpoint has it, and say what had to start afresh."""
+        from common.run.restoring import restore_modules, restore_optimizers
+
         saved, scaler = self._resumed, self.accelerator.scaler
-        self.parts.restore_modules(saved)
+        restore_modules(self.parts, saved)
         if scaler is not None and self.state.get("scaler"):
             scaler.load_state_dict(self.state["scaler"])
-        return self.parts.restore_optimizers(saved, saved.config["settings"].get("optimizer") == self.cfg.optimizer)
+        return restore_optimizers(self.parts, saved, saved.config["settings"].get("optimizer") == self.cfg.optimizer)
 
     def _keep_for_good(self, step: int, settings: Mapping[str, Any]) -> None:
         """Note the steps that these settings keep, so that no later ones prune them."""
@@ -86,7 +92,7 @@ class Saver:
             self._mark_best(self.state)
             with files.atomic(self.folder / self._script.name) as partial:
                 partial.write_bytes(self._script_text)
-            pretrained.copy_inputs()
+            folder.copy_inputs()
             return files.stage(self.folder, {**self._origin.space.files(), **carry})
 
         self._carried = backend.on_main(write)

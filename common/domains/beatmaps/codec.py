@@ -20,7 +20,7 @@ class Playfield(Codec):
     """A sample is (2, points): x and y, with the playfield at [-1, 1]. Its context is (points, 18): the time in ms,
     the distance from the previous point in pixels, and the one-hot kind."""
 
-    image_shape = (3, 240, 304)
+    kind, image_shape = "beatmaps", (3, 240, 304)
 
     def __init__(self, seq_len: int) -> None:
         self.shape, self.context_shape = (2, seq_len), (seq_len, 2 + len(Kind))

@@ -51,11 +51,11 @@ def curve_kind(line: str) -> str:
     return fields(line)[5][:1]
 
 
-def parse(content: bytes, rules: int = 2) -> Beatmap:
+def parse(content: bytes, lenient: bool = True) -> Beatmap:
     """Raises ValueError, with the reason, for anything but a whole osu!standard map."""
     slider = require("slider", "Reading beatmaps").beatmap
     lines = re.split(r"\r+\n|\r|\n", content.decode(json.detect_encoding(content), "surrogateescape"))
-    start = r"osu file format v\d+" + r"|\[General\]" * (rules > 1)  # the game does without the first line
+    start = r"osu file format v\d+" + r"|\[General\]" * lenient  # the game does without the first line
     if not re.match(start, "\n".join(lines[:50]).lstrip("\ufeff \t\n")):
         raise ValueError("it does not start with 'osu file format v...'")
     beatmap, section = Beatmap(lines, {}, [], [], np.zeros(0)), ""
@@ -90,7 +90,7 @@ def parse(content: bytes, rules: int = 2) -> Beatmap:
                 beatmap.timing.append((number, point))
         timing, parsed = [point for _, point in beatmap.timing], []
         for number in beatmap.sections["HitObjects"]:
-            if rules > 1:
+            if lenient:
                 lines[number] = _with_length(lines[number])
             clean = _clean_object(fields(lines[number]))
             if int(clean[3]) & 2 and not timing:

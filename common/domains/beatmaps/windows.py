@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from common import backend, files
-from common.config import DataConfig
+from common.config import DataConfig, Rules
 from common.domains.beatmaps import points
 from common.domains.beatmaps.codec import Playfield, features
-from common.errors import UserError, brief, notice, progress, require
-from common.interfaces import Data, Example, Space, may_pass
+from common.errors import UserError, notice, progress, require
+from common.interfaces import Data, Example, Space, may_pass, reason_for
 
 FORMAT_VERSION = 1
 _SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
 
 
-def _read_file(path: Path, name: str, rules: int) -> list[tuple[str, np.ndarray | str]]:
+def _read_file(path: Path, name: str, rules: Rules) -> list[tuple[str, np.ndarray | str]]:
     """The name and points of each map in an .osu file or an archive, or the reason why it has none."""
 
     def contents() -> Iterator[tuple[str, bytes]]:
@@ -43,11 +43,11 @@ def _read_file(path: Path, name: str, rules: int) -> list[tuple[str, np.ndarray 
             try:
                 if len(content) > _SIZE_LIMIT:
                     raise ValueError(f"it is larger than the limit of {_SIZE_LIMIT:,} bytes")
-                results.append((member, points.parse(content, rules).points.astype(np.float32)))
+                results.append((member, points.parse(content, rules.lenient_maps).points.astype(np.float32)))
             except ValueError as error:
                 results.append((member, str(error)))
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        results.append((name, brief(error)))
+        results.append((name, reason_for(error)))
     return results
 
 
@@ -61,14 +61,14 @@ def _in_tracks(names: list[str], tracks: str) -> list[str]:
     return chosen
 
 
-def _parse(root: Path, names: list[str], rules: int) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _parse(root: Path, names: list[str], rules: Rules) -> tuple[dict[str, Tensor], dict[str, str]]:
     """All maps' points and bounds, and the names of the maps and of the skipped files, as the cache holds them."""
     paths = [root / name for name in names]
     key = files.digest(FORMAT_VERSION, names, files.digest_listing(paths))
     cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
-    if (stored := files.read_sealed(cache)) and not may_pass([stored[1]["skipped"]]):
-        made_by = int(stored[1].get("rules", 1))
-        if made_by == rules or (made_by < rules and stored[1]["skipped"] == "{}"):  # later rules only skip less
+    if stored := files.read_sealed(cache):
+        made_by = int(stored[1].get("rules", 0))  # a cache that names none may list files that were only locked
+        if made_by == rules.version or (made_by < rules.version and stored[1]["skipped"] == "{}"):
             return stored
     read = functools.partial(_read_file, rules=rules)
     maps: dict[str, np.ndarray] = {}
@@ -83,7 +83,7 @@ def _parse(root: Path, names: list[str], rules: int) -> tuple[dict[str, Tensor],
         "bounds": torch.from_numpy(np.cumsum([0, *map(len, maps.values())])),
     }
     metadata = {"format_version": str(FORMAT_VERSION), "maps": json.dumps(list(maps)), "skipped": json.dumps(skipped)}
-    metadata["rules"] = str(rules)
+    metadata["rules"] = str(rules.version)
     if not may_pass(skipped.values()):
         try:
             files.write_sealed(cache, tensors, **metadata)
@@ -100,11 +100,11 @@ class Windows(Data):
     def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
         super().__init__()
         require("slider", "Reading beatmaps")
-        names = [name for name in names if cfg.data_rules > 1 or not name.lower().endswith(".olz")]
+        names = [name for name in names if cfg.rules.lenient_maps or not name.lower().endswith(".olz")]
         names = _in_tracks(names, cfg.tracks) if cfg.tracks else names
         self.name, self.root, self.parts, self.seq_len = str(root), str(root), names, cfg.seq_len
         # The main process goes first, so that the others find its cache, if they share one.
-        parsed = functools.cache(lambda: _parse(root, names, cfg.data_rules))
+        parsed = functools.cache(lambda: _parse(root, names, cfg.rules))
         backend.on_main(lambda: bool(parsed()))
         tensors, metadata = parsed()
         self.maps: list[str] = json.loads(metadata["maps"])

@@ -18,6 +18,8 @@ class KSpace(Codec):
     is diffusion on the complex image.
     """
 
+    kind = "kspace"
+
     def __init__(self, size: Sequence[int]) -> None:
         self.shape, self.image_shape = (2, *size), (1, *size)
 

@@ -9,8 +9,8 @@ import torch
 from common import files
 from common.config import DataConfig
 from common.domains.mri.codec import KSpace
-from common.errors import brief, require
-from common.interfaces import Data, Example, Space, Unreadable, choose_size
+from common.errors import require
+from common.interfaces import Data, Example, Space, Unreadable, choose_size, reason_for
 
 
 def _transform(x: np.ndarray, function: Any) -> np.ndarray:
@@ -65,7 +65,7 @@ class Slices(Data):
                         raise ValueError(
                             f"'kspace' is {kspace.dtype} {kspace.shape}, not complex slices x [coils x] H x W"
                         )
-                    if kspace.ndim == 4 and kspace.shape[3] < min(kspace.shape[1:3]) and cfg.data_rules > 1:
+                    if kspace.ndim == 4 and kspace.shape[3] < min(kspace.shape[1:3]) and cfg.rules.checked_layouts:
                         raise ValueError(
                             f"'kspace' is {kspace.shape}, so its coils seem to be on the last axis. Save it as "
                             "slices x coils x H x W, with numpy.moveaxis(kspace, -1, 1)"
@@ -74,7 +74,7 @@ class Slices(Data):
                     self.volumes.append((path, (min(seen[-2], kspace.shape[-2]), min(seen[-1], kspace.shape[-1]))))
                     counts.append(len(kspace))
             except (OSError, ValueError, AttributeError, IndexError, KeyError) as error:
-                self.skip(str(path), brief(error))
+                self.skip(str(path), reason_for(error))
         if not self.volumes:
             raise self.nothing_readable()
         size = choose_size(cfg.resolution, {(min(view), min(view)) for _, view in self.volumes}, train=True)
@@ -87,7 +87,7 @@ class Slices(Data):
         try:
             coils = files.retried(_read_slice, path, path, index)
         except (OSError, KeyError) as error:
-            raise Unreadable(f"{path} slice {index}", brief(error)) from None
+            raise Unreadable(f"{path} slice {index}", reason_for(error)) from None
         # Crop the picture to the wanted aspect, which drops the oversampled readout; then resize it in k-space.
         scale = min(height / self._size[0], width / self._size[1])
         view = (max(1, round(self._size[0] * scale)), max(1, round(self._size[1] * scale)))

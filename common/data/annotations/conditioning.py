@@ -1,4 +1,4 @@
-"""--condition_data: a folder with a partner for each picture."""
+"""--condition_data: a folder with a conditioning image, here called its partner, for each picture."""
 
 import os
 import posixpath
@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from common.config import ImageConfig
-from common.data import splits, tree
-from common.data.decode import EXTENSIONS, probe
-from common.data.depth import Range, choose_range
-from common.data.images import PROBES
+from common.data import splits
+from common.data.decoding.decoder import EXTENSIONS, probe
+from common.data.decoding.depth import Range, choose_range
+from common.data.readers import tree
+from common.data.readers.indexed import PROBES
 from common.errors import UserError
 from common.interfaces import Unreadable
 
@@ -44,7 +45,7 @@ class Partners:
             stem, extension = posixpath.splitext(name)
             if found := by_stem.get(stem):
                 if len(found) > 1 and not (found := [path for path in found if path.endswith(extension)]):
-                    raise UserError(f"{name} has several partners: {', '.join(by_stem[stem])}. Keep one.")
+                    raise UserError(f"{name} has several conditioning images: {', '.join(by_stem[stem])}. Keep one.")
                 return found[0]
         return None
 

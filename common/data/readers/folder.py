@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from common import files
-from common.config import ImageConfig
-from common.data import labels
-from common.data.decode import Source
-from common.data.images import Images
-from common.data.notes import FolderNotes
-from common.data.tree import Tree, top_folders, unwrap
+from common.config import ImageConfig, Rules
+from common.data.annotations import columns
+from common.data.annotations.tables import FolderNotes
+from common.data.decoding.decoder import Source
+from common.data.readers.indexed import Images
+from common.data.readers.tree import Tree, top_folders, unwrap
 from common.errors import UserError, notice
 
 _STORAGE = re.compile(
@@ -32,11 +32,11 @@ class ImageFolder(Images):
         self.root, self._prefix = str(root), "".join(f"{folder}/" for folder in root.relative_to(tree.root).parts)
         numbers: np.ndarray | None = None
         classes: list[str] = []
-        if cfg.conditional and cfg.data_rules > 1 and (listed := self._listed(names, cfg.label_column)):
+        if cfg.conditional and cfg.rules.listed_labels and (listed := self._listed(names, cfg.label_column)):
             self.leave_out([name for name, label in zip(names, listed, strict=True) if not label], "they have no label")
             names = [name for name, label in zip(names, listed, strict=True) if label]
-            numbers, classes = labels.numbered(list(filter(None, listed)), cfg.data_rules)
-        elif cfg.conditional and (classes := self._folders(names, cfg.data_rules)):
+            numbers, classes = columns.numbered(list(filter(None, listed)), cfg.rules)
+        elif cfg.conditional and (classes := self._folders(names, cfg.rules)):
             by_name = {name: number for number, name in enumerate(classes)}
             numbers = np.array([by_name[name.partition("/")[0]] for name in names])
         self.parts = names
@@ -51,22 +51,22 @@ class ImageFolder(Images):
                 raise
             notice(f"warning: no labels are taken from the table. {error}")  # it may well hold none
             return None
-        found = [labels.label_in(rows.get(self._prefix + name, {}), column, name) for name in names] if rows else []
-        if column and not any(labels.label_in(row, column, name) for name, row in rows.items()):
+        found = [columns.label_in(rows.get(self._prefix + name, {}), column, name) for name in names] if rows else []
+        if column and not any(columns.label_in(row, column, name) for name, row in rows.items()):
             has = f"Its rows have {list(next(iter(rows.values())))}" if rows else "It has no metadata.csv or labels.csv"
             raise UserError(f"--label_column {column} is in no table of {self.name}. {has}.")
         if not any(found) and (table := next((name for name in self._notes.tables if "label" in name.lower()), None)):
             notice(f"warning: {table} gives no label for {self.name}. If it has some, set --label_column.")
         return found if any(found) else None
 
-    def _folders(self, names: list[str], rules: int) -> list[str]:
+    def _folders(self, names: list[str], rules: Rules) -> list[str]:
         """Each top folder is a class, if no picture lies beside them and they are more than storage."""
-        tops = labels.in_order(top_folders(names), rules)
+        tops = columns.in_order(top_folders(names), rules)
         if "" in tops:
             if len(tops) > 1:
                 notice(f"{self.root} has images beside its folders, so the folders are not taken as classes.")
             return []
-        if rules > 1 and all(map(_STORAGE.fullmatch, tops)):
+        if rules.storage_folders and all(map(_STORAGE.fullmatch, tops)):
             if _hold_their_own_numbers(tops, names):
                 notice(f"The folders of {self.root} only group its numbered files, so they are not taken as classes.")
                 return []

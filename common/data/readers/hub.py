@@ -3,8 +3,6 @@
 import glob
 import itertools
 import os
-import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +12,10 @@ import numpy as np
 from common import files
 from common.config import ImageConfig
 from common.data import splits
-from common.data.decode import Source
-from common.data.images import Images
-from common.data.labels import in_order
-from common.data.stream import LOOK_AHEAD, Record, Stream
+from common.data.annotations.columns import in_order
+from common.data.decoding.decoder import Source
+from common.data.readers.indexed import Images
+from common.data.readers.stream import LOOK_AHEAD, Record, Stream
 from common.errors import UserError, brief, require
 from common.interfaces import Data
 from common.rng import mix
@@ -29,14 +27,8 @@ def is_dataset(name: str) -> bool:
 
 
 def _parquet_splits(paths: Sequence[Path], cfg: ImageConfig) -> dict[str, list[Path]]:
-    found = defaultdict(list)
-    if cfg.data_rules == 1:  # a word of the file's name, or else of its folder's; the rest is training data
-        for path in paths:
-            words = re.split(r"[^a-z]+", f"{path.stem} {path.parent.name}".lower())
-            found[next((w for w in words if w in ("train", "val", "valid", "validation", "test")), "train")].append(
-                path
-            )
-        return found
+    if not cfg.rules.split_words:
+        return splits.first_rule_for_parquet(paths)
     root = Path(os.path.commonpath([path.parent for path in paths]))
     named = splits.of_files([path.relative_to(root).as_posix() for path in paths], cfg)
     return {kind: [root / name for name in names] for kind, names in named.items()}
@@ -157,7 +149,7 @@ class _Table(_Rows, Images):
                 raise UserError(
                     f"'{label}' in {name} is not one class per image. Set --label_column or --no_conditional."
                 )
-            if names := in_order((value for value in values if isinstance(value, str)), cfg.data_rules):
+            if names := in_order((value for value in values if isinstance(value, str)), cfg.rules):
                 classes, numbers = names, {name: number for number, name in enumerate(names)}
                 values = [numbers.get(value) for value in values]
             numbered = np.array([-1 if value is None else value for value in values], np.int64)

@@ -9,12 +9,13 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from common.data.annotations.columns import plain
+from common.data.readers.tree import Tree
 from common.data.splits import Splits, kind_of
-from common.data.tree import Tree
 from common.errors import UserError, brief, notice
 from common.interfaces import Unreadable
 
@@ -23,23 +24,6 @@ _NAME_COLUMNS = (
     "file_name", "filename", "file", "image", "path", "file_path", "filepath", "image_path", "image_name", "image_id",
     "img", "id", "name",
 )  # fmt: skip
-_CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
-
-
-def plain(column: str) -> str:
-    """A column's name, whatever its case and spacing."""
-    return "_".join(column.lower().replace("-", " ").split())
-
-
-def caption_in(notes: Mapping[str, Any], column: str = "") -> str | None:
-    """The caption among a sample's notes, on one line, or None if it has none. Of several, the first is taken."""
-    notes = {plain(name): value for name, value in notes.items()}
-    for name in (plain(column),) if column else _CAPTION_COLUMNS:
-        value = notes.get(name)
-        value = value[0] if isinstance(value, list) and value else value
-        if isinstance(value, str | int | float):
-            return " ".join(str(value).split())
-    return None
 
 
 def _read_text(tree: Tree, name: str) -> str:

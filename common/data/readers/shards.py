@@ -16,20 +16,17 @@ import numpy as np
 
 from common import files
 from common.config import ImageConfig
-from common.data import others
-from common.data.decode import EXTENSIONS
-from common.data.labels import label_in
-from common.data.stream import LOOK_AHEAD, Record, Stream
-from common.data.tree import expand_braces
+from common.data.annotations.columns import label_in
+from common.data.decoding.decoder import EXTENSIONS
+from common.data.readers import unread
+from common.data.readers.stream import LOOK_AHEAD, Record, Stream
+from common.data.readers.tree import expand_braces
 from common.errors import UserError, brief, require
+from common.interfaces import reason_for
 from common.rng import mix
 
 _BESIDE = (".cls", ".json", ".txt")
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
-
-
-def is_url(name: str) -> bool:
-    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", name))
 
 
 def _is_http(name: str) -> bool:
@@ -37,7 +34,7 @@ def _is_http(name: str) -> bool:
 
 
 def _shown(shard: str) -> str:
-    return shard.partition("?")[0] if is_url(shard) else shard  # a query may hold a token
+    return shard.partition("?")[0] if files.is_url(shard) else shard  # a query may hold a token
 
 
 def _file_system(url: str, **options: Any) -> Any:
@@ -71,7 +68,7 @@ def list_remote(url: str, flag: str) -> list[str]:
 
 def _open(shard: str) -> Any:
     if not _is_http(shard):
-        return _file_system(shard).open(shard, "rb") if is_url(shard) else open(shard, "rb")  # noqa: SIM115
+        return _file_system(shard).open(shard, "rb") if files.is_url(shard) else open(shard, "rb")  # noqa: SIM115
     timeout = require("aiohttp", "Reading over HTTP").ClientTimeout(sock_connect=60, sock_read=60)  # and no total
     client = {"timeout": timeout, "trust_env": True, "raise_for_status": True}
     system = _file_system(shard, client_kwargs=client, encoded=True)
@@ -110,7 +107,7 @@ class Shards(Stream):
         self.name, self.shards, self._cfg, self._train = name, shards, cfg, train
         self.parts = [posixpath.basename(_shown(shard)) for shard in shards]
         self.open(self._look_ahead(), [], cfg, train)
-        if cfg.label_column and cfg.conditional and train and cfg.data_rules > 1 and not self.space.classes:
+        if cfg.label_column and cfg.conditional and train and cfg.rules.listed_labels and not self.space.classes:
             raise UserError(f"--label_column {cfg.label_column} is not a key in the .json of most samples in {name}.")
 
     def _look_ahead(self) -> Iterator[Record]:
@@ -134,7 +131,7 @@ class Shards(Stream):
         return itertools.chain.from_iterable(map(self._read_shard, order))
 
     def fingerprint(self) -> str | None:
-        if any(map(is_url, self.shards)):
+        if any(map(files.is_url, self.shards)):
             return None
         return files.digest(files.digest_listing(self.shards), *self.decoder.describe())
 
@@ -146,8 +143,8 @@ class Shards(Stream):
         try:
             yield from files.resumed(lambda: self._read_once(shard), _shown(shard))
         except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
-            reason = brief(error.__cause__ or error).partition(" @ ")[0]
-            self.skip(_shown(shard), f"the rest of this shard cannot be read ({reason})")
+            words = brief(cause := error.__cause__ or error).partition(" @ ")[0]
+            self.skip(_shown(shard), reason_for(cause, f"the rest of this shard cannot be read ({words})"))
 
     def _read_once(self, shard: str) -> Iterator[Record]:
         from webdataset.tariterators import tar_file_iterator
@@ -159,7 +156,7 @@ class Shards(Stream):
             passed_over = 0 if member.lower().endswith(EXTENSIONS) else passed_over + 1
             if passed_over > 5000:
                 raise ValueError("it has 5,000 members in a row that are not images")
-            if posixpath.basename(member)[:1] != "." and (reason := others.reason_for(member)):
+            if posixpath.basename(member)[:1] != "." and (reason := unread.why(member)):
                 self.skip(f"{_shown(shard)}:{member}", reason)
             return posixpath.basename(member)[:1] != "." and member.lower().endswith((*EXTENSIONS, *_BESIDE))
 
@@ -172,7 +169,11 @@ class Shards(Stream):
             stream = _Tail(raw)
             for name, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
                 records = list(self._pair_up(_shown(shard), list(group)))
-                if seen.setdefault(name, bool(records)) != bool(records) and self._train and self._cfg.data_rules > 1:
+                if (
+                    seen.setdefault(name, bool(records)) != bool(records)
+                    and self._train
+                    and self._cfg.rules.checked_layouts
+                ):
                     raise UserError(
                         f"{_shown(shard)} is not sorted: the files of {name} are apart, so its picture would lose its "
                         "label or caption. Pack it again with `tar --sort=name`, or unpack it."
@@ -184,13 +185,13 @@ class Shards(Stream):
     def _pair_up(self, shard: str, members: list[dict[str, Any]]) -> Iterator[Record]:
         """`a.v2.jpg` takes its label from `a.v2.cls`, or else from `a.cls`."""
         pictures = [member["fname"] for member in members if member["fname"].lower().endswith(EXTENSIONS)]
-        masks = others.masks_among(pictures) if len(pictures) > 1 and self._cfg.data_rules > 1 else ()
+        masks = unread.masks_among(pictures) if len(pictures) > 1 and self._cfg.rules.masks_apart else ()
         by_stem: dict[str, dict[str, bytes]] = {}
         for place, (name, content) in enumerate((member["fname"], member["data"]) for member in members):
             stem, extension = posixpath.splitext(name)
             fields = by_stem.setdefault(stem, {})
             if name in masks:
-                self.skip(f"{shard}:{name}", others.MASKS)
+                self.skip(f"{shard}:{name}", unread.MASKS)
             elif name in pictures and fields.keys() & EXTENSIONS:
                 self.skip(f"{shard}:{name}, member {place + 1} of its key", "another picture has the same key")
             else:
@@ -204,7 +205,7 @@ class Shards(Stream):
 
     def _label(self, fields: dict[str, bytes], notes: dict[str, Any], name: str) -> int | str | None:
         """From `.cls` or the `.json`: a number, or a word. A negative number means none."""
-        cfg, former = self._cfg, self._cfg.data_rules == 1
+        cfg, former = self._cfg, not self._cfg.rules.listed_labels
         column = "" if former else cfg.label_column
         if ".cls" in fields and not column:
             notes = {"cls": fields[".cls"].decode("utf-8-sig", "replace")}

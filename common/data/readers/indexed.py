@@ -10,9 +10,8 @@ import torch
 from common import files
 from common.backend import cores_per_process
 from common.config import ImageConfig
-from common.data.decode import Decoder, Header, Source, probe
-from common.data.decoded import Decoded
-from common.data.depth import choose_range
+from common.data import decoding
+from common.data.decoding.decoder import Decoder, Header, Source, probe
 from common.errors import UserError, notice, progress
 from common.interfaces import Data, Example, Space, Unreadable, choose_size
 from common.interfaces.codecs import Pixels
@@ -29,13 +28,13 @@ def make_decoder(name: str, headers: Sequence[Header], cfg: ImageConfig, train: 
         raise UserError(f"--channels {cfg.channels}: pictures have 1 or 3.")
     channels = cfg.channels or max(each.channels for each in headers)
     if seen := [each.extremes for each in headers if each.extremes is not None]:
-        cfg.value_range = choose_range(seen, name)
-    return Decoder((channels, *size), cfg.crop, cfg.flip, train, cfg.value_range, cfg.data_rules)
+        cfg.value_range = decoding.depth.choose_range(seen, name)
+    return Decoder((channels, *size), cfg.crop, cfg.flip, train, cfg.value_range, cfg.rules)
 
 
 def survey(data: Data, source: Source, name: str, cfg: ImageConfig, measure: bool = True) -> Header:
     """A picture's header. Its further pages are counted as left out."""
-    header = probe(source, name, measure and cfg.data_rules > 1 and not cfg.value_range, hasty=True)
+    header = probe(source, name, measure and cfg.rules.one_scale and not cfg.value_range, hasty=True)
     if header.pages > 1:
         if _PAGES not in data.left_out:
             notice(f"warning: {name} has {header.pages - 1:,} more pages or frames: {_PAGES}.")
@@ -71,7 +70,8 @@ class Images(Data):
             self._pixels = None
         elif self._pixels is None and small:
             self._decode_all(count)
-        self._decoded = Decoded(self.decoder.shape) if train and cfg.crop == "center" and self._pixels is None else None
+        reread = train and cfg.crop == "center" and self._pixels is None
+        self._decoded = decoding.decoded.Decoded(self.decoder.shape) if reread else None
         self.size, self.in_memory = len(self._labels), self._pixels is not None
         counts = np.bincount(self._labels, minlength=len(classes)).tolist() if classes else []
         self.space = Space(Pixels(self.decoder.shape), list(classes), counts)
@@ -96,7 +96,7 @@ class Images(Data):
 
     def _labels_digest(self) -> list[str]:
         """A table can change them, and leave the pictures as they are."""
-        return [files.checksum({"labels": torch.from_numpy(self._labels)})] if self.decoder.rules > 1 else []
+        return [files.checksum({"labels": torch.from_numpy(self._labels)})] if self.decoder.rules.listed_labels else []
 
     def _as_stored(self) -> np.ndarray | None:
         """All pictures as (N, C, H, W), if they are stored just as the decoder would give them."""

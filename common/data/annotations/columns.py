@@ -1,4 +1,4 @@
-"""From each sample's label, as its source wrote it, to class names and numbers."""
+"""A sample's label and caption among its columns, and from labels to class names and numbers."""
 
 import re
 import unicodedata
@@ -8,25 +8,42 @@ from typing import Any
 
 import numpy as np
 
-from common.data.notes import plain
+from common.config import Rules
 from common.errors import UserError
 
-_COLUMNS = ("label", "labels", "cls", "class", "class_name", "class_id", "category", "target")
+_LABEL_COLUMNS = ("label", "labels", "cls", "class", "class_name", "class_id", "category", "target")
+_CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
 
 
-def in_order(names: Iterable[str], rules: int) -> list[str]:
+def plain(column: str) -> str:
+    """A column's name, whatever its case and spacing."""
+    return "_".join(column.lower().replace("-", " ").split())
+
+
+def caption_in(notes: Mapping[str, Any], column: str = "") -> str | None:
+    """The caption among a sample's notes, on one line, or None if it has none. Of several, the first is taken."""
+    notes = {plain(name): value for name, value in notes.items()}
+    for name in (plain(column),) if column else _CAPTION_COLUMNS:
+        value = notes.get(name)
+        value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, str | int | float):
+            return " ".join(str(value).split())
+    return None
+
+
+def in_order(names: Iterable[str], rules: Rules) -> list[str]:
     """Numbers within names count as numbers, so that 9 comes before 10."""
 
     def key(name: str) -> tuple[list[Any], str]:
         return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
 
-    return sorted(set(names), key=key if rules > 1 else None)
+    return sorted(set(names), key=key if rules.natural_order else None)
 
 
 def label_in(notes: Mapping[str, Any], column: str, where: str) -> str | None:
     """The label among a sample's notes, as text. A spreadsheet's 3.0 is 3."""
     notes = {plain(name): value for name, value in notes.items()}
-    name = plain(column) if column else next((name for name in _COLUMNS if name in notes), "")
+    name = plain(column) if column else next((name for name in _LABEL_COLUMNS if name in notes), "")
     value = notes.get(name)
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, list | dict):
@@ -35,7 +52,7 @@ def label_in(notes: Mapping[str, Any], column: str, where: str) -> str | None:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) or None
 
 
-def numbered(labels: Sequence[str | None], rules: int) -> tuple[np.ndarray, list[str]]:
+def numbered(labels: Sequence[str | None], rules: Rules) -> tuple[np.ndarray, list[str]]:
     """Each label's class, or -1 if it has none, and the classes. Spellings that differ only in case are one."""
     spellings: dict[str, str] = {}
     for label, _ in Counter(filter(None, labels)).most_common():

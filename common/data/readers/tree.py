@@ -3,7 +3,6 @@
 import functools
 import glob
 import os
-import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -64,10 +63,6 @@ def list_files(name: str, flag: str) -> tuple[Tree, list[str]]:
     return Tree(root), names
 
 
-def is_pattern(name: str) -> bool:
-    return bool(re.search(r"[*?\[]|\{.*\}", name))
-
-
 def expand_braces(pattern: str) -> list[str]:
     if "{" not in pattern:
         return [pattern]
@@ -78,7 +73,7 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def _matches(name: str, flag: str) -> tuple[Path, list[str]]:
-    if not is_pattern(name) or name.startswith("pipe:"):
+    if not files.is_pattern(name) or name.startswith("pipe:"):
         raise UserError(f"{flag} {name} does not exist. Give a path, a URL of shards, or a Hub id such as owner/name.")
     found = []
     for pattern in expand_braces(name):

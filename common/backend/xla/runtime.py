@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +21,6 @@ from torch import Tensor, nn
 _PATIENCE = 10.0  # seconds for which a failed replica lets the others end by themselves
 _ONE_CHIP = {"TPU_VISIBLE_CHIPS": "0", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
 listeners: list[Callable[[int], None]] = []  # of this process's replicas, for `relay_signals`
-
-
-def active() -> bool:
-    return bool(PartialState._shared_state) and PartialState().distributed_type == DistributedType.XLA
 
 
 def _xm() -> Any:
@@ -51,19 +46,15 @@ class AutocastAccelerator(Accelerator):
         return model
 
 
-def installed() -> bool:
-    return is_torch_xla_available()
-
-
 def stand_alone() -> None:
     """Without a launcher, take one device. Accelerate would count every chip as a replica, and wait for them."""
     launched = threading.current_thread() is not threading.main_thread() or dist.is_torchelastic_launched()
-    if launched or PartialState._shared_state or not installed():
+    if launched or PartialState._shared_state:
         return
     for name, value in _ONE_CHIP.items():
         os.environ.setdefault(name, value)
     state = PartialState()
-    if active():  # a chip can have two devices
+    if state.distributed_type == DistributedType.XLA:  # a chip can have two devices
         _xm().set_replication(state.device, [])
         state.num_processes = 1
 
@@ -133,10 +124,9 @@ def relay_signals() -> None:
     """Hand signals from the launcher to its processes, and from each to its `listeners`.
 
     Only a main thread can catch them. The launcher and its processes import the script in theirs, so call it then.
+    With nobody to hand it to, a signal does what it usually does.
     """
-    launching = any(frame.f_code.co_name == "tpu_launcher" for frame, _ in traceback.walk_stack(None))
-    launched = multiprocessing.parent_process() and "torch_xla" in sys.modules
-    if (launching or launched) and threading.current_thread() is threading.main_thread():
+    if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if (usual := signal.getsignal(number)) in (signal.SIG_DFL, signal.default_int_handler):
                 signal.signal(number, functools.partial(_relay, usual))

@@ -1,10 +1,9 @@
-"""Data whose batches carry a Condition: training data with its captions and partners, or a command's own inputs."""
+"""Data whose batches carry a Condition: training data with its captions and images, or a command's own inputs."""
 
 import dataclasses
 import functools
 import itertools
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,10 +13,10 @@ import torch
 from common import files
 from common.backend import autocast, to_device
 from common.config import ConditionConfig
-from common.data.decode import Decoder, probe
-from common.data.depth import Range
-from common.data.notes import caption_in
-from common.data.partners import Partners
+from common.data.annotations.columns import caption_in
+from common.data.annotations.conditioning import Partners
+from common.data.decoding.decoder import Decoder, probe
+from common.data.decoding.depth import Range
 from common.errors import UserError, notice
 from common.interfaces import Batch, Condition, Data, Example, Space, Unreadable, collate
 from common.rng import Rng
@@ -53,13 +52,8 @@ class Conditioned(Data):
         self.reader: Any = reader  # with partners, it also has a `decoder` and each record's `picture`
         self.samples = reader
         self.column, self.partners = column, partners
-        self.name, self.parts, self.skipped, self.is_stream = (
-            reader.name,
-            reader.parts,
-            reader.skipped,
-            reader.is_stream,
-        )
-        self.size, self.holds_pictures = reader.size, reader.holds_pictures
+        self.name, self.parts, self.skipped = reader.name, reader.parts, reader.skipped
+        self.size, self.is_stream, self.holds_pictures = reader.size, reader.is_stream, reader.holds_pictures
         self.in_memory = reader.in_memory and not partners
         self.rows: Sequence[int] = range(self.size or 0)
         if partners:
@@ -70,20 +64,20 @@ class Conditioned(Data):
 
     def _match(self, partners: Partners, strict: bool) -> None:
         if not self.reader.names(next(iter(self.reader.records()))):
-            raise UserError(f"--condition_data finds partners by name, and the samples of {self.name} have none.")
+            raise UserError(f"--condition_data finds its images by name, and the samples of {self.name} have none.")
         if self.is_stream:
             return
         alone = [row for row in self.rows if not partners.find(self.reader.names(row))]
         if alone and (strict or len(alone) == self.size):
             shown = ", ".join(self.reader.names(row)[0] for row in alone[:5])
             raise UserError(
-                f"{len(alone):,} of the {self.size:,} pictures in {self.name} have no partner in {partners.folder}: "
-                f"{shown}{', ...' * (len(alone) > 5)}. A partner has the same relative name, with any extension."
+                f"{len(alone):,} of the {self.size:,} pictures in {self.name} have no conditioning image in "
+                f"{partners.folder}: {shown}{', ...' * (len(alone) > 5)}. One has the same relative name, of any type."
             )
         self.rows = np.setdiff1d(self.rows, alone).tolist() if alone else self.rows
         self.size, used = len(self.rows), {partners.find(self.reader.names(row)) for row in self.rows}
         if spare := [path for path in partners.paths if path not in used]:
-            notice(f"warning: {len(spare):,} partners have no picture in {self.name}, such as {spare[0]}.")
+            notice(f"warning: {len(spare):,} conditioning images have no picture in {self.name}, such as {spare[0]}.")
 
     def settle(self, text: TextEncoder | None, partner: tuple[int, ...], partner_range: Range | None) -> None:
         self.space = dataclasses.replace(self.samples.space, classes=[], class_counts=[], text=text, partner=partner)
@@ -99,7 +93,7 @@ class Conditioned(Data):
     def survey(self) -> list[str | None]:
         """The captions of an even spread of the records."""
         count = min(_SURVEYED, self.size or _POOLED)
-        return [caption_in(self.reader.notes(self._own(each)), self.column) for each in self._selection(count, True)]
+        return [caption_in(self.reader.notes(self._own(each)), self.column) for each in self.selection(count, True)]
 
     def _own(self, record: Any) -> Any:
         return record if self.is_stream else self.rows[record]
@@ -107,10 +101,10 @@ class Conditioned(Data):
     def records(self) -> Iterable[Any]:
         return self.reader.records() if self.is_stream else super().records()
 
-    def _selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
+    def selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
         if spread and limit and self.size and limit > self.size and not self.is_stream:  # a caption can serve twice
             return (i % self.size for i in range(limit))
-        return super()._selection(limit, spread)
+        return super().selection(limit, spread)
 
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Any]:
         return self.reader.endless(seed, reader, readers)
@@ -126,7 +120,7 @@ class Conditioned(Data):
         if self.partners and self._decoder:
             names = self.reader.names(record)
             if not (path := self.partners.find(names)):
-                raise Unreadable(names[0], f"it has no partner in {self.partners.folder}")
+                raise Unreadable(names[0], f"it has no conditioning image in {self.partners.folder}")
             frame = probe(*self.reader.picture(record))
             partner = self._decoder(path, path, chance, (frame.height, frame.width))
         return Condition(caption or "", partner, _NONE)
@@ -169,12 +163,6 @@ def _flaw(caption: str, text: TextEncoder) -> str:
 
 def add_conditions(reader: Data, cfg: ConditionConfig) -> Data:
     """`reader` with the conditions that the flags ask for. It settles `cfg.caption_length`."""
-    if cfg.caption_column and not cfg.text_encoder:
-        raise UserError("--caption_column has no effect without --text_encoder.")
-    if not cfg.text_encoder:
-        _mention_captions(reader)
-    if not (cfg.text_encoder or cfg.condition_data):
-        return reader
     if not reader.holds_pictures:
         raise UserError(
             f"--text_encoder and --condition_data apply to pictures, and {reader.name} holds {reader.noun}."
@@ -184,10 +172,7 @@ def add_conditions(reader: Data, cfg: ConditionConfig) -> Data:
     if cfg.text_encoder:
         captions = require_captions(data, "Name their column with --caption_column.")
         text = TextEncoder.fit(cfg.text_encoder, list({*filter(None, captions)}), cfg.caption_length)
-        cfg.caption_length, cut = (
-            text.length,
-            Counter(_flaw(caption or "", text) for caption in captions)["captions_cut"],
-        )
+        cfg.caption_length, cut = text.length, sum(_flaw(each or "", text) == "captions_cut" for each in captions)
         notice(
             f"Of {len(captions):,} captions, {captions.count(None):,} are missing and {captions.count(''):,} empty, "
             f"which train as no caption, and {cut:,} are cut to --caption_length {text.length}."
@@ -214,15 +199,6 @@ def require_captions(data: Conditioned, remedy: str) -> list[str | None]:
     return captions
 
 
-def _mention_captions(reader: Data) -> None:
-    try:
-        found = any(caption_in(reader.notes(record)) for record in reader._selection(32, spread=True))
-    except UserError:  # a table that is not used need not be readable
-        return
-    if found:
-        notice(f"{reader.name} has captions, which are not used. To train on them, add --text_encoder.")
-
-
 class Inputs(Data):
     """Blank samples, of which number i has prompt i and partner i. Both start again when they run out."""
 
@@ -235,7 +211,7 @@ class Inputs(Data):
         if (text := space.text) and (long := [each for each in prompts if _flaw(each, text) == "captions_cut"]):
             notice(f"warning: {len(long)} prompt(s) are cut to the model's {text.length} tokens, such as {long[0]!r}.")
 
-    def _selection(self, limit: int | None, spread: bool) -> Iterable[int]:
+    def selection(self, limit: int | None, spread: bool) -> Iterable[int]:
         return range(limit or self.size or 0)
 
     def read(self, record: int, chance: np.ndarray | None = None) -> Example:

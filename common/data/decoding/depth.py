@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
+from common.config import Rules
 from common.errors import notice
 
 Range = tuple[float, float]  # the values that are black and white
@@ -58,8 +59,8 @@ def choose_range(
     return float(black), float(white)
 
 
-def to_bytes(array: np.ndarray, scale: Range | None, rules: int) -> np.ndarray:
+def to_bytes(array: np.ndarray, scale: Range | None, rules: Rules) -> np.ndarray:
     floats, array = array.dtype.kind == "f", np.nan_to_num(array.astype(np.float64))
-    by_type = (255 if rules == 1 and array.max() > 1 else 1) if floats else 65535
+    by_type = (255 if not rules.one_scale and array.max() > 1 else 1) if floats else 65535
     black, white = scale or (0, by_type)
     return ((array - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)

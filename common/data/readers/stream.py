@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.config import ImageConfig
-from common.data.decode import Header, Source
-from common.data.images import PROBES, make_decoder, survey
-from common.data.labels import numbered
+from common.data.annotations.columns import numbered
+from common.data.decoding.decoder import Header, Source
+from common.data.readers.indexed import PROBES, make_decoder, survey
 from common.errors import UserError, notice
 from common.interfaces import Data, Example, Space, Unreadable
 from common.interfaces.codecs import Pixels
@@ -51,7 +51,7 @@ class Stream(Data):
             raise self.nothing_readable()
         self._numbers: dict[str, int] = {}  # of classes that are named by words
         if cfg.conditional and any(isinstance(label, str) for label in counts):
-            classes = numbered([str(label) for label in counts if label is not None], cfg.data_rules)[1]
+            classes = numbered([str(label) for label in counts if label is not None], cfg.rules)[1]
             self._numbers = {name.casefold(): number for number, name in enumerate(classes)}
         counts = Counter(map(self._number, counts.elements()))
         labels = [label for label in counts if isinstance(label, int)]

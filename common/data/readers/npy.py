@@ -10,7 +10,7 @@ import torch
 from common import files
 from common.backend import autocast, to_device
 from common.config import ImageConfig
-from common.data.arrays import Arrays
+from common.data.readers.arrays import Arrays
 from common.errors import UserError, brief, notice
 from common.interfaces import Batch, Data, Example, Space, choose_size
 from common.interfaces.codecs import Fields, fields_of

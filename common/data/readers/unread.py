@@ -27,7 +27,7 @@ _MASK_FILE = re.compile(rf"[_.-]{_MASK}$")
 MASKS = "they look like masks of the other pictures. To train on them, name them as --data or --condition_data"
 
 
-def reason_for(name: str) -> str | None:
+def why(name: str) -> str | None:
     stem, extension = posixpath.splitext(name.lower())
     if _CIFAR.fullmatch(posixpath.basename(name)):
         return "they are CIFAR's own batches, which are not read. Use --data uoft-cs/cifar10, or save them as an .npz"
@@ -37,7 +37,7 @@ def reason_for(name: str) -> str | None:
 def by_reason(names: Iterable[str]) -> dict[str, list[str]]:
     found = defaultdict(list)
     for name in names:
-        if reason := reason_for(name):
+        if reason := why(name):
             found[reason].append(name)
     return found
 

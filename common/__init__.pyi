@@ -1,0 +1,27 @@
+from . import layers as layers
+from .checkpoint import Checkpoint as Checkpoint
+from .config import parse as parse
+from .data import Data as Data, open_data as open_data, open_validation as open_validation
+from .data.latents import encode_data as encode_data
+from .data.pairs import make_pairs as make_pairs, open_pairs as open_pairs
+from .ema import EMA as EMA
+from .evaluation.features import Features as Features, load_features as load_features
+from .generate import resolve as resolve, source_conditions as source_conditions
+from .interfaces.codecs import psnr as psnr
+from .logs import exact_mean as exact_mean
+from .optim import learning_rate as learning_rate, make_optimizer as make_optimizer
+from .perceptual import Perceptual as Perceptual
+from .pretrained import (
+    Pretrained as Pretrained,
+    load_architecture as load_architecture,
+    load_student as load_student,
+    load_teacher as load_teacher,
+)
+from .rng import Rng as Rng
+from .run import Run as Run
+from .schedulers import (
+    SAMPLERS as SAMPLERS,
+    ddpm_betas as ddpm_betas,
+    nearest_timestep as nearest_timestep,
+    run_scheduler as run_scheduler,
+)

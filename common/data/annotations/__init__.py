@@ -1,0 +1,1 @@
+"""What comes with the pictures: labels, captions and conditioning images."""

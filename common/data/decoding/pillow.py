@@ -1,0 +1,124 @@
+"""Opening a picture with Pillow, upright and in true colours, whatever its format."""
+
+import contextlib
+import functools
+import io
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageCms
+
+from common.data.decoding import depth
+from common.interfaces import Unreadable, reason_for
+
+Source = str | bytes | np.ndarray
+PIXEL_LIMIT = 150_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # never those that run another program
+_PAGED = ("TIFF", "GIF", "WEBP", "PNG", "AVIF")
+_GRAY = ("1", "L", "LA", "La", "I", "I;16", "I;16L", "I;16B", "I;16N", "F")
+_T = Image.Transpose
+_UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE, 6: _T.ROTATE_270,
+            7: _T.TRANSVERSE, 8: _T.ROTATE_90}  # fmt: skip
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # PIXEL_LIMIT replaces it
+warnings.filterwarnings("ignore", message=".*EXIF.*", module="PIL")
+
+
+def _open(source: Source) -> Image.Image:
+    """The image, not yet decoded."""
+    if isinstance(source, np.ndarray):
+        return Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
+    try:
+        image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
+        if image.width * image.height > PIXEL_LIMIT:
+            image.close()
+            raise Image.DecompressionBombError
+    except Image.DecompressionBombError:
+        raise ValueError(f"larger than the limit of {PIXEL_LIMIT:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise ValueError("not an image, or of a kind that Pillow cannot decode") from None
+    return image
+
+
+def _turn(image: Image.Image, from_header: bool = False) -> Image.Transpose | None:
+    """What makes it upright. A PNG may record that after its pixels, so unless `from_header`, it is decoded."""
+    if image.format != "TIFF" and not (from_header and image.format == "PNG" and "exif" not in image.info):
+        with contextlib.suppress(Exception):  # damaged EXIF leaves the pixels usable
+            return _UPRIGHT.get(image.getexif().get(0x0112, 1))
+    return None  # Pillow turns a TIFF by itself
+
+
+def _deep_values(source: Source, image: Image.Image) -> np.ndarray:
+    return depth.values(image, lambda: _open(source))
+
+
+def _upright_size(image: Image.Image, turn: Image.Transpose | None) -> tuple[int, int]:
+    sideways = turn in (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
+    return (image.width, image.height) if sideways else (image.height, image.width)
+
+
+def probe(source: Source, name: str, measure: bool, hasty: bool) -> tuple[Any, ...]:
+    """The fields of a `Header`."""
+    try:
+        with _open(source) as image:
+            gray, pages = image.mode in _GRAY, getattr(image, "n_frames", 1) if image.format in _PAGED else 1
+            if image.mode == "P":
+                palette = image.getpalette() or []
+                gray = palette[0::3] == palette[1::3] == palette[2::3]
+            extremes = depth.extremes(_deep_values(source, image)) if measure and depth.is_deep(image) else None
+            turn = _turn(image, image.width == image.height or (hasty and max(image.size) > 256))
+            return 1 if gray else 3, *_upright_size(image, turn), pages, extremes
+    except Exception as error:  # Pillow raises many unrelated types on damaged files
+        raise Unreadable(name, reason_for(error)) from None
+
+
+@functools.lru_cache(maxsize=64)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the colours are sRGB already, or the profile is damaged or is not for this kind of picture."""
+    with contextlib.suppress(ImageCms.PyCMSError, OSError):
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" not in ImageCms.getProfileDescription(own):
+            return ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None
+
+
+def _plain(image: Image.Image, mode: str, profile: bytes | None) -> Image.Image:
+    """8 bits of sRGB or gray, over white."""
+    if image.has_transparency_data:
+        gray = image.mode in _GRAY
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("L" if gray else "RGB")
+    image = image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
+    if profile and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    return image if image.mode == mode else image.convert("RGB").convert(mode)
+
+
+def decode(how: Any, source: Source, name: str, chance: np.ndarray | None, frame: tuple[int, int] | None) -> np.ndarray:
+    """As the `Decoder` `how` says."""
+    channels, height, width = how.shape
+    try:
+        if isinstance(source, np.ndarray) and source.dtype != np.uint8:
+            source = depth.to_bytes(source, how.value_range, how.rules)
+        with _open(source) as opened:
+            image, profile = opened, opened.info.get("icc_profile") if how.rules.true_colours else None
+            if depth.is_deep(opened) and (how.rules.true_colours or opened.mode != "RGB"):
+                image = Image.fromarray(depth.to_bytes(_deep_values(source, opened), how.value_range, how.rules))
+            turn = _turn(opened, from_header=not how.rules.true_colours)
+            full_height, full_width = _upright_size(image, turn)
+            box = how.box(*(frame or (full_height, full_width)), chance)
+            if frame:
+                box = tuple(np.multiply(box, [full_width / frame[1], full_height / frame[0]] * 2).tolist())
+            shrink = min((box[2] - box[0]) / width, (box[3] - box[1]) / height)
+            if how.quick and shrink >= 2:
+                before = image.width
+                if drafted := image.draft(None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink))):
+                    box = tuple(edge * drafted[1][2] / before for edge in box)
+            plain = _plain(image, "L" if channels == 1 else "RGB", profile)
+            plain = plain if turn is None else plain.transpose(turn)
+            edges = (box[0], box[1], min(box[2], plain.width), min(box[3], plain.height))
+            pixels = np.asarray(plain.resize((width, height), Image.Resampling.BICUBIC, edges))
+    except Exception as error:
+        raise Unreadable(name, reason_for(error)) from None
+    return how.mirror(pixels.reshape(height, width, channels).transpose(2, 0, 1), chance)

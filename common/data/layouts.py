@@ -1,0 +1,113 @@
+"""Which reader a path, a pattern, a URL or a Hub id needs, and which of its files belong to a split."""
+
+import os
+from pathlib import Path
+
+from common import files
+from common.config import DataConfig
+from common.data import splits
+from common.data.annotations.tables import FolderNotes
+from common.data.decoding.decoder import EXTENSIONS
+from common.data.readers import hub, idx, npy, npz, shards, unread
+from common.data.readers.folder import ImageFolder
+from common.data.readers.tree import Tree, list_files, unwrap
+from common.domains import FILES, domain
+from common.errors import UserError
+from common.interfaces import Data
+
+_KINDS = "images, IDX or Parquet files, shards, beatmaps or .h5 files, nor one .npz or .npy"
+
+
+def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
+    name = cfg.data
+    if files.is_url(name):
+        urls = shards.list_remote(name, flag)
+        folder = os.path.commonprefix(urls).partition("?")[0].rpartition("/")[0] + "/"
+        return _open_shards(name.partition("?")[0], folder, [url[len(folder) :] for url in urls], split, cfg, train)
+    if hub.is_dataset(name):
+        return hub.open_dataset(name, [], split, cfg, train, flag)
+    tree, names = list_files(name, flag)
+    pictures = [file for file in names if file.lower().endswith(EXTENSIONS)]
+    rest = [file for file in names if not file.lower().endswith(EXTENSIONS)] if len(pictures) < len(names) else []
+    data, used = (
+        (None, []) if tree.zipped else _open_containers(tree.root, rest, len(pictures), split, cfg, train, flag)
+    )
+    passed = unread.by_reason(sorted(set(rest) - set(used)))
+    if used and pictures and data and data.holds_pictures:
+        passed[f"they lie beside {used[0]}, which is read in their place"] = pictures
+    if not used and not pictures:
+        why = "".join(f" Of {found[0]} and the like: {reason}." for reason, found in passed.items())
+        kinds = "images, and a zip of anything else must be unpacked" if tree.zipped else _KINDS
+        raise UserError(f"{flag} {name} holds no {kinds}.{why}")
+    if not used:
+        masks = unread.masks_among(pictures) if cfg.rules.masks_apart else set()
+        passed[unread.MASKS], notes = sorted(masks), FolderNotes(tree, pictures, rest)
+        data = _open_pictures(tree, [file for file in pictures if file not in masks], notes, split, cfg, train)
+    for reason, found in passed.items() if data and split == "train" else ():
+        data.leave_out(found, reason)  # type: ignore[union-attr]
+    return data
+
+
+def _open_containers(
+    root: Path, names: list[str], pictures: int, split: str, cfg: DataConfig, train: bool, flag: str
+) -> tuple[Data | None, list[str]]:
+    """Files that hold many samples, and which those are. A folder of them often has a few pictures too."""
+    name = cfg.data
+
+    def ending(*suffixes: str) -> list[str]:
+        return [file for file in names if file.lower().endswith(suffixes)]
+
+    parquet, tars = ending(".parquet"), ending(*shards.SUFFIXES)
+    if found := [file for file in names if "ubyte" in file and idx.IMAGES.search(file)]:
+        return idx.open_idx([root / file for file in found], split, cfg, train), found
+    if parquet and 10 * len(parquet) >= pictures and not tars:
+        paths = [root / file for file in parquet]
+        return files.retried(hub.open_dataset, name, name, paths, split, cfg, train, flag), parquet
+    if len(arrays := ending(".npz", ".npy")) == 1 and not pictures:
+        if ending(".npz"):
+            return files.retried(npz.open_npz, name, root / arrays[0], split, cfg, train), arrays
+        return npy.open_npy(root / arrays[0], cfg, train) if split == "train" else None, arrays
+    for kind, (suffixes, pictures_per_file) in FILES.items():
+        if (found := ending(*suffixes)) and pictures_per_file * len(found) >= pictures:
+            inner, chosen, beside = _choose(root, found, split, cfg)
+            return _among(domain(kind).Reader(inner, chosen, cfg), beside) if chosen else None, found
+    if tars and 10 * len(tars) >= pictures:
+        return _open_shards(name, f"{root}/", tars, split, cfg, train), tars
+    return None, []
+
+
+def _open_shards(name: str, folder: str, names: list[str], split: str, cfg: DataConfig, train: bool) -> Data | None:
+    found = splits.of_files(names, cfg)
+    if not (kind := splits.pick(found, split)):
+        return None
+    name = name if len(found) == 1 else f"{name} ({kind})"
+    return _among(shards.Shards(name, [folder + file for file in found[kind]], cfg, train), found.keys() - {kind})
+
+
+def _open_pictures(
+    tree: Tree, names: list[str], notes: FolderNotes, split: str, cfg: DataConfig, train: bool
+) -> Data | None:
+    root, chosen, beside = _choose(tree.root, names, split, cfg, notes)
+    return _among(ImageFolder(tree, root, chosen, notes, cfg, train), beside) if chosen else None
+
+
+def _choose(
+    root: Path, names: list[str], split: str, cfg: DataConfig, notes: FolderNotes | None = None
+) -> tuple[Path, list[str], set[str]]:
+    """The folder of a split, its files, and the names of the other splits."""
+    if not cfg.rules.split_words:
+        inner, found = root, splits.first_rule(names)
+    else:
+        inner, unwrapped = unwrap(root, names)
+        found = splits.of_pictures(unwrapped, cfg)
+        if len(found) == 1 and not cfg.data_config:
+            inner, found = root, (notes and notes.splits(names)) or {"train": names}
+    if not (kind := splits.pick(found, split)):
+        return root, [], set()
+    whole = len(found[kind]) == len(names)
+    return *((inner, found[kind]) if whole else splits.enter(inner, found[kind])), found.keys() - {kind}
+
+
+def _among(data: Data, other_splits: set[str]) -> Data:
+    data.other_splits = sorted(other_splits)
+    return data

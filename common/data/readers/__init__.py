@@ -1,0 +1,1 @@
+"""One file for each layout of data, and what they share."""

@@ -1,0 +1,69 @@
+"""diffusers' autoencoders, as codecs."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common import files
+from common.backend import job
+from common.errors import UserError, brief
+from common.interfaces.codecs import Latents, Pixels, size_text
+
+
+class _Standardised(nn.Module):
+    """A diffusers autoencoder, with the shift and scale that its config asks for."""
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        config, self.vae = vae.config, vae
+        shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
+        scale = config["scaling_factor"] / torch.tensor(config.get("latents_std") or 1.0)
+        self.shift, self.scale = nn.Buffer(shift.reshape(-1, 1, 1)), nn.Buffer(scale.reshape(-1, 1, 1))
+
+    def _precision(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
+        """Many overflow in fp16, and their config says so. bf16 has the range of fp32."""
+        overflows = self.vae.config.get("force_upcast") and job.precision == "fp16"
+        return torch.autocast(x.device.type, enabled=False) if overflows else contextlib.nullcontext()
+
+    def encode(self, x: Tensor) -> Tensor:
+        with self._precision(x):
+            output = self.vae.encode(x.float(), return_dict=False)[0]
+        return ((output if isinstance(output, Tensor) else output.mode()).float() - self.shift) * self.scale
+
+    def decode(self, x: Tensor) -> Tensor:
+        with self._precision(x):
+            return self.vae.decode(x.float() / self.scale + self.shift, return_dict=False)[0]
+
+
+def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.device | str = "cpu") -> Latents:
+    import diffusers
+
+    weights = folder / "diffusion_pytorch_model.safetensors"
+    kind = files.read_json(folder / "config.json").get("_class_name")
+    if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
+        raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
+    if not weights.exists():
+        raise UserError(
+            f"--vae {folder} has no {weights.name}. A .bin is a pickle, which can run code, and is never read. If you "
+            f"trust it, convert it once, with its folder or Hub id as SOURCE, and then pass --vae vae:\n"
+            f"  python -c \"import diffusers; diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('vae')\""
+        )
+    try:
+        vae = getattr(diffusers, kind).from_pretrained(folder, use_safetensors=True, low_cpu_mem_usage=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"--vae: {weights} is damaged ({brief(error)}).") from None
+    factor = 2 ** (len(vae.config.get("encoder_block_out_channels") or vae.config["block_out_channels"]) - 1)
+    channels, height, width = image_shape
+    if channels != vae.config["in_channels"] or height % factor or width % factor:
+        raise UserError(
+            f"--vae {folder} takes images with {vae.config['in_channels']} channels and sides that are multiples of "
+            f"{factor}, and the data is {size_text(image_shape)}. Set --resolution and --channels to match."
+        )
+    model = _Standardised(vae)
+    fingerprint = files.digest(files.digest_contents([weights]), model.shift.tolist(), model.scale.tolist())
+    carried = {f"autoencoder/{path.name}": path for path in (folder / "config.json", weights)}
+    return Latents(model.to(device), Pixels(image_shape), fingerprint, carried)
