@@ -242,10 +242,12 @@ def main() -> None:
     accelerator = start(cfg)
     device, folder = accelerator.device, Path(cfg.pairs or f"{cfg.output_dir}/pairs")
     teacher = common.load_teacher(cfg.teacher or "runs/dit", cfg.script) if cfg.teacher or not cfg.pairs else None
-    source = teacher or open_pairs(folder, cfg.num_pairs, cfg.script)[0]
-    space, identity = source.space, {"teacher": source.fingerprint() or ""}
+    space = (teacher or open_pairs(folder, cfg.num_pairs, cfg.script)[0]).space
 
     # Whatever can be refused comes before the pairs, which can take hours.
+    sampling = Sampling(cfg.teacher_steps, cfg.guidance)
+    if teacher:
+        common.check_pairs(teacher, folder, sampling)
     get = GET(cfg, space).to(device)
     perceptual = None if cfg.loss in ("l1", "l2") else common.Perceptual(cfg.loss, space, cfg.inception_file)
     ema, optimizer = EMA(get, cfg.ema_decay), make_optimizer(get, cfg)
@@ -256,11 +258,11 @@ def main() -> None:
     model = accelerator.prepare(get)
     run = Run(
         cfg, accelerator, space, flops=3 * flops, trained_against=perceptual.weights if perceptual else "",
-        identity=identity, model=model, ema=ema, optimizer=optimizer,
+        model=model, ema=ema, optimizer=optimizer,
     )  # fmt: skip
     if teacher:
-        common.make_pairs(teacher, folder, cfg.num_pairs, Sampling(cfg.teacher_steps, cfg.guidance), cfg.seed)
-        del teacher, source
+        common.make_pairs(teacher, folder, cfg.num_pairs, sampling, cfg.seed)
+        del teacher
     data, held_out = open_pairs(folder, cfg.num_pairs, space=space)
 
     for step in run.steps():

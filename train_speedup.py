@@ -285,7 +285,6 @@ def main() -> None:
     model, critic_model = accelerator.prepare(sampler, critic)
     run = Run(
         cfg, accelerator, space, flops=flops, carry=origin.architecture(role),
-        identity={"teacher": loaded.fingerprint(), role: origin.fingerprint()},
         trained_against=origin.checkpoint.trained_against if cfg.student and origin.checkpoint else "",
         model=model, ema=ema, critic=critic_model, optimizer=optimizer, sampler_optimizer=sampler_optimizer,
     )  # fmt: skip

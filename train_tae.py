@@ -344,7 +344,7 @@ def main() -> None:
     model = accelerator.prepare(tae)
     run = Run(  # resumes if it can
         cfg, accelerator, data, flops=flops, model=model, ema=ema, optimizer=optimizer,
-        trained_against=network.weights if network else "", identity={"perceptual": network.weights} if network else {},
+        trained_against=network.weights if network else "",
     )  # fmt: skip
 
     for step in run.steps():

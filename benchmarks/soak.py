@@ -10,6 +10,7 @@ import os
 import random
 import resource
 import runpy
+import shutil
 import signal
 import sys
 import tempfile
@@ -30,6 +31,8 @@ RUNS = {
     "tae": "train_tae.py --model tae_nano --data images --crop resized --eval_every 3 --sample_every 5",
     "get": "train_get.py --model GET-Nano --teacher teacher --num_pairs 600 --teacher_steps 2 --eval_every 3",
     "speedup": "train_speedup.py --teacher teacher --nfe 2 --critic_steps 3 --sample_every 5",
+    "captions": "train_dit.py --model DiT-Nano --data images --text_encoder encoder --condition_data small",
+    "conditioned": "train_speedup.py --teacher conditioned_teacher --nfe 2",
 }
 FAULTS = ("SIGKILL", "damaged file", "full disk", "passing read error", "lasting read error", "SIGTERM or SIGHUP")
 _server = multiprocessing.get_context("forkserver")  # so that the imports are paid for once
@@ -130,9 +133,14 @@ def inflict(fault: str, name: str, work: Path, chance: random.Random) -> bool:
 
 
 def prepare(work: Path) -> None:
-    (work / "images").mkdir(parents=True)
+    for folder in ("images", "small"):
+        (work / folder).mkdir(parents=True)
     for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (24, 8, 8), np.uint8)):
         Image.fromarray(pixels).save(work / f"images/{index}.png")
+        Image.fromarray(pixels[::2, ::2]).save(work / f"small/{index}.png")
+        (work / f"images/{index}.txt").write_text(f"a {('dark', 'gray', 'light')[index % 3]} square")
+    shutil.copytree(ROOT / "tests/releases/51438f1/stored/encoder", work / "encoder")  # a tiny BERT
+    finish(launch(f"{RUNS['captions']} --max_steps 5 --output_dir conditioned_teacher", work), work)
     finish(launch("train_tae.py --model tae_nano --data images --max_steps 5 --output_dir autoencoder", work), work)
     finish(launch("train_dit.py --model DiT-Nano --data images --max_steps 5 --output_dir teacher", work), work)
 
@@ -158,7 +166,8 @@ def soak(
     faults: Annotated[int, tyro.conf.arg(aliases=["--kills"])] = 200, seed: int = 0, folder: Path | None = None
 ) -> None:
     """The scripts take turns, and so do the kinds of fault. Signals and full disks come up to 0.2 s after a save."""
-    _server.set_forkserver_preload(["torch._dynamo", "accelerate", "torchvision", "matplotlib.figure", "common.run"])
+    slow = ["torch._dynamo", "torchvision", "matplotlib.figure", "transformers.models.bert.modeling_bert"]
+    _server.set_forkserver_preload([*slow, "transformers.models.auto.tokenization_auto", "common.run"])
     chance, names = random.Random(seed), list(RUNS)[:faults]
     counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:

@@ -28,6 +28,11 @@ def notice(message: str) -> None:
             tqdm.write(message, file=sys.stderr)
 
 
+def printable(text: str) -> str:
+    """A user's text for a terminal, with control characters and line breaks spelt out."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def progress(description: str, total: int | None, unit: str = "images", initial: int = 0) -> tqdm:
     """A bar on the main process. It redraws rarely when standard error is a file."""
     interval = 0.2 if sys.stderr.isatty() else 20

@@ -15,7 +15,7 @@ import tyro
 from common import backend, files
 from common.config import DataConfig, parse
 from common.data import open_data, open_split
-from common.errors import UserError
+from common.errors import UserError, printable
 from common.generate.previews import captioned
 from common.interfaces import Data, Unreadable, collate
 from common.logs import grid
@@ -76,10 +76,13 @@ def show(found: dict[str, Any]) -> None:
         print("black and white: {:g} and {:g}".format(*found["value_range"] or (0, 255)))
     print(f"classes: {len(found['classes']):,}")
     for index, name in enumerate(found["classes"]):
-        print(f"  {index:>4}  {name}" + (f": {found['class_counts'][index]:,}" if found["class_counts"] else ""))
+        print(
+            f"  {index:>4}  {printable(name)}"
+            + (f": {found['class_counts'][index]:,}" if found["class_counts"] else "")
+        )
     print(f"skipped: {found['skipped']:,}")
     for reason, count in found["skipped_because"].items():
-        print(f"  {count:>4,}  {reason}")
+        print(f"  {count:>4,}  {printable(reason)}")
 
 
 @backend.command

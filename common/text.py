@@ -10,12 +10,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import files
-from common.errors import UserError, brief, require
+from common import backend, files
+from common.errors import UserError, brief, notice, require
 
 CACHE_BYTES = 1 << 29
 _LONGEST = 128  # tokens, where the user has not chosen
 _CARRIED = "text_encoder"  # a checkpoint's folder for an encoder that is not on the Hub
+_SETTINGS = (".json", ".txt", ".model")
+
+
+def _kept_copy(source: str) -> str:
+    """The run's own copy, if it was made from a `source` that is now gone."""
+    run = backend.job.folder
+    if not run or Path(source).expanduser().exists() or not (run / _CARRIED).is_dir():
+        return ""
+    if files.read_json(run / "config.json").get("text_encoder") != source:
+        return ""
+    notice(f"--text_encoder {source} is gone, so the run goes on with its copy, {run / _CARRIED}.")
+    return str((run / _CARRIED).absolute())
 
 
 class TextEncoder:
@@ -28,7 +40,7 @@ class TextEncoder:
     @classmethod
     def fit(cls, source: str, captions: Sequence[str], length: int) -> "TextEncoder":
         """For a new run. A `length` of 0 holds the longest of `captions`."""
-        encoder = cls(source)
+        encoder = cls(_kept_copy(source) or source)
         config, tokenizer = encoder._model.config, encoder._tokenizer
         limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**9))
         if length > limit:
@@ -48,8 +60,14 @@ class TextEncoder:
     def files(self) -> dict[str, Path]:
         if self._hub_id:
             return {}
-        wanted = (".json", ".safetensors", ".txt", ".model")
-        return {f"{_CARRIED}/{path.name}": path for path in sorted(self._folder.iterdir()) if path.suffix in wanted}
+        return {f"{_CARRIED}/{path.name}": path for path in self._ending(".safetensors", *_SETTINGS)}
+
+    def settings_digest(self) -> str:
+        """Of its tokenizer and configuration. `digest` is of its weights."""
+        return files.digest_contents(self._ending(*_SETTINGS))
+
+    def _ending(self, *suffixes: str) -> list[Path]:
+        return [path for path in sorted(self._folder.iterdir()) if path.suffix in suffixes]
 
     @property
     def _hub_id(self) -> str:
@@ -104,7 +122,7 @@ class TextEncoder:
             self._cache.update(zip(some, (each.clone() for each in states), strict=False))
         for caption in captions:
             self._cache.move_to_end(caption)
-        result = torch.stack([self._cache[caption] for caption in captions]).float()
+        result = torch.stack([self._cache[caption].float() for caption in captions])  # autocast cannot stack fp16
         while len(self._cache) * self.length * self.width * 2 > CACHE_BYTES:
             self._cache.popitem(last=False)
         return result

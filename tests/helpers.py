@@ -182,6 +182,14 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def untouched(folder, *command, **options):
+    """The message of a command that must be refused, and must leave the folder as it was."""
+    before = snapshot(folder)
+    message = refused(*command, "--output_dir", folder, **options)
+    assert snapshot(folder) == before
+    return message
+
+
 def sample(source, folder, *flags, **options):
     """uint8 pictures from `common.sample`, as integers."""
     out = Path(folder) / f"{time.monotonic_ns()}.npz"

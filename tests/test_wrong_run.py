@@ -28,6 +28,7 @@ from helpers import (
     snapshot,
     steps_saved,
     tensors,
+    untouched,
     write_folder,
     write_idx,
 )  # fmt: skip
@@ -53,14 +54,6 @@ def original(command, tmp_path_factory):
 def finished(original, tmp_path):
     """A run with checkpoints 3 and 4."""
     return shutil.copytree(original, tmp_path / "run")
-
-
-def untouched(folder, *command, **options):
-    """The message of a command that must be refused, and must leave the folder as it was."""
-    before = snapshot(folder)
-    message = refused(*command, "--output_dir", folder, **options)
-    assert snapshot(folder) == before
-    return message
 
 
 def copy_of_script(folder, *edits):

@@ -19,6 +19,7 @@ from common.backend.processes import (
     broadcast_weights,
     command,
     cores_per_process,
+    declare,
     gather,
     job,
     loader_workers,

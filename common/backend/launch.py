@@ -74,7 +74,7 @@ def start(cfg: RunConfig) -> Accelerator:
         )
     cfg.compile = _choose_compile(cfg.compile, accelerator.device)
     job.workers = cfg.num_workers
-    job.folder, job.inputs = Path(cfg.output_dir), {}
+    job.folder, job.inputs, job.identities = Path(cfg.output_dir), {}, {}
     torch.manual_seed(cfg.seed)
     return accelerator
 

@@ -47,6 +47,8 @@ class RunConfig:
     """Decides the initial weights, the data order and all noise."""
     init_from: str = ""
     """Start a new run from this checkpoint's EMA weights."""
+    new_data: bool = field(default=False, kw_only=True)
+    """Resume although the data or its annotations have changed, as by repacking. The stored statistics are kept."""
 
     batch_size: PositiveInt = 64
     """Samples per update, over all processes and accumulation."""

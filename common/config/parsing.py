@@ -30,7 +30,7 @@ _parsing = threading.Lock()  # tyro keeps global state, and XLA replicas can be 
 # These belong to one launch, and are never taken from a stored run. `script` names code to run: only the user may.
 LAUNCH = {
     "stop_at", "output_dir", "mixed_precision", "compile", "gradient_accumulation_steps", "threads", "num_workers",
-    "script", "config",
+    "script", "config", "new_data",
 }  # fmt: skip
 _OUTPUTS = ("output_dir", "pairs", "out", "nearest")  # the flags that name a place to write to
 

@@ -5,12 +5,12 @@ import dataclasses
 import math
 import os
 
-from common import files
+from common import backend, files
 from common.config import ConditionConfig, DataConfig, ImageConfig, from_dict
 from common.data.annotations.columns import caption_in
 from common.data.readers import idx
 from common.domains import domain
-from common.errors import UserError, notice
+from common.errors import UserError, notice, printable
 from common.interfaces import Codec, Data
 from common.interfaces.codecs import outer_codec, size_text
 
@@ -51,21 +51,20 @@ def open_validation(cfg: ImageConfig, val_data: str, like: Data) -> tuple[Data, 
     cfg = dataclasses.replace(cfg, data=val_data or cfg.data, resolution=f"{height}x{width}", channels=channels)
     cfg.data_config = "" if val_data else cfg.data_config
     flag = "--val_data" if val_data else "--data"
-    if data := open_held_out(cfg, flag):
-        return data, None
-    if not val_data:
+    held_out = open_held_out(cfg, flag)
+    if not (held_out or val_data):
         notice("warning: the data has no held-out split, so validation uses 1,000 training images. Set --val_data.")
-    data = open_data(cfg, train=False, flag=flag, arrays=True)
+    data = held_out or open_data(cfg, train=False, flag=flag, arrays=True)
     if "arrays" in (data.space.kind, like.space.kind):
         adopt_codec(data, outer_codec(like.space.codec), flag)
-    return data, None if val_data else 1000
+    backend.declare("val_data", data)
+    return data, None if held_out or val_data else 1000
 
 
 def adopt_codec(data: Data, codec: Codec, flag: str) -> None:
     """Make `data` give its samples in a model's space, or say that it cannot."""
-    if data.space.codec.describe() == codec.describe():
-        return
-    if not (data.space.kind == "arrays" if codec.kind == "arrays" else data.holds_pictures):
+    fits = data.space.kind == "arrays" if codec.kind == "arrays" else data.holds_pictures
+    if not fits and data.space.codec.describe() != codec.describe():
         raise UserError(f"{flag}: {data.name} is another kind of data than this model's.")
     data.space = dataclasses.replace(data.space, codec=codec)
 
@@ -90,12 +89,10 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
     local = not files.is_url(cfg.data) and (os.path.exists(cfg.data) or files.is_pattern(cfg.data))
     data.space.source = dataclasses.asdict(cfg) | {"data": os.path.abspath(cfg.data) if local else cfg.data}
 
-    count = f"{data.size:,}" if data.size else "a stream of"
-    shape = (
-        f"{data.space.shape[1]} points" if data.space.kind == "beatmaps" else size_text(data.space.codec.image_shape)
-    )
-    some = ", ".join(data.space.classes[:3]) + ", ..." * (data.space.num_classes > 3)
-    classes = f"{data.space.num_classes:,} classes ({some})" if data.space.classes else "no classes"
+    space, count = data.space, f"{data.size:,}" if data.size else "a stream of"
+    shape = f"{space.shape[1]} points" if space.kind == "beatmaps" else size_text(space.codec.image_shape)
+    some = printable(", ".join(space.classes[:3])) + ", ..." * (space.num_classes > 3)
+    classes = f"{space.num_classes:,} classes ({some})" if space.classes else "no classes"
     notice(f"{data.name}: {count} {data.noun} of {shape}, {classes}, {data.reasons().total():,} skipped.")
     return data
 

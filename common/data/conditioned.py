@@ -49,7 +49,7 @@ class Conditioned(Data):
 
     def __init__(self, reader: Data, column: str, partners: Partners | None, strict: bool = True) -> None:
         super().__init__()
-        self.reader: Any = reader  # with partners, it also has a `decoder` and each record's `picture`
+        self.reader: Any = reader  # with conditioning images, it also has a `decoder`
         self.samples = reader
         self.column, self.partners = column, partners
         self.name, self.parts, self.skipped = reader.name, reader.parts, reader.skipped
@@ -113,6 +113,17 @@ class Conditioned(Data):
         name = str(self.parts[index])
         path = self.partners.find([name, name]) if self.partners else None
         return self.reader.peek(index) + (files.excerpt(path) if path else b"")
+
+    def underlying(self) -> Data:
+        return self.reader
+
+    def annotations(self, record: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if self._has_text:
+            found["captions"] = caption_in(self.reader.notes(record), self.column)
+        if self.partners and (path := self.partners.find(self.reader.names(record))):
+            found["conditioning images"] = files.excerpt(path)
+        return found
 
     def _condition(self, record: Any, chance: np.ndarray | None) -> Condition:
         caption = caption_in(self.reader.notes(record), self.column) if self._has_text else None

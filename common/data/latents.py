@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,6 +78,12 @@ class _Cached(Data):
                 self.pictures.read(self.store.rows(shard)[place])
                 return True
         return False
+
+    def underlying(self) -> Images:
+        return self.pictures
+
+    def annotations(self, record: int) -> dict[str, Any]:
+        return self.pictures.annotations(record)
 
     def peek(self, index: int) -> bytes:
         return self.pictures.peek(index)

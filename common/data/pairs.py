@@ -43,14 +43,11 @@ def _choose_sampling(teacher: Pretrained, folder: Path, asked: Sampling) -> dict
     return {"steps": sampling.steps, "guidance": sampling.guidance, "sampler": sampling.sampler}
 
 
-def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Sampling, seed: int) -> None:
-    """Bring `folder` up to `count` pairs. A pair's noise is not stored: it follows from the seed and its number."""
-    generator, space, device = teacher.generator(), teacher.space, PartialState().device
-    recorded = backend.on_main(lambda: _choose_sampling(teacher, folder, asked))
-    sampling = Sampling(**recorded, guidance_interval=(0.0, 1.0))
+def check_pairs(teacher: Pretrained, folder: Path, asked: Sampling) -> dict[str, Any]:
+    """Refuse a folder that `make_pairs` could not add to. Returns who will make the pairs, and how."""
 
-    def settle() -> dict[str, Any]:
-        wanted = {"teacher": teacher.fingerprint(), "sampling": recorded}
+    def check() -> dict[str, Any]:
+        wanted = {"teacher": teacher.fingerprint(), "sampling": _choose_sampling(teacher, folder, asked)}
         if (folder / "pairs.json").exists():
             manifest = _read_manifest(folder)
             for key, flags in (("teacher", "--teacher"), ("sampling", "--guidance or --teacher_steps")):
@@ -59,12 +56,26 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
                         f"{folder} holds pairs made with another {flags} ({manifest[key]}, now {wanted[key]}), and "
                         f"pairs are never mixed. Give --pairs a new folder, or pass --pairs {folder} without --teacher."
                     )
-        elif folder.is_file() or (
-            folder.is_dir() and any(p.name[0] != "." and p.name != "autoencoder" for p in folder.iterdir())
-        ):
+        elif folder.is_file() or any(path.name[0] != "." and path.name != "autoencoder" for path in folder.glob("*")):
             raise UserError(
                 f"{folder} holds other files. Give --pairs a new folder, or leave out --teacher to read it."
             )
+        return wanted
+
+    wanted = backend.on_main(check)
+    backend.declare("pairs", files.digest(wanted["sampling"]))
+    return wanted
+
+
+def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Sampling, seed: int) -> None:
+    """Bring `folder` up to `count` pairs. A pair's noise is not stored: it follows from the seed and its number."""
+    generator, space, device = teacher.generator(), teacher.space, PartialState().device
+    wanted = check_pairs(teacher, folder, asked)
+    sampling = Sampling(**wanted["sampling"], guidance_interval=(0.0, 1.0))
+
+    def settle() -> dict[str, Any]:
+        if (folder / "pairs.json").exists():
+            manifest = _read_manifest(folder)
         else:
             files.stage(folder, space.codec.files())
             manifest = {
@@ -125,6 +136,7 @@ def open_pairs(
         raise UserError(
             f"--pairs {folder} has neither pairs.json nor latent/ and image/. To make pairs there, add --teacher."
         )
+    backend.declare("teacher", reader.teacher)
     if count and count > reader.count:
         raise UserError(
             f"--num_pairs {count} is more than the {reader.count} in {folder}. To make more, add --teacher."
@@ -175,6 +187,7 @@ class _Ours:
         self.folder, self.seed, self.count, self.shape = folder, manifest["seed"], manifest["count"], self.space.shape
         self.store = Store(folder, min(count or self.count, self.count), manifest["rows_per_shard"])
         self.teacher, self.held_out = manifest["teacher"], range(*manifest.get("held_out", [0]))
+        backend.declare("pairs", files.digest(manifest["sampling"]))
         if missing := self.store.missing():
             raise UserError(
                 f"{self.store.path(missing[0])} is missing, damaged or unfinished. Add --teacher to make it, "

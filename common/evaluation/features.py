@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from accelerate import PartialState
 from torch import Tensor, nn
 
-from common import files, pretrained
+from common import backend, files, pretrained
 from common.checkpoint import is_ours
 from common.errors import UserError, brief, notice, require
 
@@ -64,6 +64,8 @@ def load_features(name: str, inception_file: str = "", flag: str = "--features")
             raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {_OFFLINE}") from None
         network = _Classifier(folder, flag) if is_ours(folder) else _VisionModel(folder, flag)
     network.name = name
+    backend.declare(flag.strip("-"), network.weights)
+    backend.declare(f"{flag.strip('-')} settings", network.fingerprint)
     return network.to(PartialState().device).eval().requires_grad_(False)
 
 

@@ -66,6 +66,7 @@ class Scorer:
         if (num := cfg.fid_num or default_count()) < 2:
             raise UserError("--fid_num must be at least 2.")
         reference = read_statistics(cfg.fid_ref or "") or generate.source_data(space, cfg.fid_ref, "--fid_ref")
+        backend.declare("fid_ref", reference if isinstance(reference, Data) else files.checksum({"mu": reference.mean}))
         features = load_features(cfg.features, cfg.inception_file)
         return cls(features, reference, reference.name if isinstance(reference, Data) else str(cfg.fid_ref), num)
 

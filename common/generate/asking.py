@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
 import torch
 from torch import Tensor
 
+from common import backend
 from common.config import DataConfig, from_dict
 from common.data import adopt_codec, open_data, open_held_out
 from common.data.annotations.conditioning import Partners
@@ -104,6 +106,7 @@ def source_conditions(
     opened.settle(space.text, space.partner, source.get("partner_range"))
     if space.text:
         require_captions(opened, f"Name other data with {flag}.")
+    backend.declare("data", opened)
     return opened
 
 
@@ -113,6 +116,8 @@ def choose_inputs(
     """What a command's samples are made for: its own prompts and partners, or else `data`, if the model needs any."""
     if prompts and not space.text:
         raise UserError("--prompts: this model was trained without --text_encoder, and cannot read them.")
+    if broken := [prompt for prompt in prompts if re.search("[\ud800-\udfff]", prompt)]:
+        raise UserError(f"--prompts {ascii(broken[0])} is not UTF-8. Set your terminal to that, or use --prompt_file.")
     _refuse_unusable(partners, space)
     if prompts or partners:
         if (space.text and not prompts) or (space.partner and not partners):

@@ -44,7 +44,11 @@ class Fields(Codec):
 
     def __init__(self, shape: Sequence[int], axes: str, mean: Sequence[float], std: Sequence[float]) -> None:
         self.shape = self.image_shape = tuple(shape)
-        self.axes, self.mean, self.std = axes, np.reshape(mean, (-1, 1, 1)), np.reshape(std, (-1, 1, 1))
+        self.axes = axes
+        self.set_units(mean, std)
+
+    def set_units(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.mean, self.std = np.reshape(mean, (-1, 1, 1)), np.reshape(std, (-1, 1, 1))
 
     @staticmethod
     def arrange(samples: np.ndarray, axes: str) -> np.ndarray:

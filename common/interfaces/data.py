@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from common import files
 from common.backend import autocast, loader_workers, to_device
-from common.errors import UserError, brief, notice
+from common.errors import UserError, brief, notice, printable
 from common.interfaces.models import Batch, Condition, Space
 from common.interfaces.workers import Workers
 
@@ -79,6 +79,18 @@ class Data:
         """A record's path within the data, if it has one, and then without the folders of its split and wrappers."""
         return ()
 
+    def underlying(self) -> "Data":
+        """The data that holds the records, under any latents and conditions."""
+        return self
+
+    def picture(self, record: Any) -> tuple[Any, str]:
+        """A record's path, bytes or pixels, and its name in messages."""
+        return b"", self.name
+
+    def annotations(self, record: Any) -> dict[str, Any]:
+        """Whichever of 'labels', 'captions' and 'conditioning images' training takes of an underlying record."""
+        return {}
+
     def peek(self, index: int) -> bytes:
         """Enough of one of `parts` to know it again."""
         return files.excerpt(os.path.join(self.root, str(self.parts[index])))
@@ -91,7 +103,7 @@ class Data:
             return
         self.skipped[name] = reason
         if get_worker_info() is None and len(self.skipped) <= _NAMED:  # workers hand their list to the loader
-            message = f"warning: skipped {name}: {reason}"
+            message = printable(f"warning: skipped {name}: {reason}")
             message += "\nFurther skipped files are only counted." * (len(self.skipped) == _NAMED)
             if hasattr(self, "space"):  # found while reading, perhaps by this process alone
                 tqdm.write(message, file=sys.stderr)
@@ -101,7 +113,7 @@ class Data:
     def leave_out(self, names: Sequence[str], reason: str) -> None:
         if names:
             self.left_out[reason] += len(names)
-            notice(f"warning: left out {len(names):,}, such as {names[0]}: {reason}.")
+            notice(printable(f"warning: left out {len(names):,}, such as {names[0]}: {reason}."))
 
     def reasons(self) -> Counter[str]:
         """How many things are not used, for each reason."""

@@ -124,6 +124,9 @@ def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = Fal
         )
     if teacher.generator().reads_data:
         raise UserError(f"--teacher {source} needs real data to sample from, and a student has only noise and labels.")
+    backend.declare("teacher", teacher.fingerprint())
+    if not teacher.checkpoint:  # a run keeps a copy of one of ours
+        backend.declare("teacher settings", files.digest_contents(model.config_files.values()))
     return teacher
 
 
@@ -139,6 +142,7 @@ def load_student(source: str, space: Space, script: Sequence[str] = ()) -> Pretr
             f"--student {source} differs from the teacher in its samples' shape or encoding, its classes or its "
             "conditions. Give --teacher the model that made its pairs."
         )
+    backend.declare("student", student.fingerprint())
     return student
 
 

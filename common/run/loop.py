@@ -34,9 +34,9 @@ class Run:
     """Resumes from `cfg.output_dir` if it can. Each of `parts` is saved under its keyword.
 
     `data` is the training data, or just its space for a method that needs none. `flops` is the work per training
-    sample. `carry` maps paths inside each checkpoint to files to put there. `identity` maps flags to fingerprints
-    of what they name, which a resume must find unchanged. `trained_against` is the fingerprint of each feature
-    network in the loss, which is then refused for scores.
+    sample. `carry` maps paths inside each checkpoint to files to put there. A resume must find every input
+    unchanged: `identity` maps flags to the fingerprints of those that the script opens without `common`.
+    `trained_against` is the fingerprint of each feature network in the loss, which is then refused for scores.
     """
 
     def __init__(
@@ -68,7 +68,9 @@ class Run:
             self._scorer = Scorer.for_training(cfg, self.space)
 
         self._parts = Parts(parts, accelerator)
-        self._saver = Saver(cfg, accelerator, data, self._parts, identity or {})
+        for flag, each in {**(identity or {}), **({"data": data} if self._data else {})}.items():
+            backend.declare(flag, each)
+        self._saver = Saver(cfg, accelerator, self.space, self._parts)
         self.step, state = self._saver.resume(), self._saver.state
         networks = [trained_against] if isinstance(trained_against, str) else trained_against
         inherited = getattr(self.space.codec, "trained_against", ())  # an autoencoder's decoder draws these pictures
@@ -202,7 +204,8 @@ class Run:
         scores = {name: value if value is not None and math.isfinite(value) else None for name, value in scores.items()}
         self._reporter.add_scores(self.step, scores)
         if best and (value := scores[best]) is not None and (best == "fid" or not self.cfg.fid_every):
-            measure, known = self._scorer.description if self._scorer else best, self._saver.state["best"]
+            named = (self._scorer.description, "fid_ref", "features") if self._scorer else (best, "val_data")
+            measure, known = self._saver.measure(*named), self._saver.state["best"]
             if known is None or known["measure"] != measure or value < known["value"]:
                 self._saver.state["best"] = {"step": self.step, "measure": measure, "value": value}
 

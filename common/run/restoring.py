@@ -11,7 +11,7 @@ from common.backend.sharding import sharded_like
 from common.checkpoint.reading import Checkpoint, mismatch
 from common.errors import UserError, notice
 from common.interfaces import Space
-from common.run.origin import refusal
+from common.run.changes import refusal
 from common.run.parts import Parts
 
 

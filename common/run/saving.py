@@ -15,25 +15,23 @@ from common.backend.sharding import whole
 from common.checkpoint import Snapshot, scripts
 from common.config import RunConfig
 from common.errors import UserError, notice
-from common.interfaces import Data, Space
+from common.interfaces import Space
 from common.run import folder
 from common.run.card import model_card
-from common.run.origin import Origin
+from common.run.origin import REPORTED, Origin
 from common.run.parts import Parts
 
 
 class Saver:
     """`state` is the run's own record in each checkpoint: its time, scores, best step and loss scale."""
 
-    def __init__(
-        self, cfg: RunConfig, accelerator: Accelerator, data: Data | Space, parts: Parts, identity: Mapping[str, str]
-    ) -> None:
+    def __init__(self, cfg: RunConfig, accelerator: Accelerator, space: Space, parts: Parts) -> None:
         self.cfg, self.accelerator, self.parts = cfg, accelerator, parts
         self.folder, self._script = Path(cfg.output_dir), Path(inspect.getfile(type(cfg)))
         self._script_name, self._script_text = scripts.recorded_name(self._script), files.read_bytes(self._script)
-        self._origin = Origin(cfg, data, identity, self._script)
+        self._origin = Origin(space)
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
-        self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": []}
+        self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": [], "first_reported": {}}
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -49,10 +47,14 @@ class Saver:
                 self.state["trained_against"] = source.trained_against
                 self.state["init_from"] = backend.on_main(lambda: files.digest_contents([source.weights_file]))
             return 0
+        from common.run.changes import check
         from common.run.restoring import restore_modules
 
-        self._resumed, changes = saved, self._origin.check(saved)
+        self._resumed, changes = saved, check(cfg, self._origin, self._script, saved)
         self.state |= saved.config["state"]
+        if "first_reported" not in saved.config["state"] and self.state["best"]:  # then only the settings tell
+            moved = (name for name in REPORTED if saved.config["settings"].get(name) != getattr(cfg, name, None))
+            self.state["first_reported"] = dict.fromkeys(moved, "")
         if saved.step >= cfg.max_steps and not self.state.get("unreported"):
             restore_modules(self.parts, saved)
             backend.on_main(lambda: self._mark_best(self.state))  # a kill may have come just before it
@@ -64,6 +66,12 @@ class Saver:
             self.state["kept"].append(saved.step)
         notice(f"Resuming from {saved.path}." + "".join(f"\n  Changed: {change}" for change in changes))
         return saved.step
+
+    def measure(self, name: str, *inputs: str) -> str:
+        """What tells one measure from another: its name, and which `inputs` it has, if not those of its first score."""
+        now = {each: self._origin.reported.get(each) for each in inputs}
+        first = {each: self.state["first_reported"].setdefault(each, now[each]) for each in inputs}
+        return name if now == first else f"{name}, of {files.digest(now)[:8]}"
 
     def restore(self) -> list[str]:
         """Put all that trains back as the resumed checkpoint has it, and say what had to start afresh."""

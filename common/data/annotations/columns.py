@@ -27,7 +27,7 @@ def caption_in(notes: Mapping[str, Any], column: str = "") -> str | None:
         value = notes.get(name)
         value = value[0] if isinstance(value, list) and value else value
         if isinstance(value, str | int | float):
-            return " ".join(str(value).split())
+            return " ".join(str(value).encode(errors="ignore").decode().split())  # JSON may hold half an emoji
     return None
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -90,6 +91,9 @@ class Images(Data):
 
     def picture(self, record: int) -> tuple[Source, str]:
         return self.source(self.index_of(record))
+
+    def annotations(self, record: int) -> dict[str, Any]:
+        return {"labels": int(self._labels[record])} if self.space.classes else {}
 
     def fingerprint(self) -> str:
         return files.digest(self.listing(), *self.decoder.describe(), *self._labels_digest())

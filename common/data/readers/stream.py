@@ -101,6 +101,9 @@ class Stream(Data):
     def names(self, record: Record) -> Sequence[str]:
         return [record.path] * 2 if record.path else ()
 
+    def annotations(self, record: Record) -> dict[str, Any]:
+        return {"labels": record.label} if self.space.classes else {}
+
     def notes(self, record: Record) -> Mapping[str, Any]:
         return record.notes
 

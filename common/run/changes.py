@@ -1,0 +1,143 @@
+"""Whether a command continues the same run. Every input is compared here, before anything is written."""
+
+import contextlib
+import dataclasses
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from common import backend, checkpoint, files, pretrained
+from common.checkpoint import Checkpoint, scripts
+from common.config import LAUNCH, DataConfig, RunConfig, former, from_dict
+from common.data import identity, open_data
+from common.errors import UserError
+from common.interfaces import Data
+from common.interfaces.codecs import Fields
+from common.run.origin import Origin
+
+# A change to one of these leaves a finished run's weights what they would have been.
+_REPORTS = {
+    "log_every", "sample_every", "save_every", "keep", "keep_every", "log_with", "eval_every", "val_data", "fid_every",
+    "fid_num", "fid_ref", "features", "inception_file",
+}  # fmt: skip
+# These are compared by what they hold.
+_PLACES = ("data", "vae", "init_from", "teacher", "student", "pairs", "text_encoder", "condition_data")
+
+
+def refusal(saved: Checkpoint, change: str, remedy: str = "") -> UserError:
+    return UserError(
+        f"Cannot resume {saved.path}, because this has changed: {change}. Nothing was touched. {remedy}Undo the "
+        f"change, or give another --output_dir. To fine-tune there, add --init_from {shlex.quote(str(saved.path))}."
+    )
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
+
+def check(cfg: RunConfig, origin: Origin, script: Path, saved: Checkpoint) -> list[str]:
+    """Refuse a change that would make this another run, and return the other changes in words."""
+    before, now = _as_json(former(type(cfg))) | saved.config["settings"], _as_json(dataclasses.asdict(cfg))
+    changed = {n: f"--{n} {before[n]!r} -> {now[n]!r}" for n in now if before.get(n, now[n]) != now[n]}
+    _keep_units(origin, saved)
+    refused = [changed[name] for name in cfg.FIXED if name in changed] + _space_changes(origin, saved, changed)
+
+    old, new = saved.config["identity"] or _teacher_of_pairs(saved), origin.described["identity"]
+    for flag in sorted({name.split()[0] for name in new if old.get(name, new[name]) != new[name]}):
+        refused.append(f"what --{flag} holds" + _aside(changed, *{flag, "pairs", "guidance", "teacher_steps"}))
+    for flag in (old.keys() ^ new.keys()) & changed.keys() - {"teacher", "pairs"}:  # either may stand for the other
+        if not (before[flag] and now[flag]):  # it was dropped or added
+            refused.append(changed[flag])
+    if "init_from" in changed and cfg.init_from and not _same_start(cfg, saved):
+        refused.append(changed["init_from"])
+    if refused:
+        raise refusal(saved, "; ".join(refused))
+
+    other_data, slight = _data_changes(origin, saved, changed) if origin.data else ("", "")
+    if other_data and not cfg.new_data:
+        raise refusal(saved, other_data, "If this is the data that the run should go on with, add --new_data. ")
+    if scripts.edited_since(saved.config, script):
+        changed["its text"] = f"the text of {script.name}"
+    harmless = {*LAUNCH, *_REPORTS, *_PLACES, *new.keys() & old.keys()}
+    if saved.step >= cfg.max_steps and (futile := [changed[name] for name in changed if name not in harmless]):
+        raise UserError(
+            f"{saved.path} has no steps left, so this would have no effect: {'; '.join(futile)}. Nothing was "
+            "touched. For a new run, give another --output_dir. To extend this one, raise --max_steps."
+        )
+    told = [text for name, text in changed.items() if name not in ("stop_at", "output_dir", "config", "new_data")]
+    return [*told, *filter(None, (other_data, slight))]
+
+
+def _keep_units(origin: Origin, saved: Checkpoint) -> None:
+    """Arrays are standardised as they were at the run's start."""
+    stored, codec = saved.config["space"]["codec"], origin.space.codec
+    if isinstance(codec, Fields) and (stored["shape"], stored.get("axes")) == (list(codec.shape), codec.axes):
+        codec.set_units(stored["mean"], stored["std"])
+        origin.described["space"] = checkpoint.describe_space(origin.space)
+
+
+def _space_changes(origin: Origin, saved: Checkpoint, changed: Mapping[str, str]) -> list[str]:
+    old, new, found = saved.config["space"], _as_json(origin.described["space"]), []
+    if old["codec"] != new["codec"]:
+        differences = [
+            f"{key} {old['codec'].get(key)} -> {new['codec'].get(key)}"
+            for key in sorted(old["codec"].keys() | new["codec"].keys())
+            if old["codec"].get(key) != new["codec"].get(key)
+        ]
+        flags = _aside(changed, "data", "resolution", "channels", "vae", "kspace", "seq_len", "teacher", "pairs")
+        found.append(f"the data's shape or encoding, with {', '.join(differences)}{flags}")
+    if old.get("text", {}).get("digest") != new.get("text", {}).get("digest"):
+        found.append("what --text_encoder holds" + _aside(changed, "text_encoder"))
+    if old.get("partner") != new.get("partner"):
+        found.append("the conditioning images' shape, by --condition_data" + _aside(changed, "condition_data"))
+    if old["classes"] != new["classes"]:
+        old_names, new_names = (f"{len(side['classes'])} {side['classes'][:4]}" for side in (old, new))
+        found.append(f"the classes, by --data or --conditional ({old_names} -> {new_names})")
+    return found
+
+
+def _same_start(cfg: RunConfig, saved: Checkpoint) -> bool:
+    """Whether --init_from names, at another path, the weights that the run began with."""
+    if "init_from" not in saved.config["state"]:
+        return False
+    source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
+    return files.digest_contents([source.weights_file]) == saved.config["state"]["init_from"]
+
+
+def _data_changes(origin: Origin, saved: Checkpoint, changed: Mapping[str, str]) -> tuple[str, str]:
+    """In words: what makes it other data, and what differs in the same data."""
+    data: Data = origin.data
+    before, now, space = saved.config.get("data", {}), origin.described["data"], saved.config["space"]
+    if not before and "data" in changed and space["source"] and not data.space.conditioned:
+        with contextlib.suppress(UserError):  # it stored no marks: make them now, if its data is still there
+            before = identity.describe(open_data(from_dict(DataConfig, space["source"])))
+
+    def compare() -> str:
+        if not identity.recognises(before, now, data):
+            return f"what --data{' or --condition_data' * bool(data.space.partner)} holds"
+        if "statistics" in now and now["statistics"] != before.get("statistics", files.digest(space["codec"])):
+            return "the mean or the deviation of what --data holds"
+        kinds = " and ".join(identity.reannotated(before, now, data))
+        return kinds and f"the {kinds} of --{'condition_data' if kinds.startswith('conditioning') else 'data'}"
+
+    other = backend.on_main(compare) if before else ""
+    other += _aside(changed, "data", "condition_data", "caption_column", "label_column") if other else ""
+    for key, noun in (("size", "samples"), ("parts", "files")):
+        if before.get(key) and now[key] and before[key] != now[key]:
+            return other, f"the data, from {before[key]:,} {noun} to {now[key]:,}, and so the order of samples"
+    if not other and any(before.get(key, now[key]) != now[key] for key in ("marks", "summed")):
+        return "", "some of the files or annotations of --data"
+    return other, ""
+
+
+def _teacher_of_pairs(saved: Checkpoint) -> dict[str, str]:
+    """For a checkpoint that was trained on pairs, and does not record their teacher."""
+    manifest = Path(saved.config["settings"].get("pairs") or saved.path.parents[1] / "pairs") / "pairs.json"
+    return {"teacher": files.read_json(manifest).get("teacher", "")} if manifest.is_file() else {}
+
+
+def _aside(changed: Mapping[str, str], *flags: str) -> str:
+    texts = [changed[flag] for flag in flags if flag in changed]
+    return f" ({', '.join(texts)})" if texts else ""
