@@ -281,7 +281,7 @@ def main() -> None:
     ema = EMA(sampler, cfg.ema_decay)
     optimizer, sampler_optimizer = make_optimizer(critic, cfg), make_optimizer(sampler, cfg)
     method, flops = make_method(sampler, critic, teacher, cfg, space, conditions)
-    tune([*getattr(network, "blocks", ()), *critic.denoiser.blocks], cfg)
+    tune([*getattr(network, "blocks", ()), *critic.denoiser.blocks, *teacher.denoiser.blocks], cfg)
     model, critic_model = accelerator.prepare(sampler, critic)
     run = Run(
         cfg, accelerator, space, flops=flops, carry=origin.architecture(role),

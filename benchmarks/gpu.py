@@ -33,11 +33,15 @@ from common.errors import UserError
 OURS = {"`train_dit.py`": "modern", "`train_dit.py --recipe paper`": "paper"}
 BASELINES = {"plain PyTorch, compiled": True, "plain PyTorch, eager": False}
 
-CHAIN = {  # each script's flags on a GPU
+SMALL = "--model DiT-8x256x4/4 --lr 5e-3 --weight_decay 0.05 --flip --batch_size 512"
+STUDENTS = ("speedup", "get")
+CHAIN = {  # each run's flags on a GPU. Its script is the first word of its name
     "classifier": "--flip --batch_size 256 --max_steps 2500 --no_compile",
-    "dit": "--model DiT-8x256x4/4 --lr 5e-3 --weight_decay 0.05 --flip --batch_size 512 --max_steps 2500",
+    "dit": f"{SMALL} --max_steps 2500",
+    "dit_float32_stream": f"{SMALL} --max_steps 2500 --no_bf16_stream",
+    "dit_input_mixing": f"{SMALL} --max_steps 2500 --mixing input",
     "tae": "--patch_size 4 --latent_dim 4 --flip --batch_size 256 --max_steps 4000 --no_compile",
-    "speedup": "--nfe 1 --batch_size 128 --max_steps 600 --no_compile",
+    "speedup": "--nfe 1 --batch_size 128 --max_steps 600",
     "get": "--batch_size 256 --max_steps 2000 --no_compile",
 }
 MINIATURE = {
@@ -88,6 +92,13 @@ def warm_up(contender: str, model: str, batch: int) -> None:
     time_step(contender, f"DiT-1x{width}x{heads}/{patch}", batch, 1)
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def time_small(data: str) -> str:
+    """On the real data, once the first epoch has decoded it."""
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as they would for a user
+    timing = race(train_dit, f"{SMALL} --data {data}" if data else SMALL, None, 100, 3)
+    return f"`train_dit.py {SMALL}` takes {1000 * statistics.median(timing.ours):.1f} ms a step: {timing.profile}."
 
 
 def peak_flops(device: torch.device) -> float:
@@ -142,7 +153,7 @@ def train_chain(data: str, flags: dict[str, str], out: Path) -> None:
     def train(name: str, after: Future[None] | None = None) -> None:
         if after:
             after.result()
-        script = "examples/train_classifier.py" if name == "classifier" else f"train_{name}.py"
+        script = "examples/train_classifier.py" if name == "classifier" else f"train_{name.split('_')[0]}.py"
         source = ("--teacher", out / "dit") if after else ("--data", data)
         rarely = ("--sample_every", 10**6, "--save_every", 0, "--threads", 2)  # a run's end has a preview and a save
         command, log = (ROOT / script, *source, *flags[name].split(), *rarely), out / f"{name}.txt"
@@ -151,8 +162,8 @@ def train_chain(data: str, flags: dict[str, str], out: Path) -> None:
                 raise UserError(f"{script} failed ({error!r}). See {log}.")
 
     with ThreadPoolExecutor(len(flags)) as pool:
-        jobs = {name: pool.submit(train, name) for name in ("classifier", "dit", "tae")}
-        jobs |= {name: pool.submit(train, name, jobs["dit"]) for name in ("speedup", "get")}
+        jobs = {name: pool.submit(train, name) for name in flags if name not in STUDENTS}
+        jobs |= {name: pool.submit(train, name, jobs["dit"]) for name in STUDENTS}
     for job in jobs.values():
         job.result()
 
@@ -164,13 +175,13 @@ def chain_table(flags: dict[str, str], num: int, out: Path) -> list[str]:
         "| script | flags | seconds | FD | recall |\n|---|---|---|---|---|",
     ]
     pictures = []
-    for name in ("dit", "speedup", "get", "tae"):
+    for name in list(flags)[1:]:
         settings = eval_fid.Config(str(out / name), features=str(out / "classifier"), split="val", num=num)
         settings.batch_size = 500
         scores, seconds = eval_fid.evaluate(settings), read_log(out / name)[-1]["seconds"]
         figures = f"{seconds:.0f} | {scores['fid']:.2f} | {scores['recall']:.2f}"
-        lines.append(f"| `train_{name}.py` | `{flags[name]}` | {figures} |")
-        pictures.append(f"![train_{name}.py]({max((out / name).glob('samples/*.png')).relative_to(out)})")
+        lines.append(f"| `train_{name.split('_')[0]}.py` | `{flags[name]}` | {figures} |")
+        pictures.append(f"![{name}]({max((out / name).glob('samples/*.png')).relative_to(out)})")
     return [*lines, "", *pictures]
 
 
@@ -213,6 +224,9 @@ def main() -> None:
         job.result()
     record("Training steps", steps_table(workers, device, out))
     chain.result()
+    if on_gpu:
+        with new_process() as process:
+            record("A small model's step", [process.submit(time_small, data).result()])
     record("The chain", chain_table(flags, 10_000 if on_gpu else 16, out))
     print((out / "report.md").read_text())
     if not passed:

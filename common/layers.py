@@ -37,6 +37,14 @@ def unpatchify(tokens: Tensor, patch: int, shape: Sequence[int]) -> Tensor:
     return x.flatten(4).flatten(2, 3)[..., : shape[-2], : shape[-1]]
 
 
+def on_grid(convolution: nn.Module, grid: Sequence[int], x: Tensor) -> Tensor:
+    """Apply it to the tokens that end (B, tokens, width). Those before them, as of a caption, have no neighbours."""
+    words = x.shape[1] - math.prod(grid)
+    seen = (x[:, words:] if words else x).unflatten(1, grid).permute(0, 3, 1, 2)  # (B, width, *grid)
+    seen = convolution(seen).permute(0, 2, 3, 1).flatten(1, 2)
+    return torch.cat([x[:, :words].to(seen.dtype), seen], dim=1) if words else seen
+
+
 def sinusoid(values: Tensor, features: int) -> Tensor:
     """(...) -> (..., features): cosines, then sines, at frequencies from 1 to 1/10,000 as in diffusers' DiT."""
     half = features // 2
@@ -100,6 +108,14 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 def normalize(x: Tensor) -> Tensor:
     """LayerNorm without a learned scale or shift."""
     return F.layer_norm(x, x.shape[-1:], eps=1e-6)
+
+
+def in_bf16(x: Tensor) -> Tensor:
+    """x as bf16, if that is the mixed precision. fp16 has too little range for a residual stream."""
+    device = x.device.type
+    return (
+        x.bfloat16() if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16 else x
+    )
 
 
 def in_float32(x: Tensor, matrix: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from common.config import RunConfig
 from common.errors import notice
 
 _DECAY_SHARE = 0.4  # of a 'wsd' run
-_MOMENTUM = 0.95  # Muon's
+_WORTH_COMPILING = 10**7  # values in one of Muon's stacks
 
 
 def learning_rate(step: int, cfg: RunConfig) -> float:
@@ -61,7 +61,8 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
         ],
         {
             "lr": cfg.lr, "betas": (cfg.beta1, cfg.beta2), "eps": 1e-8, "amsgrad": cfg.optimizer == "amsgrad",
-            "bf16": cfg.mixed_precision == "bf16",
+            "bf16": cfg.mixed_precision == "bf16", "compile": bool(cfg.compile), "momentum": cfg.momentum,
+            "adamw_factor": cfg.adamw_factor if hidden else 1.0,
         },
     )  # fmt: skip
 
@@ -73,10 +74,10 @@ def _orthogonalize(x: Tensor) -> Tensor:
     steps are cheaper on the small squares alone. Rounding errors grow meanwhile, so A is made afresh in between.
     """
     a, b, c = 3.4445, -4.7750, 2.0315  # each step takes a singular value s to a s + b s^3 + c s^5
-    tall = x.shape[1] > x.shape[2]
-    x = x.mT if tall else x  # so that A is the smaller Gram matrix
     x = F.hardshrink(x, 1e-15)  # a dead unit's momentum decays to denormals, which are slow on a CPU
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)  # now every s is at most 1
+    tall = x.shape[1] > x.shape[2]
+    x = x.mT if tall else x  # so that A is the smaller Gram matrix
     for steps in (2, 3) if x.shape[2] >= 2 * x.shape[1] else (1,) * 5:
         A, factors = x @ x.mT, []
         for left in reversed(range(steps)):
@@ -86,6 +87,30 @@ def _orthogonalize(x: Tensor) -> Tensor:
             A = Q @ A @ Q if left else A
         x = functools.reduce(lambda product, Q: Q @ product, factors) @ x
     return x.mT if tall else x
+
+
+def _look_ahead(
+    gradients: list[Tensor], averages: list[Tensor], divisor: Tensor, finite: Tensor, momentum: float, kind: torch.dtype
+) -> Tensor:
+    """Update the gradients' moving averages, and return Nesterov's direction, as one stack."""
+    G = torch.where(finite, torch.stack(gradients).div_(divisor), 0.0)
+    M = torch.stack(averages).lerp_(G, (1 - momentum) * finite.float())
+    torch._foreach_copy_(averages, M.unbind())
+    return G.lerp_(M, momentum).to(kind)
+
+
+def _descend(weights: list[Tensor], U: Tensor, size: Tensor, kept: Tensor | None) -> None:
+    if kept is not None:
+        torch._foreach_mul_(weights, kept)
+    torch._foreach_sub_(weights, (U.to(weights[0].dtype, memory_format=torch.contiguous_format) * size).unbind())
+
+
+_MUON = (_look_ahead, _orthogonalize, _descend)
+
+
+@functools.cache
+def _compiled_muon() -> list[Any]:
+    return [torch.compile(function, dynamic=False) for function in _MUON]
 
 
 class MaskedOptimizer(torch.optim.Optimizer):
@@ -116,25 +141,19 @@ class MaskedOptimizer(torch.optim.Optimizer):
         return local(self.state[p][name] for p in parameters)
 
     def _muon(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
-        on = finite.float()  # 0 masks the update
-        lr, new = scalar(group["lr"], on.device) * on, (1 - _MOMENTUM) * on
+        lr = scalar(group["lr"], finite.device) * finite.float()  # 0 masks the update
+        kind = torch.bfloat16 if group["bf16"] else parameters[0].dtype
+        kept = 1 - lr * group["weight_decay"] if group["weight_decay"] else None
         by_shape = defaultdict(list)
         for p in parameters:
             by_shape[p.shape, is_sharded(p)].append(p)
         for weights in by_shape.values():  # matrices of one shape go through as one stack
-            G = torch.where(finite, torch.stack(local(p.grad for p in weights)).div_(divisor), 0.0)
-
-            slots = self._slots(weights, "momentum")
-            M = torch.stack(slots).lerp_(G, new)  # a moving average of the gradients
-            torch._foreach_copy_(slots, M.unbind())
-
-            direction = G.lerp_(M, _MOMENTUM)  # Nesterov's look ahead
-            U = share_out(_orthogonalize, direction.bfloat16() if group["bf16"] else direction, weights[0])
+            large = group["compile"] and len(weights) * weights[0].numel() >= _WORTH_COMPILING
+            look_ahead, orthogonalize, descend = cast(Any, _compiled_muon() if large else _MUON)
+            gradients, averages = local(p.grad for p in weights), self._slots(weights, "momentum")
+            direction = look_ahead(gradients, averages, divisor, finite, group["momentum"], kind)
             size = lr * 0.2 * math.sqrt(max(weights[0].shape))  # of AdamW's typical update, so one rate serves both
-
-            if group["weight_decay"]:
-                torch._foreach_mul_(local(weights), 1 - lr * group["weight_decay"])
-            torch._foreach_sub_(local(weights), G.copy_(U).mul_(size).unbind())
+            descend(local(weights), share_out(orthogonalize, direction, weights[0]), size, kept)
 
     def _fused_adamw(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
         adamw_step(
@@ -142,14 +161,14 @@ class MaskedOptimizer(torch.optim.Optimizer):
             self._slots(parameters, "exp_avg"), self._slots(parameters, "exp_avg_sq"),
             self._slots(parameters, "max_exp_avg_sq") if group["amsgrad"] else [], self._slots(parameters, "step"),
             fused=True, grad_scale=divisor, found_inf=(~finite).float(), amsgrad=group["amsgrad"], maximize=False,
-            beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"], weight_decay=group["weight_decay"],
-            eps=group["eps"],
+            beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"] * group["adamw_factor"],
+            weight_decay=group["weight_decay"], eps=group["eps"],
         )  # fmt: skip
 
     def _plain_adamw(self, parameters: list[Any], group: dict[str, Any], divisor: Tensor, finite: Tensor) -> None:
         """For XLA and mps, which have no fused kernel that can skip an update."""
         on, (beta1, beta2) = finite.float(), group["betas"]
-        lr = scalar(group["lr"], on.device) * on
+        lr = scalar(group["lr"] * group["adamw_factor"], on.device) * on
         for p in parameters:
             mean, square, step = (self._slots([p], name)[0] for name in ("exp_avg", "exp_avg_sq", "step"))
             weight, gradient = local([p, p.grad])

@@ -232,16 +232,29 @@ def test_the_whitened_network_means_the_same_in_training_and_sampling_and_sample
     assert torch.allclose(Flow(model, cfg, space).velocity(z, t, batch), released(z, 1000 * t, *batch[1:]), atol=1e-5)
 
 
-def test_the_local_mlp_mixes_a_token_with_its_eight_neighbours_and_no_others():
+@pytest.mark.parametrize("kind, stream", [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, True)])
+def test_only_bf16_narrows_the_stream_and_the_velocity_stays_close(kind, stream):
+    cfg, space = Config(model="DiT-4x32x2/2", bf16_stream=stream, head_width=8), Space(Pixels((3, 4, 4)))
+    model, seen = randomize(WhitenedDiT(cfg, space), 0.1), []
+    inputs = (torch.randn(2, 3, 4, 4), torch.tensor([100, 600]), *space.blank(2, CPU)[1:])
+    exact = model(*inputs)
+    model.blocks[-1].register_forward_hook(lambda _, __, tokens: seen.append(tokens.dtype))
+    with torch.autocast("cpu", kind):
+        assert (model(*inputs) - exact).norm() < 0.02 * exact.norm()
+    assert seen == [kind if stream and kind == torch.bfloat16 else torch.float32]
+
+
+@pytest.mark.parametrize("mixing", ["hidden", "input"])
+def test_the_local_mlp_mixes_a_token_with_its_eight_neighbours_and_no_others(mixing):
     x = torch.randn(1, 4 * 5, 32, requires_grad=True)
-    LocalSwiGLU(32, (4, 5))(x)[0, 1 * 5 + 3].sum().backward()
+    LocalSwiGLU(32, (4, 5), mixing)(x)[0, 1 * 5 + 3].sum().backward()
     reached = x.grad.abs().sum(dim=-1).reshape(4, 5).nonzero().tolist()
     assert reached == [[row, column] for row in (0, 1, 2) for column in (2, 3, 4)]
 
 
 @pytest.mark.parametrize(
     "shape, patch, shift",
-    [((4, 32, 32), 2, 0), ((32, 16, 16), 1, 0.35), ((3, 32, 32), 2, 0), ((3, 256, 256), 16, 1.94)],
+    [((4, 32, 32), 2, 0), ((32, 16, 16), 1, 0.35), ((3, 32, 32), 2, -0.14), ((3, 256, 256), 16, 1.94)],
 )
 def test_a_large_preset_cuts_common_shapes_as_the_papers_do_and_shifts_time_with_their_size(shape, patch, shift):
     with torch.device("meta"):

@@ -128,3 +128,22 @@ def test_muon_s_iteration_is_its_polynomial_on_the_singular_values(shape):
     expected = (U * s[:, None] @ V).float()
     assert torch.allclose(_orthogonalize(x), expected, atol=1e-4)
     assert (_orthogonalize(x.bfloat16()) - expected).norm() < 0.08 * expected.norm()
+
+
+def test_compiled_muon_equals_torch_s_at_its_momentum_and_adamw_takes_its_share_of_the_rate(monkeypatch):
+    graphs, compile = [], torch.compile
+    tracing = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=tracing, **options))
+    monkeypatch.setattr("common.optim._WORTH_COMPILING", 0)
+    ours, theirs = (nn.Sequential(blocks, copy.deepcopy(blocks[0])) for blocks in twins())
+    start = [p.detach().clone() for p in ours.parameters()]
+    optimizer = make_optimizer(ours, RunConfig(lr=0.01, momentum=0.5, adamw_factor=0.25, compile=True))
+    muon = torch.optim.Muon(theirs[0].parameters(), 0.01, 0, momentum=0.5, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(theirs[1].parameters(), 0.0025, (0.9, 0.95), weight_decay=0)
+    for _ in range(4):
+        same_gradients(ours, theirs)
+        for each in (optimizer, muon, adamw):
+            each.step()
+    assert len(graphs) == 6  # three for each of two shapes, and none again at a later step
+    for a, b, origin in zip(ours.parameters(), theirs.parameters(), start, strict=True):
+        assert (a - b).norm() / (b - origin).norm() < 0.03

@@ -55,7 +55,7 @@ class RunConfig:
     gradient_accumulation_steps: PositiveInt | None = None
     """Microbatches per update on each process. Unset, it follows the launcher."""
     optimizer: Literal["muon", "adamw", "amsgrad"] = "muon"
-    """'muon' is Muon for the blocks' matrices and AdamW for the rest, at one learning rate."""
+    """'muon' is Muon for the blocks' matrices and AdamW for the rest."""
     lr: NonNegativeFloat = 2e-3
     """Peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
@@ -72,6 +72,10 @@ class RunConfig:
     """Adam's decay of gradients."""
     beta2: Fraction = 0.95
     """Adam's decay of squared gradients."""
+    momentum: Fraction = field(default=0.95, kw_only=True)
+    """Muon's decay of gradients."""
+    adamw_factor: NonNegativeFloat = field(default=1.0, kw_only=True)
+    """Beside Muon, AdamW takes this share of the learning rate."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay, on matrices only."""
     max_grad_norm: NonNegativeFloat = 1.0

@@ -26,11 +26,9 @@ def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
             raise UserError("--guidance contrasts a class with no class, and this model has no classes. Leave it out.")
         if defaults.guidance is None:
             raise UserError("--guidance needs a model trained with label dropout, and this one was not. Leave it out.")
-    if (interval := asked.guidance_interval) is not None:
+    if asked.guidance_interval is not None:
         if defaults.guidance_interval is None:
             raise UserError("--guidance_interval: this model's script has no such setting. Leave it out.")
-        if len(interval) != 2 or not 0 <= interval[0] <= interval[1] <= 1:
-            raise UserError("--guidance_interval takes LOW and HIGH, in that order, from 0 (clean) to 1 (noise).")
         if (defaults.guidance if asked.guidance is None else asked.guidance) in (None, 1):
             notice("--guidance_interval has no effect without --guidance.")
     if asked.steps is not None and (defaults.steps is None or asked.steps < 1):

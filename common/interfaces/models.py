@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from common.backend import to_device
+from common.errors import UserError
 from common.rng import Rng
 
 if TYPE_CHECKING:
@@ -58,6 +59,11 @@ class Batch(NamedTuple):
     def rhythm(self) -> Tensor:
         """Of beatmaps: (B, points, 18), each point's time, its distance from the one before, and its one-hot type."""
         return self.context
+
+    def then_free(self, null: int) -> tuple[Tensor, Any]:
+        """Labels and context for guidance, twice as long: its own, and then the class `null` and no condition."""
+        labels = torch.cat([self.labels, torch.full_like(self.labels, null)])
+        return labels, self.condition.then_none() if self.condition else torch.cat([self.context] * 2)
 
     def map(self, change: Callable[[Any], Any]) -> "Batch":
         context = Condition(*map(change, self.condition)) if self.condition else change(self.context)
@@ -150,6 +156,10 @@ class Sampling:
     guidance: float | None = None
     sampler: str | None = None
     guidance_interval: tuple[float, ...] | None = None  # noise levels (low, high); () leaves it to the sampler
+
+    def __post_init__(self) -> None:
+        if (levels := self.guidance_interval) and not (len(levels) == 2 and 0 <= levels[0] <= levels[1] <= 1):
+            raise UserError("--guidance_interval takes LOW and HIGH, in that order, from 0 (clean) to 1 (noise).")
 
 
 @runtime_checkable

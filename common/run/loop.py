@@ -110,6 +110,8 @@ class Run:
             for ema in self._parts.emas:
                 ema.scatter()
             self._phase.begin()
+            if self.cfg.compile:  # what CUDA graphs gave in the last step may now be written over
+                torch.compiler.cudagraph_mark_step_begin()
             self.step += 1
             yield self.step
             self._phase.end()
