@@ -36,7 +36,7 @@ BASELINES = {"plain PyTorch, compiled": True, "plain PyTorch, eager": False}
 SMALL = "--model DiT-8x256x4/4 --lr 5e-3 --weight_decay 0.05 --flip --batch_size 512"
 STUDENTS = ("speedup", "get")
 CHAIN = {  # each run's flags on a GPU. Its script is the first word of its name
-    "classifier": "--flip --batch_size 256 --max_steps 2500 --no_compile",
+    "classifier": "--flip --max_steps 6000 --no_compile",
     "dit": f"{SMALL} --max_steps 2500",
     "dit_float32_stream": f"{SMALL} --max_steps 2500 --no_bf16_stream",
     "dit_input_mixing": f"{SMALL} --max_steps 2500 --mixing input",

@@ -39,7 +39,7 @@ class Race:
     """A classifier run. It compares --num samples with all test images."""
     second: str = "facebook/dinov2-small"
     """Another feature network. It compares every second sample with every fifth test image."""
-    paper: str = "--lr 3e-3 --lr_schedule wsd --warmup_steps 50 --max_grad_norm 1"
+    paper: str = "--batch_size 32 --lr 2e-3 --lr_schedule wsd --warmup_steps 50 --max_grad_norm 1 --no_flip"
     """The tuned flags of train_dit.py --recipe paper."""
     unet: str = "--widths 32 32 64 64 --layers 1 --lr 2e-3"
     """Those of benchmarks.unet."""
