@@ -17,6 +17,7 @@ import time
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import accelerate
 import torch
@@ -87,9 +88,10 @@ def time_step(contender: str, model: str, batch: int, steps: int) -> Speed:
 
 
 def warm_up(contender: str, model: str, batch: int) -> None:
-    """Blocks share their compiled graph, so one of them prepares this process for the whole model."""
-    _, width, heads, patch = train_dit.dimensions(model)
-    time_step(contender, f"DiT-1x{width}x{heads}/{patch}", batch, 1)
+    """Blocks share their compiled graph, so a few of them prepare this process for the whole model."""
+    name = model.partition("/")[0]
+    with mock.patch.dict(train_dit.PRESETS, {name: (3, *train_dit.PRESETS[name][1:])}):
+        time_step(contender, model, batch, 1)
     gc.collect()
     torch.cuda.empty_cache()
 

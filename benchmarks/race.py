@@ -41,7 +41,7 @@ class Race:
     """Another feature network. It compares every second sample with every fifth test image."""
     paper: str = "--batch_size 32 --lr 2e-3 --lr_schedule wsd --warmup_steps 50 --max_grad_norm 1 --no_flip"
     """The tuned flags of train_dit.py --recipe paper."""
-    unet: str = "--widths 32 32 64 64 --layers 1 --lr 2e-3"
+    unet: str = "--widths 32 32 64 64 --layers 1 --lr 1e-3"
     """Those of benchmarks.unet."""
     samplers: tuple[str, ...] = ("ddpm 250", "ddpm 50", "dpm 20")
     """A baseline's seed 0 tries these, and each network then takes the one that it scores best."""
@@ -137,7 +137,7 @@ def _pixels(data: Data) -> torch.Tensor:
 @backend.command
 def main() -> None:
     race = tyro.cli(Race, use_underscores=True, description=__doc__)
-    backend.connect("no", threads=1)
+    backend.connect(threads=1)
     names = race.only or ("default", "paper", "unet")
     results: dict[str, Any] = {name: race.ours() if name == "default" else race.baseline(name) for name in names}
     if race.only:

@@ -31,8 +31,11 @@ def train(
     seed: int = 0,
     threads: int | None = None,
 ) -> None:
-    """The defaults are the example's. The last level but one has attention."""
-    device, pictures = backend.connect("no", threads).device, open_data(DataConfig(data=data))
+    """The defaults are the example's.
+
+    The last level but one has attention. The precision is the one that our scripts pick.
+    """
+    device, pictures = backend.connect("auto", threads).device, open_data(DataConfig(data=data))
     read = [batch for _, batch in pictures.shares(1000) if batch]
     images, labels = torch.cat([batch.x for batch in read]), torch.cat([batch.labels for batch in read])
     channels, size, _ = pictures.space.shape
@@ -51,7 +54,9 @@ def train(
         rows = indices(seed, len(images), step * batch_size, batch_size)
         x = images[rows].to(device) / 127.5 - 1
         noise, t = torch.randn_like(x), torch.randint(1000, (batch_size,), device=device)
-        F.mse_loss(model(noising.add_noise(x, noise, t), t, labels[rows].to(device)).sample, noise).backward()
+        with backend.autocast():
+            predicted = model(noising.add_noise(x, noise, t), t, labels[rows].to(device)).sample
+        F.mse_loss(predicted.float(), noise).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
