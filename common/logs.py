@@ -1,4 +1,4 @@
-"""Where a run's numbers and pictures go: log.jsonl, loss.png, the progress bar and Accelerate's trackers."""
+"""Where a run's numbers and pictures go: log.jsonl, loss.png and the progress bar."""
 
 import contextlib
 import datetime
@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.tracking import filter_trackers
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 from common import files
 from common.backend import flush, gather, to_device
-from common.errors import UserError, brief, notice, progress, require
+from common.errors import UserError, brief, notice, progress
 
 
 class Meters:
@@ -72,18 +70,6 @@ def grid(images: Tensor, columns: int) -> Image.Image:
     return Image.fromarray(make_grid(images, nrow=columns, padding=2, pad_value=128).permute(1, 2, 0).numpy())
 
 
-def check_trackers(names: tuple[str, ...]) -> None:
-    for name in names:
-        if name in ("tensorboard", "wandb"):
-            require(name, f"--log_with {name}")
-        try:
-            available = filter_trackers([name], logging_dir=".")
-        except ValueError as error:
-            raise UserError(f"--log_with {name}: {brief(error)}") from None
-        if not available:
-            raise UserError(f"--log_with {name}: that tracker is not installed. Run: pip install {name}")
-
-
 class Curve:
     """A line of at most 2,000 points. Each is the mean of equally many, and that number doubles when needed."""
 
@@ -106,7 +92,6 @@ class Logs:
     def __init__(self, folder: Path, step: int, total: int) -> None:
         self.folder, self.step, self.total = folder, step, total
         self._bar = tqdm(disable=True)
-        self._trackers: list[Any] = []
         self._times: list[float] = []  # at the ends of the first steps
         self._losses, self._fids = Curve(), Curve()
         path = folder / "log.jsonl"
@@ -142,22 +127,6 @@ class Logs:
             )
             self._times = []
 
-    def track(self, accelerator: Accelerator, names: tuple[str, ...], run_id: str, settings: dict[str, Any]) -> None:
-        if not names:
-            return
-        accelerator.project_configuration.set_directories(str(self.folder))
-        accelerator.log_with = filter_trackers(list(names), str(self.folder))
-        options = {
-            "tensorboard": {"purge_step": self.step + 1},
-            "wandb": {"id": run_id, "resume": "allow", "dir": str(self.folder), "name": self.folder.resolve().name},
-        }
-        plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
-        accelerator.init_trackers("generative-scripts", plain, options)
-        self._trackers = accelerator.trackers
-        for tracker in self._trackers:
-            if tracker.name == "wandb":  # its own step cannot go back, so it would drop those that a resume takes again
-                tracker.tracker.define_metric("*", step_metric="step")
-
     def write(self, record: dict[str, Any]) -> None:
         self._note(record)
         try:
@@ -167,12 +136,6 @@ class Logs:
             raise UserError(
                 f"Could not write {self.folder / 'log.jsonl'}: {brief(error)}. Free space and resume."
             ) from None
-        values = {k: v for k, v in record.items() if k != "step" and v is not None}
-        for tracker in self._trackers:
-            if tracker.name == "wandb":
-                tracker.log(values | {"step": record["step"]})
-            else:
-                tracker.log(values, step=record["step"])
         loss = "not finite" if record.get("loss") is None else f"{record['loss']:.4g}"
         self._bar.set_postfix_str(f"loss {loss}, {record['samples_per_second']:.0f} samples/s", refresh=False)
 
@@ -180,13 +143,6 @@ class Logs:
         path = self.folder / "samples" / f"step_{step:07d}.png"
         with files.atomic(path) as partial:
             picture.save(partial, "PNG")
-        for tracker in self._trackers:
-            if tracker.name == "tensorboard":
-                tracker.log_images({"samples": np.array(picture)[None]}, step=step, dataformats="NHWC")
-            elif tracker.name == "wandb":
-                tracker.log({"samples": require("wandb", "--log_with wandb").Image(picture), "step": step})
-            elif hasattr(tracker, "log_images"):
-                tracker.log_images({"samples": picture}, step=step)
         return path
 
     def plot(self) -> None:
@@ -210,6 +166,3 @@ class Logs:
 
     def close(self) -> None:
         self._bar.close()
-        for tracker in self._trackers:
-            tracker.finish()
-        self._trackers = []

@@ -12,11 +12,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from common import domains, files
-from common.checkpoint.scripts import find_script
 from common.config import check_stored, from_dict
 from common.errors import UserError, brief
 from common.interfaces import Codec, Space
-from common.interfaces.codecs import Fields, Latents, Pixels, size_text
+from common.interfaces.codecs import Latents, Pixels, size_text
 
 FORMAT_VERSION = 1
 C = TypeVar("C")
@@ -83,6 +82,8 @@ class Checkpoint:
 
     def build(self) -> Any:
         """What the `load` function of the checkpoint's script makes of it."""
+        from common.checkpoint.importing import find_script
+
         script, hint = find_script(self.path, self.config, self.scripts)
         self.script_file = Path(str(script.__file__))
         try:
@@ -156,6 +157,8 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
     if kind == "pixels":
         codec = Pixels(shape)
     elif kind == "fields":
+        from common.interfaces.fields import Fields
+
         codec = Fields(shape, *(stored["codec"][key] for key in ("axes", "mean", "std")))
     elif kind == "latents":
         codec = open_autoencoder(folder / "autoencoder", stored["codec"]["image_shape"], scripts, device)

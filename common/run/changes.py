@@ -14,7 +14,7 @@ from common.config import LAUNCH, DataConfig, RunConfig, former, from_dict
 from common.data import identity, open_data
 from common.errors import UserError
 from common.interfaces import Data
-from common.interfaces.codecs import Fields
+from common.interfaces.fields import Fields
 from common.run.origin import Origin
 
 # A change to one of these leaves a finished run's weights what they would have been.

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import backend, logs
+from common import backend
 from common.config import RunConfig
 from common.data.loader import Loader
 from common.ema import EMA
@@ -60,7 +60,10 @@ class Run:
             cfg.max_steps = math.ceil(epochs * self._data.size / cfg.batch_size)
         microbatch = cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
         self.inference_batch = max(16, microbatch)
-        logs.check_trackers(cfg.log_with)
+        if cfg.log_with:
+            from common.run.trackers import check_trackers
+
+            check_trackers(cfg.log_with)
         self._scorer = None
         if cfg.fid_every:
             from common.evaluation.scoring import Scorer

@@ -28,13 +28,18 @@ class Reporter:
         self.picture: Path | None = None
         self._clock, self._clock_step, self._plotted = time.perf_counter(), step, -math.inf
         self._logs: logs.Logs | None = None
+        self._trackers: Any = None
         self._logged_step = step
 
     def open(self, settings: dict[str, Any]) -> None:
         def start_logs() -> None:
             self._logs = logs.Logs(Path(self.cfg.output_dir), self._logged_step, self.cfg.max_steps)
             backend.at_exit(self._logs.close)
-            self._logs.track(self.accelerator, self.cfg.log_with, self.state["id"], settings)
+            if self.cfg.log_with:
+                from common.run.trackers import Trackers
+
+                self._trackers = Trackers(self.accelerator, settings, self.state["id"], self._logged_step)
+                backend.at_exit(self._trackers.close)
 
         backend.on_main(start_logs)
 
@@ -59,6 +64,8 @@ class Reporter:
 
     def add_picture(self, step: int, images: Tensor, columns: int) -> None:
         self.picture = backend.on_main(lambda: self._writer.write_picture(logs.grid(images, columns), step))
+        if self._trackers:
+            self._trackers.write_picture(logs.grid(images, columns), step)
 
     def collect(self, step: int) -> float:
         """Bring the meters and the time up to this step, and return the steps per second since the last call."""
@@ -94,6 +101,8 @@ class Reporter:
         record, self.pending = record | self.pending, {}
         self.state["scores"]["loss"] = record["loss"]
         backend.on_main(lambda: self._writer.write(record))
+        if self._trackers:
+            self._trackers.write(record)
         self._logged_step = step
 
     def plot(self) -> None:
@@ -106,6 +115,8 @@ class Reporter:
         if not self._logs:
             return
         self._logs.close()
+        if self._trackers:
+            self._trackers.close()
         self._logs.plot()
         folder = Path(self.cfg.output_dir)
         print(f"Step {step:,} of {self.cfg.max_steps:,} is in {checkpoint.step_folder(folder, step)}.")

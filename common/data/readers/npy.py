@@ -13,7 +13,8 @@ from common.config import ImageConfig
 from common.data.readers.arrays import Arrays
 from common.errors import UserError, brief, notice
 from common.interfaces import Batch, Data, Example, Space, choose_size
-from common.interfaces.codecs import Fields, fields_of
+from common.interfaces.codecs import fields_of
+from common.interfaces.fields import Fields
 
 _SURVEYED = 1 << 27  # values that are read at the start, for each channel's mean and deviation
 
