@@ -20,15 +20,9 @@ from common.backend.sharding import ShardingAccelerator
 from common.config import RunConfig
 
 
-def tune(blocks: Iterable[nn.Module], cfg: RunConfig, small: bool = False) -> None:
-    """Apply --compile, --gradient_checkpointing and sharding to each block. Copy the model for the EMA first.
-
-    A GPU would wait for the host to launch the kernels of `small` blocks, so they become CUDA graphs. Each must then
-    run once in a step, since a second pass would write over the first one's gradients.
-    """
-    blocks, state = list(blocks), PartialState()
-    once = state.num_processes == 1 and cfg.gradient_accumulation_steps == 1 and not cfg.gradient_checkpointing
-    mode = "reduce-overhead" if small and once and state.device.type == "cuda" else None
+def tune(blocks: Iterable[nn.Module], cfg: RunConfig) -> None:
+    """Apply --compile, --gradient_checkpointing and sharding to each block. Copy the model for the EMA first."""
+    blocks = list(blocks)
     recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
     recompute = xla.recompute if xla.active() else recompute
     if isinstance(job.accelerator, ShardingAccelerator):
@@ -43,7 +37,7 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig, small: bool = False) -> No
 
     for block in blocks:
         if cfg.compile:  # blocks share one compiled graph, so depth adds no compile time
-            block.forward = torch.compile(block.forward, dynamic=False, mode=mode)
+            block.forward = torch.compile(block.forward, dynamic=False)
         if cfg.gradient_checkpointing:
             block.forward = functools.partial(checkpointed, block.forward)
 
