@@ -9,7 +9,7 @@ iteration is supervised (fixed-point correction).
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,7 +31,8 @@ from common.interfaces import Batch, Generator, Sampling, Space
 
 @dataclass
 class Config(RunConfig):
-    FIXED = ("model", "start")
+    FIXED = ("model", "start", "norm_eps")
+    FORMER = {"norm_eps": 1e-5}
 
     model: str = "GET-Mini"
     """GET-Nano, -Mini, -T, -M, -S, -B or GET-B/2+, or ViT-Mini, -S, -B, -L or -XL; then /2 or any patch size."""
@@ -56,13 +57,16 @@ class Config(RunConfig):
     """The first state: the injection blocks' output, or unit noise."""
     correction: float = 0.8
     """Each iteration's loss is weighted by this, to the power of the iterations left."""
-    solver: Literal["unroll", "fixed_point_iter", "anderson", "broyden"] = "unroll"
-    """Any but 'unroll' is torchdeq's, with implicit gradients. Those read from the device at each iteration."""
+    solver: Literal["unroll", "least_residual", "fixed_point_iter", "anderson", "broyden"] = "unroll"
+    """The last three are torchdeq's, with implicit gradients. Those read from the device at each iteration."""
     eval_every: NonNegativeInt = 500
     """Steps between measures of the error on held-out pairs."""
 
     max_steps: int = 2000
     lr: float = 3e-3
+
+    norm_eps: float = field(default=1e-5, kw_only=True)
+    """The epsilon of each LayerNorm. The published weights have 1e-6."""
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -114,10 +118,10 @@ def preset(model: str) -> dict[str, Any]:
 class Block(nn.Module):
     """A pre-norm block whose queries, keys and values receive an injection."""
 
-    def __init__(self, width: int, heads: int, ratio: int) -> None:
+    def __init__(self, width: int, heads: int, ratio: int, eps: float = 1e-5) -> None:
         super().__init__()
         self.heads = heads
-        self.norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm, self.mlp_norm = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
         self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = layers.MLP(width, ratio)
 
@@ -147,10 +151,10 @@ class GET(nn.Module, Generator):
             "positions", layers.sincos_positions(layers.patch_grid(self.shape, self.patch), width), persistent=False
         )
         self.label_embedding = nn.Embedding(space.num_classes, 3 * width) if space.classes else None
-        self.injection_blocks = nn.ModuleList(Block(width, heads, 4) for _ in range(depth))
+        self.injection_blocks = nn.ModuleList(Block(width, heads, 4, cfg.norm_eps) for _ in range(depth))
         self.injections = nn.ModuleList(nn.Linear(width, 3 * width, bias=False) for _ in range(count))
-        self.equilibrium_blocks = nn.ModuleList(Block(width, heads, ratio) for _ in range(count))
-        self.decoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, values))
+        self.equilibrium_blocks = nn.ModuleList(Block(width, heads, ratio, cfg.norm_eps) for _ in range(count))
+        self.decoder = nn.Sequential(nn.LayerNorm(width, cfg.norm_eps), nn.Linear(width, values))
         layers.xavier(self)
         layers.zero(self.decoder[1])
         if self.label_embedding:
@@ -184,17 +188,20 @@ class GET(nn.Module, Generator):
 
     def iterate(self, f: Callable[[Tensor], Tensor], z: Tensor, iterations: int) -> list[Tensor]:
         """Approach the fixed point z* = f(z*), and return the states to decode."""
-        if (solver := self.cfg.solver) != "unroll":
+        if (solver := self.cfg.solver) not in ("unroll", "least_residual"):
             if solver == "anderson":  # it spends two iterations on starting, and until then returns its input
                 iterations = max(3, iterations)
             options = dict(f_solver=solver, f_max_iter=iterations, b_solver=solver, b_max_iter=iterations, ift=True)
             deq = require("torchdeq", f"--solver {solver}").get_deq(**options)
             return deq(f, z.float())[0]  # in its training mode, so that sampling takes the same steps
-        states = []
+        states = [z]
         for _ in range(iterations):
-            z = f(z)
-            states.append(z)
-        return states if self.training else states[-1:]
+            states.append(f(states[-1]))
+        if solver == "least_residual" and not self.training:  # as the paper's code samples: the state that moved least
+            path = torch.stack(states, dim=1)
+            best = path.diff(dim=1).flatten(2).norm(dim=2).argmin(dim=1)
+            return [path.take_along_dim(best[:, None, None, None] + 1, dim=1)[:, 0]]
+        return states[1:] if self.training else states[-1:]
 
     def draw_start(self, rng: Rng) -> Tensor | None:
         return rng.normal(*self.positions.shape) if self.cfg.start == "noise" and self.equilibrium_blocks else None

@@ -1,6 +1,6 @@
 from . import layers as layers
 from .checkpoint import Checkpoint as Checkpoint
-from .config import parse as parse
+from .config import TransferConfig as TransferConfig, parse as parse
 from .data import Data as Data, open_data as open_data, open_validation as open_validation
 from .data.latents import encode_data as encode_data
 from .data.pairs import check_pairs as check_pairs, make_pairs as make_pairs, open_pairs as open_pairs
@@ -9,6 +9,7 @@ from .evaluation.features import Features as Features, load_features as load_fea
 from .generate import resolve as resolve, source_conditions as source_conditions
 from .interfaces.codecs import psnr as psnr
 from .logs import exact_mean as exact_mean
+from .lora import add_lora as add_lora
 from .optim import learning_rate as learning_rate, make_optimizer as make_optimizer
 from .perceptual import Perceptual as Perceptual
 from .pretrained import (

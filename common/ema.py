@@ -22,10 +22,12 @@ class EMA(Generic[M]):
     """
 
     def __init__(self, model: M, decay: float, power: float = 17.0) -> None:
-        self.model: M = copy.deepcopy(model).eval().requires_grad_(False)
+        frozen = getattr(model, "frozen", ())  # by `add_lora`: these are shared, and not averaged
+        shared = {id(p): p for name, p in model.named_parameters() if name in frozen}
+        self.model: M = copy.deepcopy(model, dict(shared)).eval().requires_grad_(False)
         self.decay, self.power, self.updates = decay, power, 0
-        self._sources: list[Tensor] = list(model.parameters())
-        self._averages: list[Tensor] = list(self.model.parameters())
+        self._sources: list[Tensor] = [p for p in model.parameters() if id(p) not in shared]
+        self._averages: list[Tensor] = [p for p in self.model.parameters() if id(p) not in shared]
         self._sharded = self._scattered = False
         stored = model.state_dict().keys()
         self._source, self._buffers = model, [name for name, _ in model.named_buffers() if name in stored]

@@ -103,7 +103,9 @@ def _sources_first(words: list[str]) -> list[str]:
 def _holds_pictures(source: str) -> bool:
     path = Path(source).expanduser()
     marks = ("config.json", "model_index.json", "ema.safetensors", "checkpoints", "unet")
-    return path.is_file() or (path.is_dir() and not any((path / mark).exists() for mark in marks))
+    if path.is_file():
+        return path.suffix.lower() not in (".pt", ".pth", ".ckpt", ".bin")
+    return path.is_dir() and not any((path / mark).exists() for mark in marks)
 
 
 class Shared:

@@ -45,10 +45,10 @@ def on_grid(convolution: nn.Module, grid: Sequence[int], x: Tensor) -> Tensor:
     return torch.cat([x[:, :words].to(seen.dtype), seen], dim=1) if words else seen
 
 
-def sinusoid(values: Tensor, features: int) -> Tensor:
-    """(...) -> (..., features): cosines, then sines, at frequencies from 1 to 1/10,000 as in diffusers' DiT."""
+def sinusoid(values: Tensor, features: int, divisor: int = 0) -> Tensor:
+    """(...) -> (..., features): cosines, then sines, at frequencies 10,000^(-i / divisor), or down to 1/10,000."""
     half = features // 2
-    frequencies = torch.exp(-math.log(10_000) * torch.arange(half, device=values.device) / (half - 1))
+    frequencies = torch.exp(-math.log(10_000) * torch.arange(half, device=values.device) / (divisor or half - 1))
     angles = values.float()[..., None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 

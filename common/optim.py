@@ -41,6 +41,7 @@ def learning_rate(step: int, cfg: RunConfig) -> float:
 def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] = ()) -> torch.optim.Optimizer:
     """Muon takes the linear layers inside any ModuleList, except those named 'modulation' or inside `adamw`."""
     spared = {parameter for module in adamw for parameter in module.parameters()}
+    spared |= {parameter for parameter in model.parameters() if not parameter.requires_grad}
     hidden: dict[Tensor, str] = {}  # and the outermost list that each is in
     for place, blocks in model.named_modules():
         if cfg.optimizer == "muon" and isinstance(blocks, nn.ModuleList):
@@ -50,19 +51,20 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
     if hidden:
         places = ", ".join(dict.fromkeys(hidden.values()))
         notice(f"Muon trains {len(hidden)} matrices, in {places}. AdamW trains the rest.")
-    groups = defaultdict(list)
-    for parameter in model.parameters():
+    groups, adamw_factor = defaultdict(list), cfg.adamw_factor if hidden else 1.0
+    for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            groups[parameter in hidden, parameter.ndim >= 2].append(parameter)
+            factor = getattr(cfg, "label_factor", 1.0) if "label_embedding" in name else 1.0
+            decay = cfg.weight_decay / factor if parameter.ndim >= 2 else 0.0  # a higher rate decays no faster
+            groups[parameter in hidden, parameter.ndim >= 2, decay, factor * adamw_factor].append(parameter)
     return MaskedOptimizer(
         [
-            {"params": parameters, "muon": muon, "weight_decay": cfg.weight_decay if matrix else 0.0}
-            for (muon, matrix), parameters in groups.items()
+            {"params": parameters, "muon": muon, "weight_decay": decay, "adamw_factor": factor}
+            for (muon, _, decay, factor), parameters in groups.items()
         ],
         {
             "lr": cfg.lr, "betas": (cfg.beta1, cfg.beta2), "eps": 1e-8, "amsgrad": cfg.optimizer == "amsgrad",
             "bf16": cfg.mixed_precision == "bf16", "compile": bool(cfg.compile), "momentum": cfg.momentum,
-            "adamw_factor": cfg.adamw_factor if hidden else 1.0,
         },
     )  # fmt: skip
 

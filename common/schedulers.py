@@ -29,7 +29,12 @@ def nearest_timestep(signal: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
 
 
 def run_scheduler(
-    predict: Callable[[Tensor, Tensor], Tensor], x: Tensor, rng: Rng, sampling: Sampling, config: Mapping[str, Any]
+    predict: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    rng: Rng,
+    sampling: Sampling,
+    config: Mapping[str, Any],
+    respaced: bool = False,
 ) -> Tensor:
     """Denoise `x`. `predict(x, timesteps)` is the network, and `config` is a diffusers scheduler's."""
     import diffusers
@@ -38,8 +43,17 @@ def run_scheduler(
     if not sampling.steps or sampling.steps > length:
         raise UserError(f"--steps must be between 1 and {length}, the model's number of timesteps.")
     names = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "dpm": "DPMSolverMultistepScheduler"}
-    config = {**config, "timestep_spacing": "trailing"}
-    if config.get("beta_schedule") == "squaredcos_cap_v2":  # its last step has no signal left to estimate x0 from
+    config, timesteps = {**config, "timestep_spacing": "trailing"}, torch.arange(length)
+    if respaced and sampling.sampler != "dpm":  # a shorter chain, with the same noise levels at these timesteps
+        timesteps = torch.linspace(length - 1, 0, sampling.steps, dtype=torch.float64).round().long().flip(0)
+        signal = diffusers.DDPMScheduler.from_config(config).alphas_cumprod.double()[timesteps]
+        betas = 1 - signal / torch.cat([signal.new_ones(1), signal[:-1]])
+        config |= {
+            "trained_betas": betas.tolist(),
+            "num_train_timesteps": sampling.steps,
+            "timestep_spacing": "leading",
+        }
+    elif config.get("beta_schedule") == "squaredcos_cap_v2":  # its last step has no signal left to estimate x0 from
         config |= {
             "lambda_min_clipped": -5.1,
             "timestep_spacing": "linspace" if sampling.sampler == "dpm" else "leading",
@@ -55,7 +69,7 @@ def run_scheduler(
     if sampling.sampler == "ddim":
         options["use_clipped_model_output"] = bool(config.get("clip_sample"))
     for t in scheduler.timesteps[: sampling.steps]:
-        output = predict(x, torch.full((len(x),), int(t)).to(x.device)).float()
+        output = predict(x, torch.full((len(x),), int(timesteps[t])).to(x.device)).float()
         if sampling.sampler != "ddpm":  # the only one that uses a learned variance
             output = output[:, : x.shape[1]]
         x = scheduler.step(output, t, x, **options).prev_sample

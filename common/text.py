@@ -11,23 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import backend, files
-from common.errors import UserError, brief, notice, require
+from common.errors import UserError, brief, require
 
 CACHE_BYTES = 1 << 29
 _LONGEST = 128  # tokens, where the user has not chosen
 _CARRIED = "text_encoder"  # a checkpoint's folder for an encoder that is not on the Hub
 _SETTINGS = (".json", ".txt", ".model")
-
-
-def _kept_copy(source: str) -> str:
-    """The run's own copy, if it was made from a `source` that is now gone."""
-    run = backend.job.folder
-    if not run or Path(source).expanduser().exists() or not (run / _CARRIED).is_dir():
-        return ""
-    if files.read_json(run / "config.json").get("text_encoder") != source:
-        return ""
-    notice(f"--text_encoder {source} is gone, so the run goes on with its copy, {run / _CARRIED}.")
-    return str((run / _CARRIED).absolute())
 
 
 class TextEncoder:
@@ -40,7 +29,7 @@ class TextEncoder:
     @classmethod
     def fit(cls, source: str, captions: Sequence[str], length: int) -> "TextEncoder":
         """For a new run. A `length` of 0 holds the longest of `captions`."""
-        encoder = cls(_kept_copy(source) or source)
+        encoder = cls(backend.kept_copy("text_encoder", source, _CARRIED))
         config, tokenizer = encoder._model.config, encoder._tokenizer
         limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**9))
         if length > limit:

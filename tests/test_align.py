@@ -32,14 +32,15 @@ def test_the_tokens_learn_the_target_and_the_checkpoint_does_without_it(
     assert "flatter" in refused("common.eval_fid", tmp_path / "on", "--features", classifier, "--num", 4)
 
 
-def test_a_fine_tune_can_add_it_and_a_resume_can_drop_it_but_not_swap_it(images, classifier, teacher, tmp_path):
+def test_a_fine_tune_can_add_it_and_a_resume_can_neither_drop_nor_swap_it(images, classifier, teacher, tmp_path):
     other = tmp_path / "other"
     run("examples/train_classifier.py", *QUIET, "--data", images, "--output_dir", other, "--max_steps", 1)
     flags = (*NANO, "--data", images, "--max_steps", 4, "--log_every", 1, "--output_dir", tmp_path / "run")
     assert "no alignment" in run(*flags, "--init_from", teacher, "--align", classifier, "--stop_at", 2).err
     assert "--align" in refused(*flags, "--align", other)
-    run(*flags, "--align", "")
-    assert len(log(tmp_path / "run", "loss")) == 4 and len(log(tmp_path / "run", "align_loss")) == 2
+    assert "--align" in refused(*flags, "--align", "")
+    run(*flags)
+    assert len(log(tmp_path / "run", "loss")) == len(log(tmp_path / "run", "align_loss")) == 4
 
 
 @pytest.mark.parametrize("crop", ["center", "resized"])  # from the cache, and on the fly

@@ -112,7 +112,7 @@ def test_a_pipeline_in_dit_xl_s_layout_comes_in_to_sample_fine_tune_and_distil(i
         "--output_dir",
         tmp_path / "tuned",
     )
-    assert "Reset: label_embedding.weight." in tuned.err
+    assert "Initialised model" in tuned.err and "Reset" not in tuned.err
     run(
         "train_speedup.py",
         *QUIET,

@@ -247,7 +247,7 @@ def test_fid_in_training_is_eval_fid_s_keeps_the_best_and_changes_nothing(images
     scored = (*flags, "--output_dir", tmp_path / "run", "--fid_every", 2, "--fid_num", 12, "--features", classifier)
     run(*scored)
     assert_identical(tmp_path / "run", tmp_path / "plain")
-    run(*scored, "--max_steps", 12, "--lr", 1, "--lr_schedule", "constant")  # ruins the model
+    run(*scored, "--max_steps", 12, "--lr", 10, "--lr_schedule", "constant")  # ruins the model
     scores, best = log(tmp_path / "run", "fid"), tmp_path / "run/checkpoints/best"
     assert steps_saved(tmp_path / "run") == [8, 12] and config(best)["step"] == 2 * (np.argmin(scores) + 1) < 12
     again = run(

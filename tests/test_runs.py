@@ -190,12 +190,13 @@ def test_a_mistyped_flag_is_an_error_and_never_a_fresh_start(tmp_path, script, f
     assert not list(tmp_path.glob("runs/*/checkpoints"))
 
 
-def test_init_from_loads_what_fits_and_names_what_it_resets(teacher, tmp_path):
+def test_init_from_loads_what_fits_and_says_where_new_classes_start(teacher, tmp_path):
     data = write_idx(tmp_path / "data", *pictures(10, size=12, classes=5))
     flags = ("--model", "DiT-Nano/2", "--max_steps", 1, "--lr", 0, "--batch_size", 32)  # more than there are samples
     message = run(*NANO, "--data", data, "--output_dir", tmp_path / "run", "--init_from", teacher, *flags).err
-    assert "Reset: label_embedding.weight." in message
+    assert "each starts as a copy of the null class" in message
     new, old = tensors(tmp_path / "run"), tensors(teacher)
+    assert torch.equal(new["model/label_embedding.weight"], old["ema/label_embedding.weight"][-1:].expand(6, -1))
     assert all(
         torch.equal(v, old[f"ema/{k[6:]}"]) for k, v in new.items() if k.startswith("model/") and "label" not in k
     )

@@ -12,6 +12,7 @@ from common.backend.device import (
     to_device,
     tune,
 )
+from common.backend.inputs import declare, kept_copy
 from common.backend.launch import connect, start
 from common.backend.processes import (
     at_exit,
@@ -19,7 +20,6 @@ from common.backend.processes import (
     broadcast_weights,
     command,
     cores_per_process,
-    declare,
     gather,
     job,
     loader_workers,

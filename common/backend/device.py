@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from common.backend import xla
 from common.backend.processes import job
-from common.backend.sharding import ShardingAccelerator
+from common.backend.sharding import can_shard
 from common.config import RunConfig
 
 
@@ -25,7 +25,7 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig) -> None:
     blocks = list(blocks)
     recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
     recompute = xla.recompute if xla.active() else recompute
-    if isinstance(job.accelerator, ShardingAccelerator):
+    if can_shard(job.accelerator):
         job.accelerator.blocks += blocks
     if cfg.compile:  # a UNet's blocks all differ, and those beyond torch's limit would run eagerly
         torch._dynamo.config.recompile_limit += 4 * len(blocks)

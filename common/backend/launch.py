@@ -16,7 +16,6 @@ from accelerate.utils import DistributedDataParallelKwargs
 
 from common.backend import xla
 from common.backend.processes import cores_per_process, job
-from common.backend.sharding import ShardingAccelerator
 from common.config import RunConfig
 from common.errors import UserError, notice
 
@@ -44,7 +43,9 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         accelerator.bf16 = precision == "bf16"
     else:
         ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-        kind = ShardingAccelerator if job.sharded and PartialState().num_processes > 1 else Accelerator
+        kind = Accelerator
+        if job.sharded and PartialState().num_processes > 1:
+            from common.backend.fsdp import ShardingAccelerator as kind
         accelerator = kind(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
         if precision == "fp16" and device.type == "cpu":  # left alone, Accelerate would compute in fp32
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")

@@ -34,22 +34,13 @@ class Job(threading.local):
     sharded = False
     folder: Path | None = None  # of a training run. `start` sets these four
     inputs: Mapping[Path, Path] = {}  # where the run will keep a copy of each model that it learns from, and its source
-    identities: Mapping[str, Any] = {}  # see `declare`
+    identities: Mapping[str, Any] = {}  # see `inputs.declare`
     workers: int | None = None
     cleanup: contextlib.ExitStack | None = None  # within a `scope`
     host_group: Any = None  # after the first `gather`
 
 
 job = Job()
-
-
-def declare(name: str, identity: Any) -> None:
-    """Say that a run depends on what a flag names: `identity` is its fingerprint, or the `Data` itself.
-
-    Whatever opens an input calls this, and `run/changes.py` compares them all. `name` is the flag, and after a space,
-    which side of it, if it has several.
-    """
-    job.identities = {**job.identities, name: identity}
 
 
 def command(main: Callable[[], None]) -> Callable[[], None]:

@@ -1,4 +1,5 @@
 from .reading import (
+    FROZEN as FROZEN,
     Checkpoint as Checkpoint,
     Damaged as Damaged,
     check_space as check_space,

@@ -48,6 +48,11 @@ def find_script(folder: Path, config: Mapping[str, Any], given: Sequence[str]) -
     raise UserError(f"{folder} was made by {name}, which is not in the working directory or the package. {hint}")
 
 
+def packaged(name: str) -> ModuleType:
+    """One of today's own scripts."""
+    return _import(PACKAGE / name)
+
+
 def _length(x: Any) -> Any:
     """A loaded script's `len`. Python's own makes an int of a tensor's length, which fixes an export's batch size."""
     return x.shape[0] if isinstance(x, Tensor) else len(x)

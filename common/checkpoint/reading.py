@@ -18,6 +18,7 @@ from common.interfaces import Codec, Space
 from common.interfaces.codecs import Latents, Pixels, size_text
 
 FORMAT_VERSION = 1
+FROZEN = "frozen/model.safetensors"  # with --lora, the weights that the other files leave out
 C = TypeVar("C")
 M = TypeVar("M", bound=nn.Module)
 _KEYS: dict[str, Any] = {"script": str, "step": int, "settings": dict, "space": dict, "state": dict}
@@ -74,7 +75,7 @@ class Checkpoint:
     def restore(self, model: M) -> M:
         """Load the EMA or raw weights, whichever were asked for, strictly into `model`."""
         if self.weights is not None:
-            weights = self.read(self.weights_file.name)
+            weights = self.read_weights()
             if difference := mismatch(model, weights):
                 raise UserError(f"{self.weights_file} does not fit the script's model: {difference}.")
             model.load_state_dict(weights)
@@ -91,6 +92,20 @@ class Checkpoint:
                 return script.load(self)
         except UserError as error:
             raise UserError(f"{error} {hint}".strip()) from None
+
+    def read_weights(self) -> dict[str, Tensor]:
+        """Those that were asked for, with any adapters merged in."""
+        weights = self.read(self.weights_file.name)
+        if FROZEN not in self.config["files"]:
+            return weights
+        from common.lora import merged
+
+        return merged(self.read_frozen() | weights)
+
+    def read_frozen(self) -> dict[str, Tensor]:
+        if not (found := files.read_sealed(self.path / FROZEN)):
+            raise Damaged(f"{self.path / FROZEN} is missing or damaged. Restore it from a copy.")
+        return found[0]
 
     def read(self, name: str) -> dict[str, Tensor]:
         """The tensors in one of its files, which must match the checksum, if one was stored."""

@@ -36,7 +36,11 @@ class Snapshot:
         """All of it, or nothing."""
         with files.atomic(folder) as partial:
             partial.mkdir()
+            first_with: dict[int, str] = {}
             for name, values in self.tensors.items():
+                if (twin := first_with.setdefault(id(values), name)) != name:
+                    files.link(partial / f"{twin}.safetensors", partial / f"{name}.safetensors")
+                    continue
                 for key, value in values.items():
                     if value.is_floating_point() and not value.sum().isfinite() and not value.isfinite().all():
                         raise UserError(
@@ -81,5 +85,8 @@ def write(
     tensors: Mapping[str, Mapping[str, Tensor]],
     extras: Mapping[str, Path | bytes],
 ) -> None:
-    """A checkpoint that no run made, such as a converted one."""
-    Snapshot(config, tensors, extras).write(folder)
+    """A checkpoint that no run made, such as a converted one. Its tensors stand still, so they are not copied."""
+    snapshot = Snapshot(config, {}, extras)
+    packed = {id(each): {key: value.contiguous() for key, value in each.items()} for each in tensors.values()}
+    snapshot.tensors = {name: packed[id(each)] for name, each in tensors.items()}
+    snapshot.write(folder)

@@ -11,6 +11,7 @@ from common.config.flags import (
     Precision,
     RunConfig,
     Schedule,
+    TransferConfig,
 )
 from common.config.parsing import LAUNCH, check_stored, former, from_dict, parse
 from common.config.rules import Rules

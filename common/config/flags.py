@@ -186,3 +186,33 @@ class ConditionConfig:
     """Tokens that every caption is padded or cut to. 0 suits the data, up to 128."""
     condition_data: str = ""
     """A folder with a conditioning image for each image, of the same relative name: a mask, a sketch, a small copy."""
+
+
+@dataclass(kw_only=True)
+class TransferConfig:
+    """Flags of a diffusion model that may start from another's weights. `common.convert` and --init_from set most."""
+
+    INHERITED: ClassVar[tuple[str, ...]] = ("guided_channels", "guidance", "steps", "spacing")  # beside the FIXED ones
+    FORMER: ClassVar[dict[str, Any]] = {"lora": 0, "posterior": False, "first_shape": (), "time_divisor": 127}
+    FORMER |= {"time_scale": 1000.0, "label_factor": 1.0}
+
+    lora: NonNegativeInt = 0
+    """With --init_from: train only adapters of this rank, and the classes' rows."""
+    label_factor: Annotated[float, Range("must be at least 1", 1)] = 1.0
+    """The classes' rows learn this many times as fast. A fine-tune raises it, since new classes all start alike."""
+    posterior: bool = True
+    """Draw a diffusers autoencoder's latents from its posterior, in place of taking the mode."""
+    first_shape: tuple[int, ...] = ()
+    """The sample shape that decides the patch size. Unset, the data's; a fine-tune keeps its source's."""
+    time_divisor: Literal[127, 128] = 127
+    """Of the exponents of the time's frequencies. diffusers has 127, and the papers' own code 128."""
+    time_scale: float = 1000.0
+    """The time that the network is told at pure noise."""
+    guided_channels: NonNegativeInt = 0
+    """Guidance applies to this many of the first channels. 0 is all."""
+    guidance: float = 1.0
+    """The guidance that this run's checkpoints sample with, unless they are told otherwise."""
+    steps: NonNegativeInt = 0
+    """Likewise, their sampler's steps. 0 is the recipe's."""
+    spacing: Literal["trailing", "linspace"] = "trailing"
+    """paper: its timesteps. 'linspace' runs evenly from 999 to 0, as the papers' own code has it."""

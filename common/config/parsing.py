@@ -137,16 +137,18 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None,
     early = _peek(words, *(field.name for field in dataclasses.fields(cls)))  # some decide where the others come from
 
     source = Path(files.output_path(early.get("output_dir", defaults["output_dir"]), "--output_dir"))
-    stored = _settings_in(source / "checkpoints", cls, script) | dict(repeated)
-    if not stored and early.get("init_from") and "model" in cls.FIXED:  # a fine-tune keeps the model, and no more
+    stored = _settings_in(source / "checkpoints", cls, script)[0] | dict(repeated)
+    if fine_tuning := not stored and early.get("init_from") and "model" in cls.FIXED:
         source = files.locate(early["init_from"], "--init_from")
-        found = _settings_in(source / "checkpoints", cls, script) or _settings_in(source, cls, script)
-        stored = {name: value for name, value in found.items() if name in cls.FIXED}
+        stored = _for_fine_tuning(source, cls, script)
 
     chosen = {"recipe": cls.recipe} | stored | early
     suited = dict(preset(chosen.get("model", cls.model) if hasattr(cls, "model") else chosen)) if preset else {}
     if chosen["recipe"] == "paper":  # the paper's settings stand: a preset only says what size the pictures are
         suited = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
+    elif fine_tuning and hasattr(cls, "label_factor"):  # keep what the source knows, and learn the new classes soon
+        suited["lr"] = suited.get("lr", cls.lr) / 3
+        suited["label_factor"] = 1.0 if chosen.get("network") == "paper" else 200.0  # its rows start 50 times as small
     cfg = _read_flags(cls, defaults | suited | dict(recipes.get(chosen["recipe"], {})), words)
     if kept := _inherit(cfg, stored, words):
         notice(f"Kept from {named if repeated else source}: {', '.join(kept)}.")
@@ -161,8 +163,8 @@ def _peek(words: list[str], *names: str) -> dict[str, str]:
     return {name: value for name, value in vars(parser.parse_known_args(words)[0]).items() if value is not None}
 
 
-def _settings_in(folder: Path, cls: Any, script: Path) -> dict[str, Any]:
-    """Those of a checkpoint, or of the newest readable one in a folder of them, if this kind of script wrote it."""
+def _settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], Path]:
+    """Those of a checkpoint, or of a folder's newest readable one, if this kind of script wrote it; and its file."""
     newest_first = sorted(folder.glob("step_*/config.json"), key=lambda path: (len(str(path)), path), reverse=True)
     for path in [*newest_first, folder / "best/config.json", folder / "config.json"]:
         try:
@@ -171,10 +173,24 @@ def _settings_in(folder: Path, cls: Any, script: Path) -> dict[str, Any]:
         except (UserError, KeyError, TypeError):  # opening the checkpoint will say what is wrong with it
             continue
         if name != script.name and not settings.keys() >= set(cls.FIXED):
-            return {}
+            break
         check_stored(cls, settings, path)
-        return settings
-    return {}
+        return settings, path
+    return {}, folder
+
+
+def _for_fine_tuning(source: Path, cls: Any, script: Path) -> dict[str, Any]:
+    """A fine-tune keeps the model and what its samples are, and none of the training."""
+    found, path = _settings_in(source / "checkpoints" if (source / "checkpoints").is_dir() else source, cls, script)
+    kept = {name: value for name, value in found.items() if name in (*cls.FIXED, *getattr(cls, "INHERITED", ()))}
+    codec = files.read_json(path).get("space", {}).get("codec", {}) if found else {}
+    kept |= {"lora": 0, "first_shape": found.get("first_shape") or tuple(codec.get("shape", ()))}
+    if codec.get("kind") in ("pixels", "latents"):
+        channels, height, width = codec.get("image_shape", codec["shape"])
+        kept |= {"resolution": f"{height}x{width}", "channels": channels}
+    if codec.get("kind") == "latents":
+        kept["vae"] = str(path.with_name("autoencoder"))
+    return {name: value for name, value in kept.items() if name in found}
 
 
 def _typed(words: list[str]) -> set[str]:

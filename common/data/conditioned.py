@@ -87,7 +87,7 @@ class Conditioned(Data):
 
     def use(self, samples: Data) -> None:
         """Take the samples, and their codec, from another view of the reader's records."""
-        self.samples, self.in_memory = samples, self.in_memory and samples.in_memory
+        self.samples, self.draws, self.in_memory = samples, samples.draws, self.in_memory and samples.in_memory
         self.space = dataclasses.replace(self.space, codec=samples.space.codec)
 
     def survey(self) -> list[str | None]:
@@ -140,8 +140,8 @@ class Conditioned(Data):
         x, _, pixels = self.samples.read(self._own(record), chance)
         return Example(x, 0, self._condition(self._own(record), chance)._replace(pixels=pixels))
 
-    def prepare(self, batch: Batch, device: torch.device) -> Batch:
-        x, labels, pixels = self.samples.prepare(batch._replace(context=batch.context.pixels), device)
+    def prepare(self, batch: Batch, device: torch.device, rng: Rng | None = None) -> Batch:
+        x, labels, pixels = self.samples.prepare(batch._replace(context=batch.context.pixels), device, rng)
         return Batch(x, labels, _encode(batch.context, self.space, device)._replace(pixels=pixels))
 
     def count_flaws(self, batch: Batch) -> None:
@@ -237,5 +237,5 @@ class Inputs(Data):
                 raise UserError(f"--condition_data: {path} is unreadable ({error.args[1]}). Remove it.") from None
         return Example(np.zeros(self.space.shape, np.float32), 0, Condition(prompt, partner, _NONE))
 
-    def prepare(self, batch: Batch, device: torch.device) -> Batch:
+    def prepare(self, batch: Batch, device: torch.device, rng: Rng | None = None) -> Batch:
         return Batch(batch.x.to(device), batch.labels.to(device), _encode(batch.context, self.space, device))

@@ -22,20 +22,24 @@ from common.interfaces import Data, Example, Unreadable, collate
 FORMAT_VERSION = 1
 
 
-def encode_data(data: Data, vae: str, script: Sequence[str] = (), keep_pixels: bool = False) -> Data:
+def encode_data(
+    data: Data, vae: str, script: Sequence[str] = (), keep_pixels: bool = False, draw: bool = False
+) -> Data:
     """`data` in the latent space of `vae`: a train_tae.py run or a diffusers autoencoder.
 
-    With `keep_pixels`, a batch's context is the uint8 pictures that its latents stand for.
+    With `keep_pixels`, a batch's context is the uint8 pictures that its latents stand for. With `draw`, training
+    draws the latents of pictures from the posterior, where the autoencoder has one.
     """
     if isinstance(data, Conditioned):
-        data.use(encode_data(data.samples, vae, script, keep_pixels))
+        data.use(encode_data(data.samples, vae, script, keep_pixels, draw))
         return data
     if not (data.space.codec.bounded or data.space.kind == "arrays"):
         raise UserError("--vae encodes pictures or arrays. It does not combine with beatmaps or k-space.")
-    codec = open_autoencoder(pretrained.locate_input(vae, "--vae"), data.space.shape, script, PartialState().device)
+    folder = pretrained.locate_input(backend.kept_copy("vae", vae, "autoencoder"), "--vae")
+    codec = open_autoencoder(folder, data.space.shape, script, PartialState().device)
     adopt_codec(data, codec, "--vae")
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
-    data.keeps_pixels = keep_pixels
+    data.keeps_pixels, data.draws = keep_pixels, draw and data.holds_pictures and hasattr(codec.model, "moments")
     if isinstance(data, Images) and data.decoder.crop == "center" and (cached := _Cached(data)).complete():
         return cached
     return data
@@ -48,11 +52,12 @@ class _Cached(Data):
         super().__init__()
         self.name, self.size, self.space, self.skipped = pictures.name, pictures.size, pictures.space, pictures.skipped
         self.flip, self.parts, self.pictures = pictures.decoder.flip, pictures.parts, pictures
-        per_shard = rows_per_shard(math.prod(self.space.shape) * (1 + self.flip))
+        self.draws = pictures.draws
+        per_shard = rows_per_shard(math.prod(self.space.shape) * (1 + self.flip) * (1 + self.draws))
         self.manifest = {
             "format_version": FORMAT_VERSION, "data": backend.on_main(pictures.fingerprint), "flip": self.flip,
             "classes": files.digest(self.space.classes), "codec": self.space.codec.describe(), "count": self.size,
-            "rows_per_shard": per_shard,
+            "rows_per_shard": per_shard, **({"moments": True} if self.draws else {}),
         }  # fmt: skip
         self.store = Store(files.cache_folder("latents") / files.digest(self.manifest), self.size or 0, per_shard)
 
@@ -89,14 +94,13 @@ class _Cached(Data):
         return self.pictures.peek(index)
 
     def _encode(self, rows: range, readable: dict[int, Example]) -> dict[str, Tensor]:
-        """'latents' is (rows, views, C, H, W), with the mirrored view second. The label -1 marks a bad file."""
+        """'latents' is (rows, views, C, H, W), the mirrored view second, 2 C if it draws. -1 labels a bad file."""
         blank = Example(np.zeros(self.pictures.decoder.shape, np.uint8), -1)
         examples = [readable.get(row, blank) for row in rows]
         pieces = []
         for first in range(0, len(examples), 32):
-            batch = collate(examples[first : first + 32])
-            views = [batch, batch._replace(x=batch.x.flip(-1))] if self.flip else [batch]
-            pieces.append(torch.stack([self.prepare(view, PartialState().device).x for view in views], dim=1).cpu())
+            x = backend.to_device(collate(examples[first : first + 32]).x, PartialState().device)
+            pieces.append(torch.stack([self.encode(view) for view in (x, x.flip(-1))[: 1 + self.flip]], dim=1).cpu())
         if not (latents := torch.cat(pieces)).isfinite().all():
             raise UserError("--vae gave latents that are not finite. Try --mixed_precision bf16 or no.")
         return {"latents": latents, "labels": torch.tensor([int(example.label) for example in examples])}

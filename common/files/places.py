@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import re
+import shlex
 import tempfile
 from pathlib import Path
 
@@ -60,6 +61,9 @@ def locate(source: str, flag: str) -> Path:
         if not is_hub_id(source) or source.startswith("runs/"):
             raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
         path = _download(source, flag)
+    if path.is_file() and path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):
+        command = shlex.join(["python", "-m", "common.convert", source, str(path.with_suffix(""))])
+        raise UserError(f"{flag} {source} is another project's file. Convert it first: {command}")
     if not path.is_dir():
         raise UserError(f"{flag} {source} is a file. Give the folder of a run, a checkpoint or a diffusers model.")
     return path

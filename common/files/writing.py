@@ -87,7 +87,7 @@ def link(source: Path, target: Path) -> None:
     """A hard link, or a copy where the file system has none."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        os.link(source, target)
+        os.link(source.resolve(), target)  # the Hub's cache holds relative symbolic links
     except OSError:
         copy(source, target)
 

@@ -55,10 +55,15 @@ def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor 
         elif not isinstance(given, str):
             raise UserError(f"labels: {given} is no index from 0 to {space.num_classes - 1}. Give a name as a string.")
         named = named or [i for i, name in enumerate(space.classes) if PurePath(name).name in (label, f"{label}.osu")]
-        if len(named) != 1:
+        synonyms = ([each.strip().casefold() for each in name.split(",")] for name in space.classes)
+        named = named or [i for i, names in enumerate(synonyms) if label.strip().casefold() in names]
+        if len(named) > 1:
+            choices = " or ".join(f"{i} for {space.classes[i]!r}" for i in named[:10])
+            raise UserError(f"--labels {label} names {len(named)} classes. Give an index: {choices}.")
+        if not named:
             raise UserError(
-                f"--labels {label} names {len(named)} classes. Give an index from 0 to {space.num_classes - 1}, "
-                f"or a name such as '{space.classes[named[0] if named else 0]}'."
+                f"--labels {label} names 0 classes. Give an index from 0 to {space.num_classes - 1}, "
+                f"or a name such as '{space.classes[0]}'."
             )
         indices += named
     return torch.tensor(list(itertools.islice(itertools.cycle(indices), num)))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from accelerate import PartialState
+from torch import Tensor
 from torch.utils.data import get_worker_info
 from tqdm import tqdm
 
@@ -20,6 +21,7 @@ from common.backend import autocast, loader_workers, to_device
 from common.errors import UserError, brief, notice, printable
 from common.interfaces.models import Batch, Condition, Space
 from common.interfaces.workers import Workers
+from common.rng import Rng
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
 _WORTH_WORKERS = 512  # samples in one pass
@@ -46,6 +48,7 @@ class Data:
     in_memory = False  # reading is too cheap to need workers
     holds_pictures = True  # `read` gives uint8
     keeps_pixels = False  # `prepare` puts the pictures that it encodes in the batch's context
+    draws = False  # training draws its latents from a posterior, so `prepare` also takes an `Rng`
     root = ""
     other_splits: Sequence[str] = ()  # those that its source has beside it
     parts: Sequence[str | int] = ()  # its files within `root`, or its rows: names that survive a move
@@ -171,13 +174,20 @@ class Data:
             return (i * self.size // limit for i in range(limit))
         return itertools.islice(self.records(), limit)
 
-    def prepare(self, batch: Batch, device: torch.device) -> Batch:
+    def prepare(self, batch: Batch, device: torch.device, rng: Rng | None = None) -> Batch:
         x, labels, context = (to_device(part, device) for part in batch)
         if x.dtype == torch.uint8:
-            context = x if self.keeps_pixels else context
-            with autocast():
-                x = self.space.codec.encode(x / 127.5 - 1)
+            x, context = self.encode(x), x if self.keeps_pixels else context
+        if self.draws:
+            mean, std = x.chunk(2, dim=1)
+            x = mean + std * rng.normal(*mean.shape[1:]) if rng else mean
         return Batch(x, labels, context)
+
+    def encode(self, pictures: Tensor) -> Tensor:
+        """From uint8 to the model's space, or if it `draws`, to the posterior's mean and deviation."""
+        codec: Any = self.space.codec
+        with torch.no_grad(), autocast():
+            return (codec.model.moments if self.draws else codec.encode)(pictures / 127.5 - 1)
 
 
 class _Refusal(str):

@@ -30,9 +30,14 @@ class _Standardised(nn.Module):
         return torch.autocast(x.device.type, enabled=False) if overflows else contextlib.nullcontext()
 
     def encode(self, x: Tensor) -> Tensor:
+        return self.moments(x).chunk(2, dim=1)[0]
+
+    def moments(self, x: Tensor) -> Tensor:
+        """The posterior's mean, and then its deviation as more channels. Only an AutoencoderKL's is above zero."""
         with self._precision(x):
             output = self.vae.encode(x.float(), return_dict=False)[0]
-        return ((output if isinstance(output, Tensor) else output.mode()).float() - self.shift) * self.scale
+        mean, std = (output, 0 * output) if isinstance(output, Tensor) else (output.mean, output.std)
+        return torch.cat([(mean.float() - self.shift) * self.scale, std.float() * self.scale], dim=1)
 
     def decode(self, x: Tensor) -> Tensor:
         with self._precision(x):

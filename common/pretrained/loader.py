@@ -72,7 +72,10 @@ class Pretrained:
 def open_checkpoint(source: str, flag: str) -> Checkpoint:
     folder = locate_together(source, flag)
     if not is_ours(folder):
-        raise UserError(f"{flag} {source} is not one of our runs or checkpoints.")
+        raise UserError(
+            f"{flag} {source} is not one of our runs or checkpoints. Convert a DiT with python -m common.convert. "
+            "A diffusers UNet cannot be fine-tuned here, but train_speedup.py and train_get.py take it as --teacher."
+        )
     return Checkpoint(folder)
 
 

@@ -42,7 +42,7 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
             elif "Autoencoder" in kind or "VQ" in kind:
                 reason = "it is an autoencoder, which belongs in --vae"
             elif kind == "DiTTransformer2DModel":
-                reason = "convert it first, with examples/diffusers_convert.py"
+                reason = "convert it first, with python -m common.convert"
             raise UserError(f"{flag} {folder} holds a {kind}: {reason}.")
         if any((folder / name).is_dir() for name in ("vqvae", "vae")):
             raise UserError(f"{flag} {folder} is a latent UNet pipeline. Only UNets that work on pixels are read.")

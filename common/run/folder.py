@@ -11,7 +11,7 @@ from common.checkpoint import Checkpoint
 from common.errors import UserError, brief, notice
 
 _WRITTEN = ("config.json", "checkpoints", "log.jsonl", "loss.png", "samples")
-_CARRIED = ("autoencoder", "teacher", "inputs", "text_encoder")
+_CARRIED = ("autoencoder", "teacher", "inputs", "text_encoder", "frozen")
 
 
 def claim(folder: Path, script: str) -> Checkpoint | None:

@@ -144,7 +144,8 @@ class Run:
         self._signals.waiting(False)
         for index, rng in enumerate(self.rngs()):
             rows = slice(index * len(rng), (index + 1) * len(rng))
-            yield data.prepare(share.map(operator.itemgetter(rows)), self.accelerator.device), rng
+            drawing = [rng.at("posterior", self.step)] if data.draws else []
+            yield data.prepare(share.map(operator.itemgetter(rows)), self.accelerator.device, *drawing), rng
 
     def update(self, optimizer: Optimizer, lr: float) -> None:
         """Average, unscale and clip the gradients, and step. A non-finite update is skipped on all processes."""

@@ -9,7 +9,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.backend.sharding import ShardingAccelerator
+from common.backend.sharding import CANNOT, can_shard
 from common.ema import EMA
 from common.errors import UserError
 
@@ -32,8 +32,11 @@ class Parts:
             if not isinstance(part, Optimizer)
         }
         self.emas = [part for part in parts.values() if isinstance(part, EMA)]
-        self.sharded = isinstance(accelerator, ShardingAccelerator)
-        if isinstance(accelerator, ShardingAccelerator):
+        self.sharded = can_shard(accelerator)
+        self.frozen: set[str] = getattr(self.modules.get("model"), "frozen", set())  # stored once, for the EMA too
+        if can_shard(accelerator):
+            if self.frozen:
+                raise UserError(CANNOT.format("--lora shares the frozen weights with the EMA"))
             accelerator.shard(self.optimizers.values())
             for ema in self.emas:
                 ema.follow_shards()
@@ -63,6 +66,8 @@ class Parts:
         """Each part's tensors, and JSON files for the rest of the optimizers' state."""
         self.gather_emas()
         tensors: dict[str, Mapping[str, Tensor]] = {name: module.state_dict() for name, module in self.modules.items()}
+        for name in ("model", "ema") if self.frozen else ():
+            tensors[name] = {key: value for key, value in tensors[name].items() if key not in self.frozen}
         texts = {}
         for name, optimizer in self.optimizers.items():
             slots = {f"{self.names[name][p]}.{k}": v for p, state in optimizer.state.items() for k, v in state.items()}

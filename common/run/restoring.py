@@ -6,13 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from common import files
+from common import files, lora
 from common.backend.sharding import sharded_like
 from common.checkpoint.reading import Checkpoint, mismatch
 from common.errors import UserError, notice
 from common.interfaces import Space
 from common.run.changes import refusal
 from common.run.parts import Parts
+
+_LABELS = "label_embedding.weight"
 
 
 def _load(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -26,6 +28,7 @@ def restore_modules(parts: Parts, saved: Checkpoint) -> None:
         if f"{name}.safetensors" not in saved.config["files"]:
             raise refusal(saved, f"the script (its checkpoint has no {name})")
         weights = saved.read(f"{name}.safetensors")
+        weights |= saved.read_frozen() if parts.frozen and name in ("model", "ema") else {}
         if difference := mismatch(module, weights):
             raise refusal(saved, f"the model ({difference})")
         _load(module, weights)
@@ -66,6 +69,10 @@ def _restore_slots(parts: Parts, part: str, slots: Mapping[str, Any]) -> set[str
     return unused
 
 
+def _has_null(weights: Mapping[str, Tensor], classes: list[str]) -> bool:
+    return len(weights.get(_LABELS, ())) == len(classes) + 1
+
+
 def initialize(parts: Parts, source: Checkpoint, space: Space) -> None:
     """--init_from: load every tensor that still fits. Those named for labels or classes need the same classes."""
     same_classes = source.config["space"]["classes"] == space.classes
@@ -74,19 +81,25 @@ def initialize(parts: Parts, source: Checkpoint, space: Space) -> None:
         if part not in ("model", "ema") and not file.exists():
             notice(f"{source.path} has no {part}, which starts afresh.")
             continue
-        stored, own = source.read(file.name), module.state_dict()
+        adapted = bool(parts.frozen) and part in ("model", "ema")
+        stored = source.read_weights() if part in ("model", "ema") else source.read(file.name)
+        own = lora.merged(module.state_dict()) if adapted else module.state_dict()
         fitting = {
             name: value
             for name, value in stored.items()
             if name in own and own[name].shape == value.shape
             if same_classes or not ("label" in name or "class" in name)
         }
+        if not same_classes and _has_null(stored, source.config["space"]["classes"]) and _has_null(own, space.classes):
+            fitting[_LABELS] = stored[_LABELS][-1:].repeat(len(own[_LABELS]), 1)
+            if part != "ema":
+                notice("The classes are new, and each starts as a copy of the null class.")
         if 2 * len(fitting) < len(own) and part in ("model", "ema"):
             raise UserError(
                 f"--init_from {source.path} is another model ({mismatch(module, stored)}). "
                 f"It was made by {source.config['script']}: use the same script, --model and --recipe."
             )
-        _load(module, fitting)
+        _load(module, lora.unmerged(own | fitting, module.state_dict()) if adapted else fitting)
         if part != "ema":
             lists = {"Reset": own.keys() - fitting.keys(), "Left out": stored.keys() - own.keys()}
             details = "".join(f" {what}: {', '.join(sorted(names))}." for what, names in lists.items() if names)

@@ -46,6 +46,8 @@ class Saver:
                 initialize(self.parts, source, self._origin.space)
                 self.state["trained_against"] = source.trained_against
                 self.state["init_from"] = backend.on_main(lambda: files.digest_contents([source.weights_file]))
+            elif self.parts.frozen:
+                raise UserError("--lora adapts a trained model. Name it with --init_from.")
             return 0
         from common.run.changes import check
         from common.run.restoring import restore_modules
@@ -101,7 +103,13 @@ class Saver:
             with files.atomic(self.folder / self._script.name) as partial:
                 partial.write_bytes(self._script_text)
             folder.copy_inputs()
-            return files.stage(self.folder, {**self._origin.space.files(), **carry})
+            carried = files.stage(self.folder, {**self._origin.space.files(), **carry})
+            if self.parts.frozen:  # checkpoints link to this one copy
+                weights, path = self.parts.modules["model"].state_dict(), self.folder / checkpoint.FROZEN
+                if not (step and files.read_sealed(path)):
+                    files.write_sealed(path, {name: weights[name] for name in self.parts.frozen})
+                carried[checkpoint.FROZEN] = path
+            return carried
 
         self._carried = backend.on_main(write)
         return settings

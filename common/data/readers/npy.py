@@ -110,7 +110,7 @@ class FieldSet(Data):
         x = units.standardise(self._sample(record))
         return Example(x[..., ::-1] if self.flip and chance is not None and chance[0] < 0.5 else x)
 
-    def prepare(self, batch: Batch, device: torch.device) -> Batch:
+    def prepare(self, batch: Batch, device: torch.device, rng: Any = None) -> Batch:
         batch = batch.map(lambda part: to_device(part, device))
         with autocast():
             return batch._replace(x=self.space.codec.encode(batch.x))

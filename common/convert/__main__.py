@@ -1,0 +1,62 @@
+"""Make a checkpoint of ours from a published model, merge a --lora run, or write a 'paper' DiT in diffusers' layout.
+
+python -m common.convert DiT-XL-2-256x256.pt dit_xl --kind dit
+python -m common.convert facebook/DiT-XL-2-256 dit_xl
+python -m common.convert runs/dit exported
+"""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from common import backend, checkpoint, pretrained
+from common.config import parse
+from common.convert import pipelines, published
+from common.errors import UserError
+
+
+@dataclass
+class Config:
+    source: tyro.conf.Positional[str]
+    """A .pt or .pth file of DiT, SiT, REPA, GET or TAE; a folder or Hub id in diffusers' layout; or one of our runs."""
+    out: tyro.conf.Positional[str]
+    """A new folder."""
+    kind: published.Kind | None = None
+    """Whose file it is, where the file does not say."""
+    vae: str = ""
+    """The autoencoder of its latents. Unset, the one that it was trained with."""
+
+
+def merge(source: checkpoint.Checkpoint, out: Path) -> None:
+    config = {key: source.config[key] for key in ("script", "script_digest", "step", "settings", "space", "state")}
+    config["settings"] |= {"lora": 0, "init_from": ""}
+    carried = [name for name in source.config["files"] if name.endswith(".py") or "/" in name]
+    extras = {name: source.path / name for name in carried if name != checkpoint.FROZEN}
+    weights = source.read_weights()
+    checkpoint.write(out, config, {"model": weights, "ema": weights}, extras)
+
+
+@backend.command
+def main() -> None:
+    cfg = parse(Config)
+    out, source = Path(cfg.out), Path(cfg.source).expanduser()
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise UserError(f"{out} already holds files. Choose a new folder.")
+    if source.is_file():
+        published.convert(source, out, cfg.kind, cfg.vae)
+    elif (source / "transformer").is_dir() or not checkpoint.is_ours(folder := pretrained.locate(cfg.source, "SOURCE")):
+        with tempfile.TemporaryDirectory() as scratch:
+            pipelines.bring_in(cfg.source, out, Path(scratch), cfg.vae)
+    elif cfg.kind or cfg.vae:
+        raise UserError(f"--kind and --vae describe another project's model, and {cfg.source} is one of ours.")
+    elif checkpoint.FROZEN in (ours := checkpoint.Checkpoint(folder)).config["files"]:
+        merge(ours, out)
+    else:
+        pipelines.export(cfg.source, out)
+    print(f"Wrote {out}.")
+
+
+if __name__ == "__main__":
+    main()

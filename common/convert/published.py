@@ -1,0 +1,186 @@
+"""The files that DiT, SiT, REPA, GET and TAE publish or save in training."""
+
+import argparse
+import itertools
+import math
+import re
+import zipfile
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from common import checkpoint, layers, pretrained
+from common.checkpoint.importing import packaged
+from common.convert import targets
+from common.errors import UserError, brief
+from common.interfaces import Space
+from common.interfaces.codecs import Pixels
+
+Kind = Literal["dit", "sit", "repa", "get", "tae"]
+Weights = dict[str, Tensor]
+Converted = tuple[str, dict[str, Any], Space]  # the script, its settings beyond the paper's, and the space
+
+_HEADS = {384: 6, 768: 12, 1024: 16, 1152: 16}  # by width: no tensor tells
+_BLOCK = {
+    r"\.attn\.qkv": ".qkv", r"\.attn\.proj": ".projection", r"\.fc1": ".up", r"\.fc2": ".down", r"\.norm1": ".norm",
+    r"\.norm2": ".mlp_norm", r"\.adaLN_modulation\.1": ".modulation",
+    r"^y_embedder\.embedding_table": "label_embedding",
+}  # fmt: skip
+_DIT = {r"^x_embedder\.proj": "embedding.linear", r"^t_embedder\.mlp": "time_embedding"}
+_DIT |= {r"^final_layer\.linear": "output", r"^final_layer\.": ""}
+_GET = {r"^x_embedder\.proj": "embedding", r"^blocks": "injection_blocks", r"^deq_blocks": "equilibrium_blocks"}
+_GET |= {r"^final_layer\.norm_final": "decoder.0", r"^final_layer\.linear": "decoder.1"}
+_TAE = {r"^patch_embed\.proj": "embedding", r"^dict_proj": "output", "pos_embed$": "positions"}
+_TAE |= {r"^decoder_embed\.": "decoder_embedding.", r"^decoder_pred": "decoder_output"}
+_TAE |= {r"^(?!decoder_)": "encoder.", r"^decoder_": "decoder."}
+
+
+def read(path: Path) -> tuple[Weights, dict[str, Any]]:
+    """The averaged weights if there are two sets, mapped and not read; and the training's arguments, if it has them."""
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # the restricted unpickler raises many unrelated types
+        if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise UserError(
+                f"{path} holds a {named[1]}, which could run code. Only tensors and args are read."
+            ) from None
+        raise UserError(f"{path} is truncated, or is no PyTorch file ({brief(error)}). Fetch it again.") from None
+    content = content if isinstance(content, dict) else {}
+    weights, args = content.get("ema") or content.get("model") or content, content.get("args", {})
+    if not (isinstance(weights, dict) and weights and all(isinstance(each, Tensor) for each in weights.values())):
+        raise UserError(f"{path} holds no state dict, by itself or under 'ema' or 'model'.")
+    weights = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): value.float() for name, value in weights.items()}
+    return weights, args if isinstance(args, dict) else vars(args)
+
+
+def _possible_kinds(weights: Weights, args: dict[str, Any]) -> tuple[Kind, ...]:
+    if "dict_proj.weight" in weights:
+        return ("tae",)
+    if "t_embedder.mlp.0.weight" not in weights:
+        return ("get",) * ("final_layer.norm_final.weight" in weights)
+    if any(name.startswith("projectors.") for name in weights) or "enc_type" in args:
+        return ("repa",)
+    if named := {"DiT": ("dit",), "SiT": ("sit",)}.get(str(args.get("model"))[:3]):
+        return named  # type: ignore[return-value]
+    return "dit", "sit", "repa"
+
+
+def _rename(weights: Weights, table: dict[str, str]) -> None:
+    for name in list(weights):
+        value = weights.pop(name)
+        for pattern, ours in (_BLOCK | table).items():
+            name = re.sub(pattern, ours, name)
+        weights[name] = value.permute(0, 2, 3, 1).flatten(1) if value.ndim == 4 else value  # a patch's convolution
+
+
+def _depth(weights: Weights, blocks: str) -> int:
+    return sum(bool(re.fullmatch(rf"{blocks}\.\d+\.attn\.qkv\.weight", name)) for name in weights)
+
+
+def _sizes(weights: Weights, embedding: str) -> tuple[int, int, int, int]:
+    """The width, the channels, the patch size, and a sample's side."""
+    width, channels, patch, _ = weights[f"{embedding}.proj.weight"].shape
+    return width, channels, patch, patch * math.isqrt(weights["pos_embed"].shape[1])
+
+
+def _drop_fixed_positions(weights: Weights) -> None:
+    (theirs,) = weights.pop("pos_embed")
+    side = math.isqrt(len(theirs))
+    if not torch.allclose(theirs, layers.sincos_positions((side, side), theirs.shape[1]), atol=1e-2):
+        raise UserError("Its pos_embed is not the published table of sines and cosines, and ours is not stored.")
+
+
+def _preset(script: str, *wanted: tuple[int | None, ...]) -> str:
+    """The one with the first of these sizes that any has. None matches every size."""
+    for sizes, (name, own) in itertools.product(wanted, packaged(script).PRESETS.items()):
+        if all(size in (None, each) for size, each in zip(sizes, own, strict=True)):
+            return name
+    raise UserError(f"No preset of {script} has the sizes {wanted[0]}. See PRESETS there.")
+
+
+def _diffusion(weights: Weights, args: dict[str, Any], kind: Kind, vae: str) -> Converted:
+    path, prediction = str(args.get("path_type", "linear")), str(args.get("prediction", "velocity"))
+    if path.lower() != "linear" or prediction not in ("velocity", "v"):
+        raise UserError(f"It predicts the {prediction} on the {path} path. Only the linear path's velocity is read.")
+    (width, channels, patch, side), first = _sizes(weights, "x_embedder"), _depth(weights, "blocks")
+    if width not in _HEADS:
+        raise UserError(f"No file tells a model's heads, and its width of {width} is none of {list(_HEADS)}.")
+    depth = first + _depth(weights, "decoder_blocks")
+    _drop_fixed_positions(weights)
+    for name in list(weights):
+        if later := re.fullmatch(r"decoder_blocks\.(\d+)(\..*)", name):
+            weights[f"blocks.{first + int(later[1])}{later[2]}"] = weights.pop(name)
+        elif name.startswith("projectors."):  # only REPA's loss uses them
+            del weights[name]
+    _rename(weights, _DIT)
+
+    for name in ("output.weight", "output.bias") if kind != "dit" else ():  # a flow has no variance
+        used = weights[name].unflatten(0, (patch**2, -1))[:, :channels].flatten(0, 1)
+        weights[name] = -used if kind == "sit" else used
+    if kind == "sit":  # its time is 1 - ours. The sinusoid of that is a rotation of ours, which the next layer can make
+        cos, sin = layers.sinusoid(torch.ones(()), 256, 128).chunk(2)
+        a, b = weights["time_embedding.0.weight"].chunk(2, dim=1)
+        weights["time_embedding.0.weight"] = torch.cat([a * cos + b * sin, a * sin - b * cos], dim=1)
+
+    settings: dict[str, Any] = {"model": targets.dit_name(depth, width, _HEADS[width], patch)}
+    if args.get("num_classes") == len(table := weights["label_embedding.weight"]):  # it has no null class
+        weights["label_embedding.weight"] = torch.cat([table, table.mean(dim=0, keepdim=True)])
+        settings["label_dropout"] = 0.0
+    folder = pretrained.locate(vae or f"stabilityai/sd-vae-ft-{'mse' if args.get('vae') == 'mse' else 'ema'}", "--vae")
+    codec = checkpoint.open_autoencoder(folder, (3, 8 * side, 8 * side))
+    if (pixels := 8 * side * side // codec.shape[1]) != 8 * side:  # it does not shrink eightfold
+        codec = checkpoint.open_autoencoder(folder, (3, pixels, pixels))
+    if codec.shape != (channels, side, side):
+        raise UserError(f"--vae {vae} gives latents of {codec.shape}, and the model takes {(channels, side, side)}.")
+    del codec.model  # only its files are needed, and memory is short
+    return "train_dit.py", settings, Space(codec, targets.class_names(len(weights["label_embedding.weight"]) - 1))
+
+
+def _get(weights: Weights, args: dict[str, Any]) -> Converted:
+    (width, channels, patch, side), count = _sizes(weights, "x_embedder"), _depth(weights, "deq_blocks")
+    ratio = len(weights["deq_blocks.0.mlp.fc1.weight"]) // width if count else 0
+    name = _preset("train_get.py", (_depth(weights, "blocks"), width, None, count, ratio))
+    _drop_fixed_positions(weights)
+    for index, part in enumerate(weights.pop("qkv_inj.weight").chunk(count) if count else ()):
+        weights[f"injections.{index}.weight"] = part.clone()
+    _rename(weights, _GET)
+    settings = {
+        "model": re.sub(r"(\+?)$", rf"/{patch}\1", name, count=1),
+        "iterations": args.get("eval_f_max_iter") or 6,
+    }
+    classes = targets.class_names(len(weights.get("label_embedding.weight", ())))
+    return "train_get.py", settings, Space(Pixels((channels, side, side)), classes)
+
+
+def _tae(weights: Weights) -> Converted:
+    (width, channels, patch, side), values = _sizes(weights, "patch_embed"), len(weights["dict_proj.weight"])
+    sizes = (_depth(weights, "blocks"), width, None)
+    name = _preset("train_tae.py", (*sizes, patch, values), (*sizes, None, None))
+    _rename(weights, _TAE)
+    weights |= {name: weights[name][0] for name in ("encoder.positions", "decoder.positions")}
+    weights |= {"latent_mean": torch.zeros(values), "latent_std": torch.ones(values)}  # no file has their scale
+    settings = {"model": name, "patch_size": patch, "latent_dim": values}
+    return "train_tae.py", settings, Space(Pixels((channels, side, side)))
+
+
+def convert(path: Path, out: Path, kind: Kind | None, vae: str) -> None:
+    weights, args = read(path)
+    if not (possible := _possible_kinds(weights, args)):
+        raise UserError(f"{path} is no DiT, SiT, REPA, GET or TAE. Its first tensor is {next(iter(weights))!r}.")
+    if kind is None and len(possible) > 1:
+        raise UserError(f"{path} could be a DiT or a SiT, whose tensors are alike. Give --kind dit or --kind sit.")
+    if (kind := kind or possible[0]) not in possible:
+        raise UserError(f"--kind {kind}: by its own contents, {path} is of the kind {possible[0]}.")
+    if vae and kind in ("get", "tae"):
+        raise UserError(f"--vae: {path} works on pixels. Leave it out.")
+    try:
+        if kind in ("get", "tae"):
+            script, settings, space = _get(weights, args) if kind == "get" else _tae(weights)
+        else:
+            script, settings, space = _diffusion(weights, args, kind, vae)
+    except KeyError as error:
+        raise UserError(f"{path} lacks the tensor {error}, which a published {kind} file has.") from None
+    targets.write(out, script, targets.PAPERS[kind] | settings, space, weights, targets.DIT_LICENCE * (kind == "dit"))

@@ -1,0 +1,50 @@
+"""--lora: a frozen network, with low-rank adapters on its blocks' linear layers (Hu et al., arXiv 2106.09685)."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.errors import require
+
+Network = TypeVar("Network", bound=nn.Module)
+_BASE, _DOWN, _UP = ".base_layer", ".lora_A.default.weight", ".lora_B.default.weight"  # peft's names
+_ROWS, _NULL, _TABLE = "label_embedding.rows", "label_embedding.null", "label_embedding.weight"
+
+
+class _Classes(nn.Module):
+    """A table of labels, whose null class stays as it is."""
+
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.rows, self.null = nn.Parameter(table[:-1].clone()), nn.Parameter(table[-1:].clone(), requires_grad=False)
+
+    def forward(self, labels: Tensor) -> Tensor:
+        return F.embedding(labels, torch.cat([self.rows, self.null]))
+
+
+def add_lora(model: Network, rank: int) -> Network:
+    """Train only adapters in `model.blocks`, and the classes' rows. The EMA and `Run` then hold just those."""
+    peft, layers = require("peft", "--lora"), model.get_submodule("blocks").named_modules(prefix="blocks")
+    linear = [name for name, layer in layers if isinstance(layer, nn.Linear)]
+    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=linear), model)
+    model.label_embedding = _Classes(model.get_parameter(_TABLE).detach())
+    vars(model)["frozen"] = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    return model
+
+
+def merged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of a network with adapters, as those of one without."""
+    plain = {name.replace(_BASE, ""): value for name, value in weights.items() if ".lora_" not in name}
+    for layer in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
+        plain[f"{layer}.weight"] = plain[f"{layer}.weight"] + weights[layer + _UP] @ weights[layer + _DOWN]
+    plain[_TABLE] = torch.cat([plain.pop(_ROWS), plain.pop(_NULL)])
+    return plain
+
+
+def unmerged(plain: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The other way, with the adapters of `like`, which change nothing before they are trained."""
+    found = {**plain, _ROWS: plain[_TABLE][:-1], _NULL: plain[_TABLE][-1:]}
+    return {name: found.get(name.replace(_BASE, ""), value) for name, value in like.items()}
