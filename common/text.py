@@ -92,9 +92,10 @@ class TextEncoder:
 
     def _load(self, kind: str, **options: Any) -> Any:
         loader, folder = getattr(require("transformers", "--text_encoder"), kind), self._folder
+        load = functools.partial(loader.from_pretrained, folder, trust_remote_code=False, **options)
         try:
             with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
-                return loader.from_pretrained(folder, trust_remote_code=False, **options)
+                return files.retried(load, folder)
         except Exception as error:  # transformers, tokenizers and safetensors raise unrelated types
             raise UserError(f"--text_encoder {self.source} cannot be loaded as one ({brief(error)}).") from None
 

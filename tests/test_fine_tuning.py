@@ -103,6 +103,15 @@ def test_a_lora_run_is_a_source_for_a_full_fine_tune(adapting, images, tmp_path)
     assert config(tmp_path)["lora"] == 0 and "ema/blocks.0.qkv.weight" in tensors(tmp_path)
 
 
+def test_a_fine_tune_takes_a_third_of_the_rate_and_moves_its_classes_faster(teacher, images, tmp_path):
+    """Adam's first step moves each value by the rate."""
+    flags = ("--data", images, "--max_steps", 1, "--warmup_steps", 1, "--weight_decay", 0, "--output_dir", tmp_path)
+    run("train_dit.py", *QUIET, "--init_from", teacher, *flags)
+    new, old, rate = tensors(tmp_path), tensors(teacher), 1.2e-2 / 3 * config(tmp_path)["adamw_factor"]
+    for name, factor in (("output.weight", 1), ("label_embedding.weight", 200)):
+        assert (new[f"model/{name}"] - old[f"ema/{name}"]).abs().max() == pytest.approx(factor * rate, rel=0.02)
+
+
 def test_what_cannot_be_fine_tuned_says_what_to_do(images, tmp_path):
     flags = (*NANO, "--data", images, "--output_dir", tmp_path / "run")
     assert "--init_from" in refused(*flags, "--lora", 2)
