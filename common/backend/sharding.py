@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -12,13 +12,11 @@ from torch import Tensor, nn
 
 from common.backend import xla
 
-if TYPE_CHECKING:
-    from common.backend.fsdp import ShardingAccelerator
-
 CANNOT = "This script cannot be sharded: {}. Launch it with accelerate_configs/multi_gpu.yaml."
 
 
-def can_shard(accelerator: object) -> TypeGuard["ShardingAccelerator"]:
+def can_shard(accelerator: object) -> TypeGuard[Any]:
+    """Whether it is `fsdp`'s, without loading that."""
     return hasattr(accelerator, "shard")
 
 

@@ -215,7 +215,7 @@ def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
         notice(
             f"{source} is taken for DiT's released weights, whose time embedding divides by 128 and not diffusers' 127."
         )
-    settings = {"recipe": "paper", "model": name, "beta_schedule": kinds[schedule["beta_schedule"]]}
+    settings: dict[str, Any] = {"recipe": "paper", "model": name, "beta_schedule": kinds[schedule["beta_schedule"]]}
     settings["time_divisor"] = 128 if notes.get("time_divisor") == 128 else 127
     settings |= targets.PAPERS["dit"] if released else {}
     weights = from_transformer(

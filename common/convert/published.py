@@ -53,14 +53,14 @@ def read(path: Path) -> tuple[Weights, dict[str, Any]]:
     if not (isinstance(weights, dict) and weights and all(isinstance(each, Tensor) for each in weights.values())):
         raise UserError(f"{path} holds no state dict, by itself or under 'ema' or 'model'.")
     weights = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): value.float() for name, value in weights.items()}
-    return weights, args if isinstance(args, dict) else vars(args)
+    return weights, args if isinstance(args, dict) else dict(vars(args))
 
 
 def _possible_kinds(weights: Weights, args: dict[str, Any]) -> tuple[Kind, ...]:
     if "dict_proj.weight" in weights:
         return ("tae",)
     if "t_embedder.mlp.0.weight" not in weights:
-        return ("get",) * ("final_layer.norm_final.weight" in weights)
+        return ("get",) if "final_layer.norm_final.weight" in weights else ()
     if any(name.startswith("projectors.") for name in weights) or "enc_type" in args:
         return ("repa",)
     if named := {"DiT": ("dit",), "SiT": ("sit",)}.get(str(args.get("model"))[:3]):

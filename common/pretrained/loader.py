@@ -129,7 +129,7 @@ def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = Fal
         raise UserError(f"--teacher {source} needs real data to sample from, and a student has only noise and labels.")
     backend.declare("teacher", teacher.fingerprint())
     if not teacher.checkpoint:  # a run keeps a copy of one of ours
-        backend.declare("teacher settings", files.digest_contents(model.config_files.values()))
+        backend.declare("teacher settings", files.digest_contents(teacher.model.config_files.values()))
     return teacher
 
 
