@@ -41,6 +41,10 @@ def test_it_trains_with_steady_graphs_previews_and_saves(case, tmp_path):
     assert report["device"] == "xla" and report["dtypes"] == ["torch.bfloat16"]
     # HSIVI has met each of its kinds of step twice by step 7. The counters are read at the start of a step.
     compiles, reads, fallbacks = report["counters"]["8" if "hsivi" in case else "4"]
+    if "train_tae.py" in case:  # its detail losses join the graph in step 9, and are not computed before
+        assert report["counters"]["9"] == [compiles, reads, []]
+        compiles += 1
+        assert report["counters"]["10"] == [compiles, reads, []]
     assert compiles > 0 and fallbacks == [] and report["counters"]["14"] == [compiles, reads, []]
 
     assert steps_saved(tmp_path / "run") == [14] and (tmp_path / "run/samples/step_0000014.png").exists()
