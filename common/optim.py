@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw as adamw_step
 
-from common.backend import scalar
+from common.backend import scalar, takes_graphs
 from common.backend.sharding import is_sharded, local, sharded_like, share_out
 from common.config import RunConfig
 from common.errors import notice
@@ -57,7 +57,7 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
             factor = getattr(cfg, "label_factor", 1.0) if "label_embedding" in name else 1.0
             decay = cfg.weight_decay / factor if parameter.ndim >= 2 else 0.0  # a higher rate decays no faster
             groups[parameter in hidden, parameter.ndim >= 2, decay, factor * adamw_factor].append(parameter)
-    return MaskedOptimizer(
+    optimizer = MaskedOptimizer(
         [
             {"params": parameters, "muon": muon, "weight_decay": decay, "adamw_factor": factor}
             for (muon, _, decay, factor), parameters in groups.items()
@@ -67,6 +67,11 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
             "bf16": cfg.mixed_precision == "bf16", "compile": bool(cfg.compile), "momentum": cfg.momentum,
         },
     )  # fmt: skip
+    if takes_graphs(model, cfg):
+        from common.backend.cuda import Replayed
+
+        optimizer._update = Replayed(optimizer, optimizer._update)  # type: ignore[method-assign]
+    return optimizer
 
 
 def _orthogonalize(x: Tensor) -> Tensor:
@@ -122,14 +127,16 @@ class MaskedOptimizer(torch.optim.Optimizer):
     def step(self, closure: None = None, *, divisor: Tensor | None = None, finite: Tensor | None = None) -> None:  # type: ignore[override]
         device = self.param_groups[0]["params"][0].device
         divisor = torch.ones((), device=device) if divisor is None else divisor
-        finite = torch.ones((), dtype=torch.bool, device=device) if finite is None else finite
+        self._update(divisor, torch.ones((), dtype=torch.bool, device=device) if finite is None else finite)
+
+    def _update(self, divisor: Tensor, finite: Tensor) -> None:
         for group in self.param_groups:
             parameters = [p for p in group["params"] if p.grad is not None]
             if not parameters:
                 continue
             if group["muon"]:
                 self._muon(parameters, group, divisor, finite)
-            elif device.type in ("cpu", "cuda"):
+            elif finite.device.type in ("cpu", "cuda"):
                 self._fused_adamw(parameters, group, divisor, finite)
             else:
                 self._plain_adamw(parameters, group, divisor, finite)

@@ -9,6 +9,7 @@ from common.backend.device import (
     peak_memory_mb,
     reseed,
     scalar,
+    takes_graphs,
     to_device,
     tune,
 )

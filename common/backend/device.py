@@ -20,8 +20,20 @@ from common.backend.sharding import can_shard
 from common.config import RunConfig
 
 
-def tune(blocks: Iterable[nn.Module], cfg: RunConfig) -> None:
-    """Apply --compile, --gradient_checkpointing and sharding to each block. Copy the model for the EMA first."""
+def takes_graphs(model: nn.Module, cfg: RunConfig) -> bool:
+    """Whether to replay its kernels as CUDA graphs. On a small model, a GPU would wait for each one's launch."""
+    alone = cfg.compile and device_of(model).type == "cuda" and PartialState().num_processes == 1
+    return bool(alone) and sum(p.numel() for p in model.parameters()) < 5e7
+
+
+def tune(blocks: Iterable[nn.Module], cfg: RunConfig, *, whole: nn.Module | None = None) -> None:
+    """Apply --compile, --gradient_checkpointing and sharding to each block. Copy the model for the EMA first.
+
+    `whole` is their model, if a step calls it just once. Where that pays, it is compiled in one piece instead.
+    """
+    if whole and takes_graphs(whole, cfg) and cfg.gradient_accumulation_steps == 1 and not cfg.gradient_checkpointing:
+        whole.forward = torch.compile(whole.forward, dynamic=False, mode="reduce-overhead")
+        return
     blocks = list(blocks)
     recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
     recompute = xla.recompute if xla.active() else recompute

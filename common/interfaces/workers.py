@@ -1,5 +1,6 @@
 """Processes that read ahead."""
 
+import gc
 import itertools
 import multiprocessing.connection
 import signal
@@ -14,6 +15,7 @@ from common.errors import UserError, brief
 
 
 def _start(_: int) -> None:
+    gc.freeze()  # a collection would write to every object that a fork shares, and so copy it
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer needs its workers until it has saved
         signal.signal(number, signal.SIG_IGN)
 

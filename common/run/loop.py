@@ -113,7 +113,7 @@ class Run:
             for ema in self._parts.emas:
                 ema.scatter()
             self._phase.begin()
-            if self.cfg.compile:  # with TORCHINDUCTOR_CUDAGRAPHS=1, the last step's outputs may now be written over
+            if self.cfg.compile:  # a CUDA graph may now write over the last step's outputs
                 torch.compiler.cudagraph_mark_step_begin()
             self.step += 1
             yield self.step
