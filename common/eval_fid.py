@@ -2,9 +2,10 @@
 
 python -m common.eval_fid runs/dit --features runs/classifier --split val
 python -m common.eval_fid runs/dit --guidance 1 1.5 2 --all_checkpoints --json
-accelerate launch -m common.eval_fid samples.npz --ref imagenet/train --features inception-tf --json
+accelerate launch -m common.eval_fid samples.npz --protocol adm --ref VIRTUAL_imagenet256_labeled.npz
 """
 
+import contextlib
 import datetime
 import functools
 import itertools
@@ -15,8 +16,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import tyro
+from PIL import Image
 
 from common import backend, checkpoint, files, generate
 from common.checkpoint.scripts import fingerprint
@@ -25,23 +28,26 @@ from common.data import open_data
 from common.domains import domain
 from common.errors import UserError, brief, notice
 from common.evaluation.arrays import score_arrays
-from common.evaluation.features import load_features
-from common.evaluation.nearest import SAMPLES, write_nearest
-from common.evaluation.scoring import Scorer, default_count, read_statistics
+from common.evaluation.nearest import SHOWN, write_nearest
+from common.evaluation.protocols import PROTOCOLS, SAMPLES
+from common.evaluation.published import departures, is_dinov2, load_network, make_scorer
+from common.evaluation.references import check_target, read_statistics, write_statistics
+from common.evaluation.scoring import Scorer, default_count
 from common.interfaces import Data, Sampling, Space
 from common.interfaces.codecs import Pixels
 from common.pretrained import Pretrained
+from common.rng import Rng
 from common.sample import SamplingConfig, at_resolution
 
 
 @dataclass
 class Config(SamplingConfig):
     ref: str | None = None
-    """Anything that --data takes, or an .npz of mu and sigma. Unset, the model's training data."""
+    """Anything that --data takes, an .npz of mu and sigma, or edm2's .pkl. Unset, the model's training data."""
     split: Literal["train", "val"] = "train"
     """Which part of the reference to use, if it has parts. 'val' is its validation or test split."""
-    features: str = "inception"
-    """inception, inception-tf, dinov2, a Hub vision model or a classifier run."""
+    features: str = ""
+    """inception, inception-tf, dinov2, a Hub vision model or a classifier run. Unset, inception, or the protocol's."""
     inception_file: str = ""
     """A local copy of inception-2015-12-05.pt."""
     num: PositiveInt | None = None
@@ -56,6 +62,14 @@ class Config(SamplingConfig):
     """Print one JSON object for each score on standard output."""
     nearest: str = field(default="", kw_only=True)
     """x.png: some samples, each beside the training images that are nearest in the features."""
+    protocol: tyro.conf.DisallowNone[Literal["adm", "edm", "clean"] | None] = field(default=None, kw_only=True)
+    """Score as that evaluator does: its network, its resizing, 50,000 samples of random classes, and its figures."""
+    save_ref: str = field(default="", kw_only=True)
+    """x.npz: write the reference's statistics there. For pictures without a --ref, write theirs, and score nothing."""
+
+    def __post_init__(self) -> None:
+        self.features = self.features or PROTOCOLS[self.protocol].features
+        self.num = self.num or (SAMPLES if self.protocol else None)
 
 
 @dataclass
@@ -112,7 +126,7 @@ class Shared:
     """What the scores of one command load once."""
 
     def __init__(self) -> None:
-        self.features = functools.cache(load_features)
+        self.features = functools.cache(load_network)
         self._scorers: dict[str, Scorer] = {}
         self._loaded: dict[str, Pretrained] = {}
 
@@ -132,14 +146,44 @@ class Shared:
             reference = (
                 read_statistics(cfg.ref or "") or own or generate.source_data(space, cfg.ref, "--ref", cfg.split)
             )
-        features = self.features(cfg.features, cfg.inception_file)
+        features = self.features(cfg.features, cfg.inception_file, cfg.protocol)
         features.refuse_among(trained_against)
         if reference:
+            if cfg.save_ref and not isinstance(reference, Data):
+                raise UserError(f"--save_ref needs pictures as the reference, and {cfg.ref} holds statistics.")
             name = reference.name if isinstance(reference, Data) else str(cfg.ref)
-            self._scorers[key] = Scorer(features, reference, name, num, cfg.batch_size)
+            self._scorers[key] = made = make_scorer(PROTOCOLS[cfg.protocol], features, reference, name, cfg.batch_size)
+            if cfg.save_ref:
+                flags = f"--features {cfg.features}" + f" --protocol {cfg.protocol}" * bool(cfg.protocol)
+                backend.on_main(
+                    lambda: write_statistics(made.reference, Path(cfg.save_ref), flags, features.fingerprint)
+                )
+                notice(f"Wrote the statistics of {name} to {cfg.save_ref}.")
         scorer = self._scorers[key]
+        for other in scorer.others.values():
+            other.refuse_among(trained_against)
         scorer.num, scorer.with_spread = num, True
         return scorer
+
+    def forget(self) -> None:
+        """Delete what was kept in case the command was killed."""
+        for scorer in self._scorers.values():
+            scorer.forget()
+
+
+def _refuse_not_finite(data: Data) -> None:
+    """The decoder would make NaN gray, and hide a broken model. Only arrays and TIFFs can hold it."""
+
+    def is_broken(source: Any, name: str) -> bool:
+        if isinstance(source, str) and name.lower().endswith((".tif", ".tiff")):
+            with contextlib.suppress(OSError), Image.open(source) as image:  # the decoder reports a damaged one
+                source = np.asarray(image)
+        return isinstance(source, np.ndarray) and source.dtype.kind == "f" and not np.isfinite(source).all()
+
+    if not data.is_stream and (count := sum(is_broken(*data.picture(record)) for record in data.records())):
+        raise UserError(
+            f"{count:,} of the {data.size:,} samples in {data.name} hold NaN or infinity, so they have no score."
+        )
 
 
 def _read_reference_as(cfg: Config, space: Space) -> None:
@@ -151,27 +195,49 @@ def _read_reference_as(cfg: Config, space: Space) -> None:
         space.source = (space.source or {}) | {name: value for name, value in typed.items() if value}
 
 
+def _named(result: dict[str, Any], cfg: Config, scorer: Scorer) -> dict[str, Any]:
+    """`protocol` is the bare name only if nothing departs from it."""
+    if cfg.protocol == "edm" and is_dinov2(scorer.features):
+        result["fd_dinov2"] = result["fid"]
+    typed = {"--labels": cfg.labels, "--split val": cfg.split == "val", "--resolution": cfg.resolution}
+    found = departures(scorer, result["num_samples"]) + [flag for flag, value in typed.items() if value]
+    return result | {
+        "protocol": f"{cfg.protocol}, but with {'; '.join(found)}" if cfg.protocol and found else cfg.protocol
+    }
+
+
 def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
-    shared = shared or Shared()
+    if shared is None:
+        result = evaluate(cfg, shared := Shared())
+        shared.forget()
+        return result
     if _holds_pictures(cfg.source):
-        if cfg.ref is None:
+        if cfg.ref is None and not cfg.save_ref:
             raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
         reading = DataConfig(data=cfg.source, resolution=cfg.resolution, conditional=False, value_range=cfg.value_range)
         data = open_data(reading, train=False, flag="SOURCE")
+        _refuse_not_finite(data)
         space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
         _read_reference_as(cfg, space)
-        scorer = shared.scorer(cfg, space, min(cfg.num or sys.maxsize, data.size or sys.maxsize), [])
+        num = min(cfg.num or sys.maxsize, data.size or sys.maxsize)
+        scorer = shared.scorer(cfg, space, num, [], data if cfg.ref is None else None)
+        if cfg.ref is None:
+            return {}
         if cfg.nearest:
-            shown = data.space.codec.draw(*data.head(SAMPLES, spread=True)[::2])
+            shown = data.space.codec.draw(*data.head(SHOWN, spread=True)[::2])
             training = generate.source_data(space, cfg.ref, "--ref")
             write_nearest(shown, training, scorer.features, cfg.batch_size, Path(cfg.nearest))
-        return scorer.of_data(data) | vars(Sampling()) | {"source": cfg.source}
+        return _named(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
 
     loaded = shared.load(cfg)
     loaded = at_resolution(loaded, cfg.resolution) if hasattr(loaded.model, "any_size") else loaded
     space, num = loaded.space, cfg.num or default_count()
     _read_reference_as(cfg, space)
     request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}
+    if (cfg.protocol or cfg.save_ref) and space.kind in ("arrays", "beatmaps"):
+        raise UserError(f"--protocol and --save_ref are for pictures, and this is a model of {space.kind}.")
+    if cfg.protocol and space.classes and request.labels is None and not request.generator.reads_data:
+        request = request._replace(labels=Rng(cfg.seed, "labels", positions=range(num)).integers(space.num_classes))
     prompts = cfg.read_prompts()
     if prompts or (cfg.condition_data and not space.partner):
         inputs = generate.choose_inputs(request.generator, space, None, prompts, cfg.condition_data)
@@ -201,10 +267,11 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
     trained_against = loaded.checkpoint.trained_against if loaded.checkpoint else []
     scorer = shared.scorer(cfg, space, num, trained_against, own)
     if cfg.nearest:
-        shown = torch.cat([images for images, _ in generate.pictures(request, min(num, SAMPLES), inputs)])
+        shown = torch.cat([images for images, _ in generate.pictures(request, min(num, SHOWN), inputs)])
         training = generate.source_data(space, cfg.data, "--data", "train")
         write_nearest(shown, training, scorer.features, cfg.batch_size, Path(cfg.nearest))
-    return scorer.of_generator(request, inputs, cfg.batch_size) | described
+    result = scorer.of_generator(request, inputs, cfg.batch_size, cfg.digest(loaded, request, inputs, num))
+    return _named(result, cfg, scorer) | described
 
 
 def keep(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:
@@ -233,16 +300,21 @@ def main() -> None:
         raise UserError("Give a source to score, such as runs/dit.")
     if sweep.nearest and (len(scores) > 1 or not sweep.nearest.lower().endswith(".png")):
         raise UserError("--nearest takes a name that ends in .png, and a single score.")
+    if sweep.save_ref:
+        if len(sweep.source) > 1 and sweep.ref is None:
+            raise UserError("--save_ref writes one reference, so give one source, or name it with --ref.")
+        backend.on_main(lambda: check_target(Path(sweep.save_ref)))
     shared = Shared()
     for number, cfg in enumerate(scores):
         result = evaluate(cfg, shared)
-        if not accelerator.is_main_process:
+        if not (result and accelerator.is_main_process):
             continue
         if not _holds_pictures(cfg.source):
             keep(result, cfg, shared.load(cfg))
         shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in result.items()}
         lines = [f"{name:<24}{value}" for name, value in shown.items() if value is not None]
         print(json.dumps(result) if cfg.json else "\n" * bool(number) + "\n".join(lines), flush=True)
+    shared.forget()
 
 
 if __name__ == "__main__":

@@ -18,11 +18,13 @@ from torch import Tensor
 
 from common import backend, files, generate, pretrained
 from common.config import NonNegativeInt, PositiveInt, Precision, parse
+from common.data import identity
 from common.data.annotations.tables import read_lines
 from common.data.conditioned import Inputs
 from common.domains import domain
 from common.errors import UserError, progress
 from common.generate.editing import Editor
+from common.generate.journal import Journal, Round, resumable
 from common.interfaces import Data, Generator, Request, Sampling
 from common.interfaces.codecs import Pixels
 from common.interfaces.data import choose_size
@@ -86,6 +88,18 @@ class SamplingConfig:
         labels = generate.choose_labels(space, self.labels, num)
         return Request(generator, space, generate.resolve(generator, space, asked), self.seed, labels)
 
+    def digest(self, loaded: pretrained.Pretrained, request: Request, inputs: Data | None, num: int) -> str:
+        """Follows all that decides the samples. The batch size and the process count do not."""
+        stored = sorted(path for pattern in ("*.safetensors", "*.json") for path in loaded.path.rglob(pattern))
+        script = files.digest_contents([loaded.checkpoint.script_file] if loaded.checkpoint else [])
+        model = files.digest_listing(stored), script, self.weights, backend.job.precision, loaded.space.shape
+        asked = request.sampling, request.seed, request.labels is not None and request.labels.tolist(), num
+        given: Any = inputs and (inputs.underlying().fingerprint(), identity.describe(inputs))
+        if isinstance(editor := request.generator, Editor):
+            mask = editor.mask is not None and files.checksum({"mask": editor.mask})
+            given = given, editor.originals.fingerprint(), editor.strength, mask
+        return files.digest(model, asked, given)
+
 
 @dataclass(kw_only=True)
 class Config(SamplingConfig):
@@ -137,7 +151,7 @@ def check_output(out: Path) -> None:
 
 
 def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) -> None:
-    """Only a grid is held in memory. A file appears once it is whole."""
+    """Only a grid is held in memory. No file appears until all are whole."""
     if out.suffix.lower() == ".png":
         images = torch.cat([images for images, _ in rounds])
         columns = num_classes if 4 <= num_classes <= 16 and len(images) <= 256 else math.ceil(math.sqrt(len(images)))
@@ -157,9 +171,13 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) 
                 np.savez(file, pixels, **arrays)
     else:
         try:
-            out.mkdir(parents=True, exist_ok=True)
+            files.remove(staged := out / ".partial")
+            staged.mkdir(parents=True)
             for index, image in enumerate(image for images, _ in rounds for image in images):
-                generate.to_pil(image).save(out / f"{index:06d}.png")
+                generate.to_pil(image).save(staged / f"{index:06d}.png")
+            for path in list(staged.iterdir()):
+                path.rename(out / path.name)
+            staged.rmdir()
         except OSError as error:
             raise UserError(f"Could not write to --out {out}: {error}.") from None
 
@@ -186,15 +204,22 @@ def main() -> None:
     if out.suffix.lower() == ".png" and total > _GRID_LIMIT:
         raise UserError(f"--num {total} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
     finish = generate.in_units if space.kind == "arrays" and out.suffix.lower() == ".npz" else generate.draw
+    place = out.absolute().parent / f".unfinished-{out.absolute().name[-100:]}"
+    journal = Journal(place, cfg.digest(loaded, request, data, total))
+
+    def work(begin: int) -> Iterator[Round | None]:
+        for made in generate.samples(request, total, data, cfg.batch_size, begin=begin):
+            yield {"images": finish(request.space, *made), "labels": made[1].labels.cpu()} if made else None
 
     def rounds() -> Iterator[tuple[Tensor, Tensor]]:
         with progress("sampling", total) as bar:
-            for made in generate.pictures(request, total, data, cfg.batch_size, finish=finish):
-                bar.update(len(made[0]))
-                yield made
+            for made in resumable(work, cfg.batch_size, journal):
+                bar.update(len(made["images"]))
+                yield made["images"], made["labels"]
 
     if accelerator.is_main_process:
         write(rounds(), out, space.num_classes)
+        files.remove(journal.folder)
         print(f"Wrote {total:,} samples to {out}.")
     else:
         for _ in rounds():

@@ -1,7 +1,7 @@
-# For train_dit.py. The DiT paper has FID 19.5 for this, without guidance.
+# For train_dit.py. The DiT paper has FID 19.5 for this, with 250 DDPM steps and no guidance.
 data: imagenet
 resolution: 256
-vae: stabilityai/sd-vae-ft-ema
+vae: stabilityai/sd-vae-ft-mse
 model: DiT-XL/2
 recipe: paper
 batch_size: 256

@@ -1,4 +1,4 @@
-# For train_get.py. The GET paper has FID 7.39, from its own teacher.
+# For train_get.py. The GET paper has FID 7.39 for this, without classes, from EDM's network: a better teacher.
 teacher: google/ddpm-cifar10-32
 num_pairs: 1000000
 model: GET-B/2

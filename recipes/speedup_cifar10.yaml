@@ -1,4 +1,4 @@
-# For train_speedup.py. One step by SiD, whose paper has FID 1.92 from a better teacher and a far longer run.
+# For train_speedup.py. One step by SiD, whose paper has FID 1.92 from EDM's network and 30 times as many samples.
 teacher: google/ddpm-cifar10-32
 nfe: 1
 batch_size: 256

@@ -1,4 +1,4 @@
-# For train_speedup.py. HSIVI-SM, whose paper has FID 4.17 from another teacher.
+# For train_speedup.py. HSIVI-SM, whose paper's best FID, 4.17, is with --nfe 15 and another teacher.
 teacher: google/ddpm-cifar10-32
 recipe: paper
 nfe: 10

@@ -386,3 +386,34 @@ CASES = {
     "hsivi": "train_speedup.py --teacher {teacher} --method hsivi --nfe 2 --critic_steps 3",
     "get": "train_get.py --model GET-Nano --teacher {teacher} --teacher_steps 2 --num_pairs 22 --start noise",
 }
+
+
+def edm2_features(weights, images, heads):
+    """FD-DINOv2's features of uint8 (N, H, W, 3) pictures, from transformers' tensors but with none of its code."""
+    F = torch.nn.functional
+
+    def linear(x, name):
+        return F.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    def norm(x, name):
+        return F.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"], 1e-6)
+
+    x = F.interpolate(torch.from_numpy(images).permute(0, 3, 1, 2).float(), (224, 224), mode="bicubic", antialias=True)
+    x = (x / 255 - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor([0.229, 0.224, 0.225])[
+        :, None, None
+    ]
+    x = F.conv2d(x, *(weights[f"embeddings.patch_embeddings.projection.{part}"] for part in ("weight", "bias")), 14)
+    table = weights["embeddings.position_embeddings"]
+    x = x + F.interpolate(table[:, 1:].mT.reshape(1, -1, 37, 37), scale_factor=16.1 / 37, mode="bicubic")
+    x = torch.cat([(weights["embeddings.cls_token"] + table[:, :1]).expand(len(x), -1, -1), x.flatten(2).mT], dim=1)
+    for block in (f"encoder.layer.{i}" for i in range(sum(name.endswith("norm1.bias") for name in weights))):
+        parts = (
+            linear(norm(x, f"{block}.norm1"), f"{block}.attention.attention.{part}")
+            for part in ("query", "key", "value")
+        )
+        mixed = F.scaled_dot_product_attention(*(part.unflatten(2, (heads, -1)).transpose(1, 2) for part in parts))
+        mixed = linear(mixed.transpose(1, 2).flatten(2), f"{block}.attention.output.dense")
+        x = x + weights[f"{block}.layer_scale1.lambda1"] * mixed
+        hidden = F.gelu(linear(norm(x, f"{block}.norm2"), f"{block}.mlp.fc1"))
+        x = x + weights[f"{block}.layer_scale2.lambda1"] * linear(hidden, f"{block}.mlp.fc2")
+    return norm(x, "layernorm")[:, 0]

@@ -7,6 +7,7 @@ from accelerate import PartialState
 
 from common import make_optimizer
 from common.config import RunConfig
+
 from helpers import NANO, Process, config, finish, last, launcher, log, pictures, run, sample, tensors, write_folder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -7,8 +7,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from safetensors.torch import load_file
 
-from helpers import NANO, ROOT, log, pictures, run, sample, steps_saved
+from common.evaluation.published import load_network
+from common.pretrained import locate
+
+from helpers import NANO, ROOT, edm2_features, log, pictures, run, sample, steps_saved
 
 FETCH = "import sys; from common.pretrained import locate; print(locate(sys.argv[1], 'test'))"
 
@@ -59,3 +64,16 @@ def test_a_hub_unet_teaches_a_sampler_that_samples(tmp_path):
     run(*flags, "--batch_size", 1, "--max_steps", 1, "--sample_every", 0)  # test_speedup.py resumes a small UNet
     assert steps_saved(tmp_path) == [1] and len(log(tmp_path, "sampler_loss")) == 1
     assert sample(tmp_path, tmp_path, "--num", 2).shape == (2, 32, 32, 3)
+
+
+@pytest.mark.parametrize("name, heads", [("facebook/dinov2-small", 6), ("facebook/dinov2-large", 16)])
+def test_fd_dinov2_s_features_are_edm2_s(name, heads):
+    photographs = sorted((ROOT.parent / "shared/imagenet256").rglob("*.[jJ]*[gG]"))[::7][:16]
+    if "large" in name and (os.environ.get("CI") or not photographs):
+        pytest.skip("needs photographs, and a download of 1.2 GB")
+    images = [Image.open(path).convert("RGB").resize((64, 64)) for path in photographs] or pictures(16, 32, 3)[0]
+    images, network = np.stack(images), load_network(fetch(name), "", "edm")
+    with torch.no_grad():
+        ours = network.measure(torch.from_numpy(images).permute(0, 3, 1, 2))[0]
+    theirs = edm2_features(load_file(locate(name, "test") / "model.safetensors"), images, heads)
+    assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < 1e-3

@@ -163,10 +163,10 @@ def average_gradients(gradients: list[Tensor]) -> None:
         xla.average(gradients)
 
 
-def shares(count: int, batch_size: int) -> Iterator[range]:
-    """This process's part of range(count) in each round. It may be empty in the last."""
+def shares(count: int, batch_size: int, begin: int = 0) -> Iterator[range]:
+    """This process's part of range(begin, count) in each round. It may be empty in the last."""
     state = PartialState()
-    for start in range(0, count, batch_size * state.num_processes):
+    for start in range(begin, count, batch_size * state.num_processes):
         first = start + state.process_index * batch_size
         yield range(min(first, count), min(first + batch_size, count))
 

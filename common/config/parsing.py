@@ -32,7 +32,7 @@ LAUNCH = {
     "stop_at", "output_dir", "mixed_precision", "compile", "gradient_accumulation_steps", "threads", "num_workers",
     "script", "config", "new_data",
 }  # fmt: skip
-_OUTPUTS = ("output_dir", "pairs", "out", "nearest")  # the flags that name a place to write to
+_OUTPUTS = ("output_dir", "pairs", "out", "nearest", "save_ref")  # the flags that name a place to write to
 
 
 def parse(

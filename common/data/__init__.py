@@ -7,7 +7,7 @@ import os
 
 from common import backend, files
 from common.config import ConditionConfig, DataConfig, ImageConfig, from_dict
-from common.data.annotations.columns import caption_in
+from common.data import annotations
 from common.data.readers import idx
 from common.domains import domain
 from common.errors import UserError, notice, printable
@@ -107,5 +107,5 @@ def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
 
 def _mention_captions(data: Data) -> None:
     with contextlib.suppress(UserError):  # a table that is not used need not be readable
-        if any(caption_in(data.notes(record)) for record in data.selection(32, spread=True)):
+        if any(map(annotations.columns.caption_in, filter(None, map(data.notes, data.selection(32, spread=True))))):
             notice(f"{data.name} has captions, which are not used. To train on them, add --text_encoder.")

@@ -222,6 +222,9 @@ class Inputs(Data):
         if (text := space.text) and (long := [each for each in prompts if _flaw(each, text) == "captions_cut"]):
             notice(f"warning: {len(long)} prompt(s) are cut to the model's {text.length} tokens, such as {long[0]!r}.")
 
+    def fingerprint(self) -> str:
+        return files.digest(self.prompts, files.digest_listing(self.partners))
+
     def selection(self, limit: int | None, spread: bool) -> Iterable[int]:
         return range(limit or self.size or 0)
 

@@ -1,209 +1,27 @@
 """The networks that --features can name."""
 
-import math
-import shutil
-import tempfile
-import urllib.request
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
-import torch.nn.functional as F
 from accelerate import PartialState
-from torch import Tensor, nn
 
-from common import backend, files, pretrained
+from common import backend, pretrained
 from common.checkpoint import is_ours
-from common.errors import UserError, brief, notice, require
+from common.errors import UserError
+from common.evaluation.inception import OFFLINE, Inception
+from common.evaluation.networks import Classifier, Features, VisionModel
 
-_INCEPTION = "inception-2015-12-05.pt"
-_OFFLINE = (
-    f"Offline, pass a copy of {_INCEPTION} as --inception_file, or give --features a local vision model "
-    "or a run of examples/train_classifier.py."
-)
-
-
-class Features(nn.Module):
-    """Maps pictures in [-1, 1], of any size, gray or colour, to features and class logits if there are any.
-
-    `forward` passes gradients, so that it can serve in a loss. `measure` takes uint8 pictures, for scores.
-    """
-
-    name: str
-    fingerprint: str  # follows the weights and the preprocessing
-    weights: str  # follows the weights alone
-    classes: tuple[str, ...] = ()
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        raise NotImplementedError
-
-    def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self(images.to(PartialState().device) / 127.5 - 1)
-
-    def refuse_among(self, trained_against: list[str]) -> None:
-        if self.weights in trained_against:
-            raise UserError(
-                f"--features {self.name} is the network that this model's loss uses, so the score would flatter it. "
-                "Choose another."
-            )
-
-    def patches(self, images: Tensor) -> Tensor:
-        """The last features that still have a place in the picture: (B, features, rows, columns)."""
-        raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
+_NAMED = {"dinov2": "facebook/dinov2-large"}
 
 
 def load_features(name: str, inception_file: str = "", flag: str = "--features") -> Features:
     network: Features
     if name in ("inception", "inception-tf"):
-        network = _Inception(inception_file, clean=name == "inception")
+        network = Inception(inception_file, clean=name == "inception")
     else:
         try:
-            folder = pretrained.locate_input("facebook/dinov2-large" if name == "dinov2" else name, flag)
+            folder = pretrained.locate_input(_NAMED.get(name, name), flag)
         except UserError as error:
-            raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {_OFFLINE}") from None
-        network = _Classifier(folder, flag) if is_ours(folder) else _VisionModel(folder, flag)
+            raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {OFFLINE}") from None
+        network = Classifier(folder, flag) if is_ours(folder) else VisionModel(folder, flag)
     network.name = name
     backend.declare(flag.strip("-"), network.weights)
     backend.declare(f"{flag.strip('-')} settings", network.fingerprint)
     return network.to(PartialState().device).eval().requires_grad_(False)
-
-
-def _on_a_grid(features: Tensor) -> Tensor:
-    """A convolutional network's features as they are, and a ViT's without the class and register tokens in front."""
-    if features.ndim == 4:
-        return features
-    side = math.isqrt(features.shape[1])
-    return features[:, -(side**2) :].mT.unflatten(2, (side, side))
-
-
-class _Inception(Features):
-    def __init__(self, file: str, clean: bool) -> None:
-        super().__init__()
-        wrapper = require("cleanfid.inception_torchscript", "--features inception", "clean-fid").InceptionV3W
-        path = Path(file).expanduser() if file else _download_inception()
-        path = path / _INCEPTION if path.is_dir() else path
-        if not path.is_file():
-            raise UserError(f"--inception_file {file} does not exist.")
-        with tempfile.TemporaryDirectory() as folder:  # clean-fid insists on the file's name
-            (Path(folder) / _INCEPTION).symlink_to(path.resolve())
-            try:
-                self.network = wrapper(folder, download=False, resize_inside=not clean)
-            except (RuntimeError, ValueError, AttributeError) as error:
-                raise UserError(f"{path} is truncated or is not Inception ({brief(error)}). Replace it.") from None
-        self.clean, self.weights = clean, files.digest_contents([path])
-        self.fingerprint = files.digest(self.weights, clean)
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.clean:
-            images = F.interpolate(images, (299, 299), mode="bicubic", antialias=True).clamp(-1, 1)
-        return self._run(images * 127.5 + 127.5)
-
-    def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.clean:
-            from cleanfid.resize import build_resizer
-
-            resize, colour = build_resizer("clean"), images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
-            images = torch.from_numpy(np.stack([resize(image) for image in colour])).permute(0, 3, 1, 2)
-        return self._run(images.to(PartialState().device).float())
-
-    def _run(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        features = self.network(images.expand(-1, 3, -1, -1).contiguous())
-        head = getattr(self.network.base, "output", None)
-        return features, None if head is None else F.linear(features, head.weight)  # the usual score omits the bias
-
-
-def _download_inception() -> Path:
-    from cleanfid import downloads_helper
-
-    path = files.cache_folder("networks") / _INCEPTION
-    if not path.exists():
-        path = files.cache_or_scratch(path.parent) / _INCEPTION
-        notice(f"Downloading Inception to {path}.")
-        with files.atomic(path) as partial:
-            try:
-                with (
-                    urllib.request.urlopen(downloads_helper.inception_url, timeout=10) as reply,
-                    open(partial, "wb") as file,
-                ):
-                    shutil.copyfileobj(reply, file)
-                    if file.tell() != int(reply.headers.get("Content-Length", file.tell())):
-                        raise OSError("the download was cut short")
-            except OSError as error:
-                raise UserError(f"Inception could not be downloaded ({brief(error)}). {_OFFLINE}") from None
-    return path
-
-
-class _Classifier(Features):
-    def __init__(self, folder: Path, flag: str) -> None:
-        super().__init__()
-        loaded = pretrained.load(folder, flag=flag)
-        if not hasattr(loaded.model, "features"):
-            raise UserError(f"{flag} {folder} is no classifier. Give a run of examples/train_classifier.py.")
-        self.network, self.shape, self.classes = loaded.model, loaded.space.shape, tuple(loaded.space.classes)
-        self.fingerprint = self.weights = loaded.fingerprint()
-
-    def _pixels(self, images: Tensor) -> Tensor:
-        if images.shape[1] > self.shape[0]:
-            images = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
-        if images.shape[2:] != self.shape[1:]:
-            images = F.interpolate(images, self.shape[1:], mode="bicubic", antialias=True).clamp(-1, 1)
-        return images.expand(-1, self.shape[0], -1, -1)
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        features = self.network.features(self._pixels(images))
-        return features, self.network.class_head(features)
-
-    def patches(self, images: Tensor) -> Tensor:
-        if not (hasattr(self.network, "stem") and hasattr(self.network, "blocks")):
-            return super().patches(images)
-        return _on_a_grid(nn.Sequential(self.network.stem, *self.network.blocks)(self._pixels(images)))
-
-
-class _VisionModel(Features):
-    """A transformers model. Whole pictures are resized to its input size, bicubically and without a crop."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, folder: Path, flag: str) -> None:
-        super().__init__()
-        transformers = require("transformers", f"{flag} with a vision model")
-        weights = sorted(folder.glob("*.safetensors"))
-        if not weights or not (folder / "preprocessor_config.json").is_file():
-            raise UserError(f"{flag} {folder} is no vision model: it needs safetensors and a preprocessor_config.json.")
-        processor = files.read_json(folder / "preprocessor_config.json")
-        kinds = files.read_json(folder / "config.json").get("architectures") or [""]
-        self.classifies = kinds[0].endswith("ForImageClassification")
-        loader = transformers.AutoModelForImageClassification if self.classifies else transformers.AutoModel
-        try:
-            model = loader.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32)
-        except Exception as error:  # transformers and safetensors raise unrelated types
-            raise UserError(f"{flag}: {weights[0]} cannot be loaded ({brief(error)}). Fetch it again.") from None
-        self.network: Any = getattr(model, "vision_model", model)
-        size = processor.get("crop_size") or processor.get("size") or 224
-        self.size = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
-        self.register_buffer("mean", torch.tensor(processor.get("image_mean", [0.5])).reshape(-1, 1, 1))
-        self.register_buffer("deviation", torch.tensor(processor.get("image_std", [0.5])).reshape(-1, 1, 1))
-        self.weights = files.digest_contents(weights)
-        self.fingerprint = files.digest(self.weights, processor)
-
-    def _pixels(self, images: Tensor) -> Tensor:
-        images = F.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True).clamp(-1, 1)
-        return ((images.expand(-1, 3, -1, -1) + 1) / 2 - self.mean) / self.deviation
-
-    def patches(self, images: Tensor) -> Tensor:
-        body = self.network.base_model if self.classifies else self.network
-        return _on_a_grid(body(pixel_values=self._pixels(images)).last_hidden_state)
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        pixels = self._pixels(images)
-        if not self.classifies:
-            output = self.network(pixel_values=pixels)
-            pooled = getattr(output, "pooler_output", None)
-            return (output.last_hidden_state.mean(dim=1) if pooled is None else pooled.flatten(1)), None
-        seen: list[Tensor] = []  # the features are what the last linear layer receives
-        head = [module for module in self.network.modules() if isinstance(module, nn.Linear)][-1]
-        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            logits = self.network(pixel_values=pixels).logits
-        return seen[0].flatten(1), logits

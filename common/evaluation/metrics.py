@@ -1,7 +1,8 @@
 """FID, KID, precision, recall and Inception Score, in memory that does not grow with the number of images."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -16,14 +17,17 @@ class Statistics:
     mean: Tensor
     covariance: Tensor
     count: int | None = None
-    kept: Tensor | None = None  # a uniform sample of at most KEPT vectors
+    kept: Tensor | None = None  # a uniform sample of the vectors
+    others: dict[str, "Statistics"] = field(default_factory=dict)  # in other features, by the name of their figure
+    made_by: tuple[str, str] | None = None  # of a file: the network's name and fingerprint, if it says
+    has_pictures: bool = False  # of a file: it has `arr_0` too, as ADM's do
 
 
 class Accumulator:
     """Takes features in any batches. The result does not depend on how they were batched, up to rounding."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, keep: int = KEPT) -> None:
+        self.count, self.keep = 0, keep
         self._random = np.random.default_rng(0)
 
     def add(self, features: Tensor) -> None:
@@ -32,13 +36,13 @@ class Accumulator:
             width = x.shape[1]
             self._origin = x[0].clone()  # sums about a typical point lose no precision to a large mean
             self._sum, self._outer = x.new_zeros(width), x.new_zeros(width, width)
-            self._kept = torch.empty(KEPT, width)
+            self._kept = torch.empty(self.keep, width)
         x = x - self._origin
         self._sum += x.sum(dim=0)
         self._outer.addmm_(x.T, x)
         index = np.arange(self.count, self.count + len(x))  # reservoir sampling
-        slots = np.where(index < KEPT, index, self._random.random(len(x)) * (index + 1)).astype(np.int64)
-        for row in np.flatnonzero(slots < KEPT):
+        slots = np.where(index < self.keep, index, self._random.random(len(x)) * (index + 1)).astype(np.int64)
+        for row in np.flatnonzero(slots < self.keep):
             self._kept[slots[row]] = features[row]
         self.count += len(x)
 
@@ -104,18 +108,28 @@ def precision_recall(samples: Tensor, reference: Tensor, k: int = 3) -> tuple[fl
 
 
 class InceptionScore:
-    """exp of the mean KL divergence between each image's class probabilities and their mean, in one split."""
+    """exp of the mean KL divergence between each image's class probabilities and their mean.
 
-    def __init__(self) -> None:
-        self._count, self._negative_entropy, self._sum = 0, 0.0, torch.zeros((), dtype=torch.float64)
+    With `split`, it is the mean over shuffled splits of that many of the `total` images. Taken in order, a split of
+    images that are sorted by class would hold few classes, and score far too low.
+    """
+
+    def __init__(self, total: int = 0, split: int | None = None) -> None:
+        self._places = torch.from_numpy(np.random.default_rng(0).permutation(total) // split) if split else None
+        self._count, self._splits = 0, math.ceil(total / split) if split else 1
 
     def add(self, logits: Tensor) -> None:
         p = logits.double().softmax(dim=1)
-        self._count, self._sum = self._count + len(p), self._sum + p.sum(dim=0)
-        self._negative_entropy += float(torch.xlogy(p, p).sum())
+        rows = torch.cat([p, torch.xlogy(p, p).sum(dim=1, keepdim=True)], dim=1)
+        if not self._count:
+            self._sums = rows.new_zeros(self._splits, rows.shape[1])
+        places = torch.zeros(len(p), dtype=torch.long) if self._places is None else self._places[self._count :]
+        self._sums.index_add_(0, places[: len(p)], rows)
+        self._count += len(p)
 
     def result(self) -> float | None:
         if not self._count:
             return None
-        mean = self._sum / self._count
-        return float((self._negative_entropy / self._count - torch.xlogy(mean, mean).sum()).exp())
+        means = self._sums / self._sums[:, :-1].sum(dim=1, keepdim=True)  # each image's probabilities sum to 1
+        mean, negative_entropy = means[:, :-1], means[:, -1]
+        return float((negative_entropy - torch.xlogy(mean, mean).sum(dim=1)).exp().nanmean())

@@ -11,7 +11,7 @@ from common.evaluation.features import Features
 from common.interfaces import Data
 from common.logs import grid
 
-SAMPLES, _NEIGHBOURS = 16, 5
+SHOWN, _NEIGHBOURS = 16, 5
 
 
 def write_nearest(samples: Tensor, data: Data, features: Features, batch_size: int, path: Path) -> None:

@@ -1,63 +1,85 @@
 """From pictures to scores, on all processes. `common.eval_fid` and --fid_every both come here."""
 
 import dataclasses
-import os
-import zipfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import PartialState
-from torch import Tensor
 
 from common import backend, files, generate
 from common.config import RunConfig
 from common.data.conditioned import Conditioned
-from common.errors import UserError, brief, notice, progress
+from common.errors import UserError, notice, progress
 from common.evaluation import metrics
 from common.evaluation.features import Features, load_features
 from common.evaluation.metrics import Statistics
+from common.evaluation.protocols import PROTOCOLS, Protocol
+from common.evaluation.references import read_statistics
+from common.generate.journal import Journal, Round, resumable
 from common.interfaces import Data, Request, Space, may_pass
 from common.interfaces.codecs import psnr
 
 FORMAT_VERSION = 1  # of cached statistics
-Round = tuple[Tensor, Tensor | None] | None  # a process's uint8 pictures and the classes asked of them
+Work = Callable[[int], Iterator[Round | None]]  # from a position on: this process's uint8 "images", with any notes
 
 
 def default_count() -> int:
     return 1000 if PartialState().device.type == "cpu" else 50_000
 
 
-def read_statistics(path: str) -> Statistics | None:
-    """The `mu` and `sigma` in an .npz, or None if `path` is something else."""
-    path = os.path.expanduser(path)
-    if not path.lower().endswith(".npz") or not Path(path).is_file():
-        return None
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            if "mu" not in arrays or "sigma" not in arrays:
-                return None
-            mean, covariance = (torch.from_numpy(arrays[name].astype(np.float64)) for name in ("mu", "sigma"))
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} cannot be read: {brief(error)}.") from None
-    if mean.ndim != 1 or covariance.shape != (len(mean),) * 2 or not (mean.sum() + covariance.sum()).isfinite():
-        raise UserError(f"{path}: mu must be a finite vector, and sigma a square matrix of its length.")
-    return Statistics(mean, covariance)
-
-
 class Scorer:
-    """A feature network and a reference, against which pictures are scored."""
+    """A feature network and a reference, against which pictures are scored.
+
+    `others` are further networks, each for the Fréchet distance of that name. A score with a `key`, which stands for
+    its pictures, can be killed and taken up again. Its work stays on disk until `forget`.
+    """
 
     with_spread = False  # which can take longer than the FID itself
 
     def __init__(
-        self, features: Features, reference: Data | Statistics, name: str, num: int, batch_size: int = 64
+        self,
+        features: Features,
+        reference: Data | Statistics,
+        name: str,
+        num: int,
+        batch_size: int = 64,
+        protocol: Protocol = PROTOCOLS[None],
+        others: Mapping[str, Features] | None = None,
     ) -> None:
         self.features, self.name, self.num, self.batch_size = features, name, num, batch_size
-        self.reference = reference if isinstance(reference, Statistics) else self._cached_statistics(reference)
+        self.protocol, self.others = protocol, dict(others or {})
+        self._journals: list[Path] = []
+        self.reference = self._fitting(reference) if isinstance(reference, Statistics) else self.statistics(reference)
         self.description = f"FID of {num} samples against {name} in the features of {features.name}"
+
+    def _fitting(self, file: Statistics) -> Statistics:
+        """The part of a file that is in our network's features. Samples are slow to make, so this comes first."""
+        with torch.no_grad():
+            blank = torch.zeros(1, 3, 32, 32, dtype=torch.uint8)
+            width, *widths = (each.measure(blank)[0].shape[1] for each in (self.features, *self.others.values()))
+        if len(file.mean) != width and "fd_dinov2" in file.others and not (file.made_by or self.others):
+            file = dataclasses.replace(file.others["fd_dinov2"], count=file.count)
+        pairs = [
+            (self.features, width, file),
+            *zip(self.others.values(), widths, map(file.others.__getitem__, self.others), strict=True),
+        ]
+        for network, ours, theirs in pairs:
+            if ours != len(theirs.mean):
+                raise UserError(
+                    f"{self.name} has {len(theirs.mean)} features, and --features {network.name} gives {ours}. "
+                    "Use the network that made those statistics."
+                )
+        if not file.made_by:
+            notice(
+                f"warning: {self.name} does not say what made it, and the score is wrong unless that was "
+                f"{self.features.name}. Statistics of ADM, EDM and clean-fid each need their own --protocol."
+            )
+        elif file.made_by[1] != self.features.fingerprint:
+            raise UserError(f"{self.name} was made with {file.made_by[0]}, and these features differ. Use those flags.")
+        return file
 
     @classmethod
     def for_training(cls, cfg: RunConfig, space: Space) -> "Scorer":
@@ -71,94 +93,119 @@ class Scorer:
         return cls(features, reference, reference.name if isinstance(reference, Data) else str(cfg.fid_ref), num)
 
     def of_data(self, data: Data) -> dict[str, Any]:
-        return self._score(self._rounds(data, self.num), min(self.num, data.size or self.num))
+        key = files.digest(data.fingerprint(), data.space.codec.image_shape, self.num) if data.fingerprint() else ""
+        return self._score(self._read(data, self.num), min(self.num, data.size or self.num), self.batch_size, key)
 
-    def of_generator(self, request: Request, data: Data | None, batch_size: int) -> dict[str, Any]:
+    def of_generator(self, request: Request, data: Data | None, batch_size: int, key: str = "") -> dict[str, Any]:
         generator, space, sampling, seed, labels = request
         if labels is None and not generator.reads_data:
             request = request._replace(labels=space.labels_at((torch.arange(self.num) + 0.5) / self.num))
         comparable = bool(space.classes) and self.features.classes == tuple(space.classes)
-        errors: list[Tensor] = []
         paired = generator.reads_data or bool(space.partner and isinstance(data, Conditioned))  # batch.x is the truth
         total = min(self.num, data.size or self.num) if data and paired else self.num
 
-        def rounds() -> Iterator[Round]:
-            for made in generate.samples(request, total, data, batch_size, spread=True):
+        def work(begin: int) -> Iterator[Round | None]:
+            for made in generate.samples(request, total, data, batch_size, spread=True, begin=begin):
                 if made is None:
                     yield None
                     continue
                 x, batch = made
-                images = generate.draw(space, x, batch)
+                own = {"images": generate.draw(space, x, batch)} | ({"asked": batch.labels.cpu()} if comparable else {})
                 if paired:
-                    difference = images.double() - generate.draw(space, batch.x, batch)
-                    errors.append((difference / 127.5).square().flatten(1).mean(dim=1))
-                yield images, batch.labels.cpu() if comparable else None
+                    difference = own["images"].double() - generate.draw(space, batch.x, batch)
+                    own["errors"] = (difference / 127.5).square().flatten(1).mean(dim=1)
+                yield own
 
-        result = self._score(rounds(), total) | dataclasses.asdict(sampling) | {"seed": seed}
-        if paired:
-            result["psnr"] = psnr(sum(backend.gather(sum(float(e.sum()) for e in errors))) / result["num_samples"])
-        return result
+        return self._score(work, total, batch_size, key) | dataclasses.asdict(sampling) | {"seed": seed}
 
-    def _rounds(self, data: Data, limit: int | None) -> Iterator[Round]:
-        for _, batch in data.shares(self.batch_size, limit, spread=True):
-            if batch is None:
-                yield None
-            else:
-                yield batch.x if batch.x.dtype == torch.uint8 else data.space.codec.draw(batch.x, batch.context), None
+    def statistics(self, data: Data) -> Statistics:
+        """Of all of `data`, from the cache if it has them."""
+        fingerprint, shape = data.fingerprint(), data.space.codec.image_shape
+        keys = {
+            name: files.digest(FORMAT_VERSION, each.fingerprint, fingerprint, shape)
+            for name, each in self._networks.items()
+        }
+        paths = {name: files.cache_folder("statistics") / f"{key}.safetensors" for name, key in keys.items()}
+        reads = fingerprint and PartialState().is_main_process  # only that one computes scores
+        found = {name: each for name, path in paths.items() if reads and (each := _restore(path, data.size))}
+        if not backend.gather(len(found) == len(paths))[0]:
+            key = keys["fid"] if fingerprint else ""
+            found, _ = self._accumulate(self._read(data, None), data.size, self.batch_size, key, "reference")
+            if any(backend.gather(may_pass(data.skipped.values()))):
+                notice("warning: the reference statistics are not cached, since some files could not be opened.")
+            elif fingerprint:
+                for name, each in found.items():
+                    _store(each, paths[name])
+            self.forget()
+        return dataclasses.replace(found.pop("fid", Statistics(torch.empty(0), torch.empty(0))), others=found)
+
+    def forget(self) -> None:
+        while self._journals:
+            files.remove(self._journals.pop())
+
+    @property
+    def _networks(self) -> dict[str, Features]:
+        return {"fid": self.features} | self.others
+
+    def _read(self, data: Data, limit: int | None) -> Work:
+        def work(begin: int) -> Iterator[Round | None]:
+            for _, batch in data.shares(self.batch_size, limit, spread=True, begin=begin):
+                drawn = batch and (batch.x if batch.x.dtype == torch.uint8 else data.space.codec.draw(*batch[::2]))
+                yield None if drawn is None else {"images": drawn}
+
+        return work
+
+    def _measure(self, own: Round, classes: bool) -> Round:
+        """With features in the place of the pictures."""
+        images = own.pop("images")
+        with torch.no_grad(), backend.in_full_precision():
+            for name, network in self._networks.items():
+                own[name], logits = network.measure(images)
+                own |= {"logits": logits} if name == "fid" and classes and logits is not None else {}
+        return {name: value.cpu() for name, value in own.items()}
 
     def _accumulate(
-        self, rounds: Iterator[Round], total: int | None, what: str
-    ) -> tuple[Statistics | None, dict[str, Any]]:
-        """Statistics and class scores, on the main process."""
-        accumulator, score, agreed, judged, count = metrics.Accumulator(), metrics.InceptionScore(), 0, 0, 0
+        self, work: Work, total: int | None, batch_size: int, key: str, what: str
+    ) -> tuple[dict[str, Statistics], dict[str, Any]]:
+        """Each network's statistics, and the scores that need no reference, on the main process."""
+        of_samples, journal = what == "samples", None
+        if key:
+            key = files.digest(key, what, [each.fingerprint for each in self._networks.values()])
+            journal = Journal(files.cache_or_scratch(files.cache_folder("unfinished")) / key, key)
+            self._journals += [journal.folder] * PartialState().is_main_process
+        split = self.protocol.split if of_samples else None  # ADM's precision and recall take all samples too
+        accumulators = {name: metrics.Accumulator() for name in self.others}
+        accumulators["fid"] = main = metrics.Accumulator((total or 0) if split else metrics.KEPT)
+        score, sums = metrics.InceptionScore(total or 0, split), defaultdict[str, float](float)
+
+        def measured(begin: int) -> Iterator[Round | None]:
+            return (own and self._measure(own, of_samples) for own in work(begin))
+
         with progress(what, total) as bar:
-            for own in rounds:
-                message: list[Any] = []
-                if own:
-                    with torch.no_grad(), backend.in_full_precision():
-                        outputs = (*self.features.measure(own[0]), own[1])
-                    message = [None if part is None else part.cpu().numpy() for part in outputs]
-                for features, logits, asked in filter(None, backend.gather(message)):
-                    count += len(features)
-                    if not PartialState().is_main_process:
-                        continue
-                    accumulator.add(torch.from_numpy(features))
-                    bar.update(len(features))
-                    if logits is not None:
-                        score.add(torch.from_numpy(logits))
-                        if asked is not None:
-                            agreed, judged = agreed + int((logits.argmax(1) == asked).sum()), judged + len(asked)
-        if count < 2:
+            for each in resumable(measured, batch_size, journal):
+                for name, accumulator in accumulators.items():
+                    accumulator.add(each[name])
+                if "logits" in each:
+                    score.add(each["logits"])
+                    if "asked" in each:
+                        sums["agreed"] += int((each["logits"].argmax(dim=1) == each["asked"]).sum())
+                if "errors" in each:
+                    sums["errors"] += float(each["errors"].sum())
+                bar.update(len(each["fid"]))
+        if (count := backend.gather(main.count)[0]) < 2:
             raise UserError(f"A score needs at least 2 images on each side, and the {what} came to {count}.")
-        extras = {"inception_score": score.result(), "class_agreement": agreed / judged if judged else None}
-        return accumulator.result() if accumulator.count else None, extras
+        extras = {
+            "inception_score": score.result() if "inception_score" in self.protocol.figures else None,
+            "class_agreement": sums["agreed"] / count if "agreed" in sums else None,
+        } | ({"psnr": psnr(sums["errors"] / count)} if "errors" in sums else {})
+        return {name: each.result() for name, each in accumulators.items() if each.count}, extras
 
-    def _cached_statistics(self, data: Data) -> Statistics:
-        fingerprint = data.fingerprint()
-        key = files.digest(FORMAT_VERSION, self.features.fingerprint, fingerprint, data.space.codec.image_shape)
-        path = files.cache_folder("statistics") / f"{key}.safetensors"
-        nothing = Statistics(torch.empty(0), torch.empty(0))  # only the main process computes scores
-        stored = _restore(path, data.size) if fingerprint and PartialState().is_main_process else None
-        if backend.gather(stored is not None)[0]:
-            return stored or nothing
-        statistics, _ = self._accumulate(self._rounds(data, None), data.size, "reference")
-        if any(backend.gather(may_pass(data.skipped.values()))):
-            notice("warning: the reference statistics are not cached, since some files could not be opened.")
-        elif statistics and fingerprint:
-            _store(statistics, path)
-        return statistics or nothing
-
-    def _score(self, rounds: Iterator[Round], total: int) -> dict[str, Any]:
-        statistics, extras = self._accumulate(rounds, total, "samples")
+    def _score(self, work: Work, total: int, batch_size: int, key: str) -> dict[str, Any]:
+        found, extras = self._accumulate(work, total, batch_size, key, "samples")
 
         def compare() -> dict[str, Any]:
-            ours, theirs = statistics, self.reference
-            assert ours and ours.count and ours.kept is not None
-            if len(ours.mean) != len(theirs.mean):
-                raise UserError(
-                    f"{self.name} has {len(theirs.mean)} features, and --features {self.features.name} gives "
-                    f"{len(ours.mean)}. Use the network that made those statistics."
-                )
+            ours, theirs, figures = found["fid"], self.reference, self.protocol.figures
+            assert ours.count and ours.kept is not None
             if not ours.covariance.sum().isfinite():
                 raise UserError(f"--features {self.features.name} gave values that are not finite.")
             if (fewest := min(ours.count, theirs.count or ours.count)) < max(1000, len(ours.mean)):
@@ -166,18 +213,19 @@ class Scorer:
                     f"warning: {fewest} images are few samples for FID, which is biased upward. "
                     "Compare at equal counts."
                 )
-            kid = precision = recall = None
-            if theirs.kept is not None:
-                kid = metrics.kernel_distance(ours.kept, theirs.kept)
-                if min(len(ours.kept), len(theirs.kept)) > 3:
-                    precision, recall = metrics.precision_recall(ours.kept, theirs.kept)
-            return {
-                "fid": metrics.frechet_distance(ours, theirs),
-                "fid_spread": metrics.frechet_spread(ours, theirs) if self.with_spread else None, "kid": kid,
-                "precision": precision, "recall": recall, **extras,
-                "num_samples": ours.count, "num_reference": theirs.count, "reference": self.name,
-                "features": self.features.name,
-            }  # fmt: skip
+            result: dict[str, Any] = dict.fromkeys(
+                ("fid", "fid_spread", "sfid", "fd_dinov2", "kid", "precision", "recall")
+            )
+            result["fid"] = metrics.frechet_distance(ours, theirs)
+            result |= {name: metrics.frechet_distance(found[name], theirs.others[name]) for name in self.others}
+            if self.with_spread:
+                result["fid_spread"] = metrics.frechet_spread(ours, theirs)
+            if theirs.kept is not None and "kid" in figures:
+                result["kid"] = metrics.kernel_distance(ours.kept, theirs.kept)
+            if theirs.kept is not None and "precision" in figures and min(len(ours.kept), len(theirs.kept)) > 3:
+                result["precision"], result["recall"] = metrics.precision_recall(ours.kept, theirs.kept)
+            counts = {"num_samples": ours.count, "num_reference": theirs.count}
+            return result | extras | counts | {"reference": self.name, "features": self.features.name}
 
         return backend.on_main(compare)
 
@@ -192,7 +240,7 @@ def _restore(path: Path, size: int | None) -> Statistics | None:
 
 
 def _store(statistics: Statistics, path: Path) -> None:
-    tensors = vars(statistics) | {"count": torch.tensor(statistics.count)}
+    tensors = {name: torch.as_tensor(getattr(statistics, name)) for name in ("mean", "covariance", "count", "kept")}
     try:
         files.write_sealed(path, tensors, format_version=str(FORMAT_VERSION))
     except UserError as error:

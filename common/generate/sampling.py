@@ -1,6 +1,6 @@
 """Running a generator on all processes, so that sample i of a seed is the same at any batch size or process count."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from PIL import Image
@@ -9,12 +9,12 @@ from torch import Tensor
 from common import backend
 from common.errors import UserError
 from common.interfaces import Batch, Data, Request, Space
-from common.interfaces.codecs import fields_of
+from common.interfaces.codecs import Latents, fields_of
 from common.rng import Rng
 
 
 def samples(
-    request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False
+    request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False, begin: int = 0
 ) -> Iterator[tuple[Tensor, Batch] | None]:
     """This process's (samples, batch they were made for) in each round, or None when a round has nothing for it."""
     generator, space, sampling, seed, labels = request
@@ -23,9 +23,9 @@ def samples(
     if not (generator.reads_data or space.conditioned):
         data = None
     if data:
-        rounds = data.shares(batch_size, num, spread or space.conditioned)
+        rounds = data.shares(batch_size, num, spread or space.conditioned, begin=begin)
     else:
-        parts = backend.shares(num, batch_size)
+        parts = backend.shares(num, batch_size, begin)
         rounds = ((rows, space.blank(len(rows), device) if rows else None) for rows in parts)
     for rows, batch in rounds:
         if batch is None:
@@ -45,14 +45,18 @@ def samples(
 
 
 def _finite(x: Tensor) -> Tensor:
-    if not x.isfinite().all().cpu():
-        raise UserError("The model's samples are not finite. Try --mixed_precision no, or less guidance.")
+    if count := len(x) - int(x.isfinite().flatten(1).all(dim=1).sum().cpu()):
+        raise UserError(
+            f"{count} of a batch of {len(x)} samples are not finite. Try --mixed_precision no, or less guidance."
+        )
     return x
 
 
 def draw(space: Space, x: Tensor, batch: Batch) -> Tensor:
     with backend.inference():
-        return space.codec.draw(_finite(x), batch.context)
+        if isinstance(codec := space.codec, Latents):  # its decoder can overflow too
+            x, codec = codec.decode(x), codec.outer
+        return codec.draw(_finite(x), batch.context)
 
 
 def in_units(space: Space, x: Tensor, batch: Batch) -> Tensor:
@@ -60,20 +64,15 @@ def in_units(space: Space, x: Tensor, batch: Batch) -> Tensor:
     fields = fields_of(space.codec)
     assert fields
     with backend.inference():
-        return torch.from_numpy(fields.to_user(space.codec.decode(_finite(x))))
+        return torch.from_numpy(fields.to_user(_finite(space.codec.decode(x))))
 
 
 def pictures(
-    request: Request,
-    num: int,
-    data: Data | None = None,
-    batch_size: int = 64,
-    spread: bool = False,
-    finish: Callable[[Space, Tensor, Batch], Tensor] = draw,
+    request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each round's uint8 pictures and labels from all processes, in order."""
     for made in samples(request, num, data, batch_size, spread):
-        own = (finish(request.space, *made).numpy(), made[1].labels.cpu().numpy()) if made else None
+        own = (draw(request.space, *made).numpy(), made[1].labels.cpu().numpy()) if made else None
         if parts := [part for part in backend.gather(own) if part]:
             images, labels = (torch.cat([torch.from_numpy(part[i]) for part in parts]) for i in (0, 1))
             yield images, labels

@@ -88,7 +88,10 @@ class FieldSet(Data):
         sample = np.array(self.array[row], np.float64)
         if not np.isfinite(sample).all():
             channel = np.argwhere(~np.isfinite(sample))[0, 0]
-            raise UserError(f"{self.path}: sample {row} has NaN or infinity in channel {channel}. Fill or remove it.")
+            count = sum(not np.isfinite(each).all() for each in self.array)
+            raise UserError(
+                f"{self.path}: sample {row} has NaN or infinity in channel {channel}. Mend all {count:,} such."
+            )
         return sample
 
     def _moments(self) -> tuple[list[float], list[float]]:
