@@ -13,7 +13,7 @@ import torch
 import tyro
 
 from common import backend, files
-from common.config import DataConfig, parse
+from common.config import ConditionConfig, DataConfig, parse
 from common.data import open_data, open_split
 from common.errors import UserError, printable
 from common.generate.previews import captioned
@@ -23,13 +23,13 @@ from common.rng import Rng
 
 
 @dataclass(kw_only=True)
-class Config(DataConfig):
+class Config(ConditionConfig, DataConfig):
     data: tyro.conf.Positional[str] = ""
     """Anything that --data takes. Unset, bundled Fashion-MNIST."""
     json: bool = False
     """Print one JSON object on standard output."""
     out: str = ""
-    """x.png: a grid of samples as the model would see them, with their classes."""
+    """x.png: a grid of samples as the model would see them, with their classes, captions and conditioning images."""
 
 
 def describe(data: Data, cfg: Config) -> dict[str, Any]:
@@ -58,9 +58,14 @@ def draw(data: Data, path: Path) -> None:
             data.skip(*error.args)
     if not examples:
         raise data.nothing_readable()
-    batch = data.prepare(collate(examples), torch.device("cpu"))
+    raw = collate(examples)
+    batch = data.prepare(raw, torch.device("cpu"))
     pictures, classes = data.space.codec.draw(batch.x, batch.context), data.space.classes
-    if classes:
+    if data.space.partner:  # on the left
+        pictures = torch.cat([each.expand(-1, 3, -1, -1) for each in (raw.context.partner, pictures)], dim=3)
+    if text := data.space.text:
+        pictures = captioned(pictures, list(map(text.as_read, raw.context.text)))
+    elif classes:
         pictures = captioned(pictures, [classes[label] for label in batch.labels])
     with files.atomic(path) as partial:
         grid(pictures, 8).save(partial, "PNG")

@@ -7,7 +7,7 @@ accelerate launch -m common.sample runs/dit --out samples.npz --num 50000 --guid
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from common import backend, files, generate, pretrained
 from common.config import NonNegativeInt, PositiveInt, Precision, parse
 from common.data import identity
-from common.data.annotations.tables import read_lines
+from common.data.annotations.tables import read_prompts
 from common.data.conditioned import Inputs
 from common.domains import domain
 from common.errors import UserError, progress
@@ -64,22 +64,27 @@ class SamplingConfig:
     prompts: tuple[str, ...] = ()
     """For a model of captions: sample i takes prompt i, and they start again when they run out. Unset, the data's."""
     prompt_file: str = ""
-    """The same from a file, one on each line."""
+    """The same from a file: one on each line, or a column of a CSV, JSON or Parquet table."""
     condition_data: str | None = None
     """For a model of conditioning images: a folder of them. Sample i takes input i, in name order."""
+    metadata: str = field(default="", kw_only=True)
+    """The table of captions or conditioning images for the data that this command reads."""
 
     def read_prompts(self) -> Sequence[str]:
         if not self.prompt_file:
             return self.prompts
         if self.prompts:
             raise UserError("Give --prompts or --prompt_file, not both.")
-        if not (prompts := read_lines(Path(self.prompt_file).expanduser())):
-            raise UserError(f"--prompt_file {self.prompt_file} is empty.")
+        if not (prompts := [*filter(None, read_prompts(Path(self.prompt_file).expanduser()))]):
+            raise UserError(f"--prompt_file {self.prompt_file} is empty, or a table with no column 'prompt' or 'text'.")
         return prompts
 
     def load(self) -> pretrained.Pretrained:
         folder = pretrained.locate_together(self.source, "SOURCE")
-        return pretrained.load(folder, weights=self.weights, script=self.script)
+        loaded = pretrained.load(folder, weights=self.weights, script=self.script)
+        if self.metadata:  # where `source_data` finds it
+            loaded.space.source = (loaded.space.source or {}) | {"reference_metadata": self.metadata}
+        return loaded
 
     def request(self, loaded: pretrained.Pretrained, num: int) -> Request:
         """What these flags ask of a model, which must make sense for it."""
@@ -114,7 +119,7 @@ class Config(SamplingConfig):
     strength: float | None = None
     """0 returns that picture and 1 ignores it. Unset, 0.6, or 1 with --mask."""
     mask: str | None = None
-    """A picture that is white where --init_image is repainted. The rest comes back unchanged."""
+    """A picture that is white, or transparent, where --init_image is repainted. The rest comes back unchanged."""
     resolution: str = ""
     """For an autoencoder: N or HxW to work at. Unset, the size that it was trained on."""
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import backend, files
-from common.errors import UserError, brief, require
+from common.errors import UserError, brief, notice, require
 
 CACHE_BYTES = 1 << 29
 _LONGEST = 128  # tokens, where the user has not chosen
@@ -101,6 +101,15 @@ class TextEncoder:
 
     def count_tokens(self, caption: str) -> int:
         return len(self._tokenizer(caption, verbose=False)["input_ids"])
+
+    def as_read(self, caption: str, cut: bool = True) -> str:
+        """What is left of a caption without its unknown words."""
+        tokens = self._tokenizer(caption, truncation=cut, max_length=self.length if cut else None, verbose=False)
+        return self._tokenizer.decode(tokens["input_ids"], skip_special_tokens=True).strip()
+
+    def warn_of_unknown(self, captions: Sequence[str | None]) -> None:
+        if lost := [each for each in captions if each and 2 * len(self.as_read(each, cut=False)) < len(each)]:
+            notice(f"warning: {self.source} does not know most words of {len(lost):,} caption(s), as of {lost[0]!r}.")
 
     def __call__(self, captions: Sequence[str], device: torch.device) -> Tensor:
         """(B, length, width). Each token has unit scale, padding is zeros, and an empty caption is all padding."""

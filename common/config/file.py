@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -29,27 +30,25 @@ def settings_of_run(path: Path, cls: Any) -> dict[str, Any] | None:
 def as_flags(path: Path, cls: Any, typed: Collection[str]) -> list[str]:
     """The words that one would type in its place, less the flags that were typed."""
     try:
-        given = (
-            yaml.load(files.read_bytes(path), yaml.BaseLoader) or {}
-        )  # all text, so that `no` and `1e-4` stay flags' words
+        given = yaml.load(files.read_bytes(path), yaml.BaseLoader) or {}  # all text: `no` and `1e-4` stay as typed
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"--config {path} cannot be read: {' '.join(str(error).split())}.") from None
     if not isinstance(given, dict):
         raise UserError(f"--config {path} must have lines such as `lr: 1e-4`.")
     given = {name.lstrip("-").replace("-", "_").lower(): value for name, value in given.items()}
     _refuse_unknown(given, cls, path)
-    switches = {field.name for field in dataclasses.fields(cls) if "bool" in str(field.type)}
-    words = []
+    kinds, words = {field.name: str(field.type) for field in dataclasses.fields(cls)}, []
     for name, value in given.items():
-        if (
-            name in ("script", "config")
-            or isinstance(value, dict)
-            or (name in switches and str(value).lower() not in _TRUTH)
-        ):
-            raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Type it, or see --help.")
-        if name in typed or value in ("null", "~", "") or (name == "epochs" and "max_steps" in typed):
+        kind, unset = kinds[name], str(value).lower() in ("null", "~", "")
+        misfit = isinstance(value, dict) or (isinstance(value, list) and len(value) > 1 and "tuple" not in kind)
+        no_switch = "bool" in kind and not unset and str(value).lower() not in _TRUTH
+        if name in ("script", "config") or misfit or no_switch:
+            raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Write it as you would type it.")
+        if name in typed or unset or (name == "epochs" and "max_steps" in typed):
             continue
-        if name in switches:
+        if re.search(r"\bint\b", kind) and re.fullmatch(r"\d+(\.\d*)?e\+?\d\d?|\d+\.0+", str(value), re.IGNORECASE):
+            value = f"{float(value):f}".removesuffix(".000000")  # 1e5 steps
+        if "bool" in kind:
             words.append(f"--{name}" if _TRUTH[value.lower()] else f"--no_{name}")
         else:
             words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]

@@ -141,7 +141,7 @@ class ImageConfig:
     num_classes: NonNegativeInt = 0
     """For streams: the class count, when a look at the first samples would miss some."""
     image_column: str = ""
-    """The column or array that holds the images. Unset, it is found by its name or type."""
+    """The column or array that holds the images, or in a table their names. Unset, it is found by its name or type."""
     label_column: str = ""
     """The column, array or JSON key that holds the labels. Unset, it is found by its name or type."""
     streaming: bool = False
@@ -152,8 +152,10 @@ class ImageConfig:
     """LOW HIGH: black and white in pictures of more than 8 bits. Unset, it is found from the whole set."""
     data_config: str = field(default="", kw_only=True)
     """Which configuration to read, where a Hub data set or a folder has several."""
-    data_rules: Literal[1, 2] = field(default=2, kw_only=True)
-    """Runs that began under the first rules for splits, labels and colours keep them. See docs/data.md."""
+    data_rules: Literal[1, 2, 3] = field(default=3, kw_only=True)
+    """Runs that began under earlier rules for reading data keep them. See docs/data.md."""
+    metadata: str = field(default="", kw_only=True)
+    """The table of a folder's labels, captions or conditioning images: CSV, JSON or Parquet. Unset, one in it."""
 
     @property
     def rules(self) -> Rules:

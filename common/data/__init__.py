@@ -11,7 +11,7 @@ from common.data import annotations
 from common.data.readers import idx
 from common.domains import domain
 from common.errors import UserError, notice, printable
-from common.interfaces import Codec, Data
+from common.interfaces import Codec, Data, Unreadable
 from common.interfaces.codecs import outer_codec, size_text
 
 
@@ -49,7 +49,7 @@ def open_validation(cfg: ImageConfig, val_data: str, like: Data) -> tuple[Data, 
     """`val_data`, or else the held-out split of `cfg.data`, in the shape of `like`; and how much of it to use."""
     channels, height, width = like.space.codec.image_shape
     cfg = dataclasses.replace(cfg, data=val_data or cfg.data, resolution=f"{height}x{width}", channels=channels)
-    cfg.data_config = "" if val_data else cfg.data_config
+    cfg.data_config, cfg.metadata = ("", "") if val_data else (cfg.data_config, cfg.metadata)
     flag = "--val_data" if val_data else "--data"
     held_out = open_held_out(cfg, flag)
     if not (held_out or val_data):
@@ -74,11 +74,14 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
     if isinstance(given, ConditionConfig) and (given.text_encoder or given.condition_data):
         cfg.conditional = False
     cfg.data = os.path.expanduser(cfg.data)
+    cfg.metadata = cfg.metadata and os.path.abspath(os.path.expanduser(cfg.metadata))
     if cfg.value_range and not -math.inf < cfg.value_range[0] < cfg.value_range[1] < math.inf:
         raise UserError("--value_range takes LOW and HIGH, in that order: the values that are black and white.")
     data = _read(cfg, split, train, flag)
     if data is None:
         return None
+    if cfg.metadata and not hasattr(data, "folder_notes"):
+        raise UserError(f"--metadata describes a folder or zip of pictures, and {data.name} is not one.")
     given.value_range = cfg.value_range  # so that validation, scores and a resume keep this scale
     if not (data.holds_pictures or isinstance(given, DataConfig) or (arrays and data.space.kind == "arrays")):
         raise UserError(f"{flag} {cfg.data} holds {data.noun}, and this script takes images.")
@@ -106,6 +109,6 @@ def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
 
 
 def _mention_captions(data: Data) -> None:
-    with contextlib.suppress(UserError):  # a table that is not used need not be readable
+    with contextlib.suppress(UserError, Unreadable):  # a table that is not used need not be readable
         if any(map(annotations.columns.caption_in, filter(None, map(data.notes, data.selection(32, spread=True))))):
             notice(f"{data.name} has captions, which are not used. To train on them, add --text_encoder.")

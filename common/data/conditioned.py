@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -67,17 +68,24 @@ class Conditioned(Data):
             raise UserError(f"--condition_data finds its images by name, and the samples of {self.name} have none.")
         if self.is_stream:
             return
-        alone = [row for row in self.rows if not partners.find(self.reader.names(row))]
+        alone = [row for row in self.rows if not self._partner(partners, row)]
         if alone and (strict or len(alone) == self.size):
             shown = ", ".join(self.reader.names(row)[0] for row in alone[:5])
             raise UserError(
                 f"{len(alone):,} of the {self.size:,} pictures in {self.name} have no conditioning image in "
-                f"{partners.folder}: {shown}{', ...' * (len(alone) > 5)}. One has the same relative name, of any type."
+                f"{partners.folder}: {shown}{', ...' * (len(alone) > 5)}. One has the same relative name, of any type, "
+                f"perhaps with a suffix that all share, or is listed in --metadata. One there is {partners.paths[0]}."
             )
         self.rows = np.setdiff1d(self.rows, alone).tolist() if alone else self.rows
-        self.size, used = len(self.rows), {partners.find(self.reader.names(row)) for row in self.rows}
-        if spare := [path for path in partners.paths if path not in used]:
+        self.size, used = len(self.rows), {os.path.abspath(self._partner(partners, row) or "") for row in self.rows}
+        if spare := [path for path in partners.paths if os.path.abspath(path) not in used]:
             notice(f"warning: {len(spare):,} conditioning images have no picture in {self.name}, such as {spare[0]}.")
+
+    def _partner(self, partners: Partners, record: Any) -> str | None:
+        """The path that a table gives, if that lies within --condition_data, or else the one of the same name."""
+        names, notes = self.reader.names(record), getattr(self.reader, "folder_notes", None)
+        listed = notes.partners.get(names[0], "") if notes and self.reader.decoder.rules.any_table else ""
+        return listed if Path(listed).is_relative_to(os.path.abspath(partners.folder)) else partners.find(names)
 
     def settle(self, text: TextEncoder | None, partner: tuple[int, ...], partner_range: Range | None) -> None:
         self.space = dataclasses.replace(self.samples.space, classes=[], class_counts=[], text=text, partner=partner)
@@ -93,7 +101,10 @@ class Conditioned(Data):
     def survey(self) -> list[str | None]:
         """The captions of an even spread of the records."""
         count = min(_SURVEYED, self.size or _POOLED)
-        return [caption_in(self.reader.notes(self._own(each)), self.column) for each in self.selection(count, True)]
+        try:
+            return [caption_in(self.reader.notes(self._own(each)), self.column) for each in self.selection(count, True)]
+        except Unreadable as error:  # one that is met later is skipped by name
+            raise UserError("{}: {}.".format(*error.args)) from None
 
     def _own(self, record: Any) -> Any:
         return record if self.is_stream else self.rows[record]
@@ -121,7 +132,7 @@ class Conditioned(Data):
         found: dict[str, Any] = {}
         if self._has_text:
             found["captions"] = caption_in(self.reader.notes(record), self.column)
-        if self.partners and (path := self.partners.find(self.reader.names(record))):
+        if self.partners and (path := self._partner(self.partners, record)):
             found["conditioning images"] = files.excerpt(path)
         return found
 
@@ -129,9 +140,8 @@ class Conditioned(Data):
         caption = caption_in(self.reader.notes(record), self.column) if self._has_text else None
         partner = _NONE
         if self.partners and self._decoder:
-            names = self.reader.names(record)
-            if not (path := self.partners.find(names)):
-                raise Unreadable(names[0], f"it has no conditioning image in {self.partners.folder}")
+            if not (path := self._partner(self.partners, record)):
+                raise Unreadable(self.reader.names(record)[0], f"no conditioning image in {self.partners.folder}")
             frame = probe(*self.reader.picture(record))
             partner = self._decoder(path, path, chance, (frame.height, frame.width))
         return Condition(caption or "", partner, _NONE)
@@ -175,14 +185,13 @@ def _flaw(caption: str, text: TextEncoder) -> str:
 def add_conditions(reader: Data, cfg: ConditionConfig) -> Data:
     """`reader` with the conditions that the flags ask for. It settles `cfg.caption_length`."""
     if not reader.holds_pictures:
-        raise UserError(
-            f"--text_encoder and --condition_data apply to pictures, and {reader.name} holds {reader.noun}."
-        )
-    partners = Partners(cfg.condition_data, "train") if cfg.condition_data else None
+        raise UserError(f"--text_encoder and --condition_data apply to pictures, not to {reader.name}'s {reader.noun}.")
+    partners = Partners(cfg.condition_data, "train", reader) if cfg.condition_data else None
     data, text = Conditioned(reader, cfg.caption_column, partners), None
     if cfg.text_encoder:
         captions = require_captions(data, "Name their column with --caption_column.")
         text = TextEncoder.fit(cfg.text_encoder, list({*filter(None, captions)}), cfg.caption_length)
+        text.warn_of_unknown(captions)
         cfg.caption_length, cut = text.length, sum(_flaw(each or "", text) == "captions_cut" for each in captions)
         notice(
             f"Of {len(captions):,} captions, {captions.count(None):,} are missing and {captions.count(''):,} empty, "
@@ -202,10 +211,11 @@ def add_conditions(reader: Data, cfg: ConditionConfig) -> Data:
 def require_captions(data: Conditioned, remedy: str) -> list[str | None]:
     if not any(captions := data.survey()):
         columns = list(data.reader.notes(next(iter(data.reader.records()))))
+        unread = getattr(getattr(data.reader, "folder_notes", None), "unread", [])
         raise UserError(
-            f"{data.name} has no captions{f' under {data.column!r}' * bool(data.column)}. They come from "
-            "metadata.jsonl, metadata.csv, a .txt beside each picture, a shard's .txt or .json, or a column. "
-            f"The first picture has {columns or 'none of those'}. {remedy}"
+            f"{data.name} has no captions{f' under {data.column!r}' * bool(data.column)}. They come from a table, "
+            "which --metadata can name, a .txt beside each picture, a shard's .txt or .json, or a column. The first "
+            f"picture has {columns or 'none of those'}. {remedy}{f' These files are unread: {unread}.' * bool(unread)}"
         )
     return captions
 
@@ -219,6 +229,8 @@ class Inputs(Data):
         super().__init__()
         self.name, self.space, self.prompts, self.partners = "the inputs", space, prompts, partners
         self.size = max(len(prompts), len(partners))
+        if space.text:
+            space.text.warn_of_unknown(prompts)
         if (text := space.text) and (long := [each for each in prompts if _flaw(each, text) == "captions_cut"]):
             notice(f"warning: {len(long)} prompt(s) are cut to the model's {text.length} tokens, such as {long[0]!r}.")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from common import files
 from common.config import DataConfig
 from common.data import splits
-from common.data.annotations.tables import FolderNotes
+from common.data.annotations.folder import OTHER_TABLE, FolderNotes
 from common.data.decoding.decoder import EXTENSIONS
 from common.data.readers import hub, idx, npy, npz, shards, unread
 from common.data.readers.folder import ImageFolder
@@ -29,9 +29,9 @@ def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | Non
     tree, names = list_files(name, flag)
     pictures = [file for file in names if file.lower().endswith(EXTENSIONS)]
     rest = [file for file in names if not file.lower().endswith(EXTENSIONS)] if len(pictures) < len(names) else []
-    data, used = (
-        (None, []) if tree.zipped else _open_containers(tree.root, rest, len(pictures), split, cfg, train, flag)
-    )
+    tables = pictures and cfg.rules.any_table  # one of those in Parquet holds no samples
+    holders = [file for file in rest if not (tables and (cfg.metadata or OTHER_TABLE.fullmatch(file)))]
+    data, used = _open_containers(tree.root, [] if tree.zipped else holders, len(pictures), split, cfg, train, flag)
     passed = unread.by_reason(sorted(set(rest) - set(used)))
     if used and pictures and data and data.holds_pictures:
         passed[f"they lie beside {used[0]}, which is read in their place"] = pictures
@@ -40,8 +40,11 @@ def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | Non
         kinds = "images, and a zip of anything else must be unpacked" if tree.zipped else _KINDS
         raise UserError(f"{flag} {name} holds no {kinds}.{why}")
     if not used:
-        masks = unread.masks_among(pictures) if cfg.rules.masks_apart else set()
-        passed[unread.MASKS], notes = sorted(masks), FolderNotes(tree, pictures, rest)
+        notes = FolderNotes(tree, pictures, rest, cfg)
+        masks = (
+            unread.masks_among(pictures) | (notes.listed_partners() & {*pictures}) if cfg.rules.masks_apart else set()
+        )
+        passed[unread.MASKS] = sorted(masks)
         data = _open_pictures(tree, [file for file in pictures if file not in masks], notes, split, cfg, train)
     for reason, found in passed.items() if data and split == "train" else ():
         data.leave_out(found, reason)  # type: ignore[union-attr]

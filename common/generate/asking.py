@@ -79,6 +79,7 @@ def source_data(space: Space, data: str | None, flag: str = "--data", split: str
             data=data, kspace=cfg.kspace, seq_len=cfg.seq_len, stride=cfg.stride, value_range=cfg.value_range
         )
         cfg.data_config = (space.source or {}).get("reference_config", "")
+    cfg.metadata = (space.source or {}).get("reference_metadata", cfg.metadata)
     channels, height, width = space.codec.image_shape
     cfg.resolution, cfg.channels = f"{height}x{width}", channels
     try:
@@ -104,8 +105,9 @@ def source_conditions(
     """`source_data`, with the conditions that the model needs. Unset, the `partners` are those of its training."""
     source = space.source or {}
     _refuse_unusable(partners, space)
-    folder = Partners(partners or source["partners"], split or "train") if space.partner else None
-    opened = Conditioned(source_data(space, data, flag, split), source["caption_column"], folder, strict=False)
+    reader = source_data(space, data, flag, split)
+    folder = Partners(partners or source["partners"], split or "train", reader) if space.partner else None
+    opened = Conditioned(reader, source["caption_column"], folder, strict=False)
     opened.settle(space.text, space.partner, source.get("partner_range"))
     if space.text:
         require_captions(opened, f"Name other data with {flag}.")

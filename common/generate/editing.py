@@ -7,7 +7,6 @@ each step is taken several times, going back in between, so that the rest comes 
 import dataclasses
 import itertools
 import math
-import os
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.backend import flush
-from common.data.decoding.decoder import Decoder
 from common.errors import UserError
 from common.generate.asking import source_data
+from common.generate.masks import read_mask
 from common.interfaces import Batch, Data, Denoiser, Generator, Request, Sampling, Space, Unreadable, collate
 from common.interfaces.codecs import Latents, outer_codec
 from common.rng import Rng
@@ -99,14 +98,6 @@ def edit(request: Request, image: str | None, strength: float | None, mask: str 
     originals = source_data(space, image, "--init_image")
     if originals.is_stream or not (originals.holds_pictures or space.kind == "arrays"):
         raise UserError(f"--init_image {image} must be a picture, or a folder of them.")
-    free = None
-    if mask:
-        try:
-            _, height, width = space.codec.image_shape
-            gray = Decoder((1, height, width))(os.path.expanduser(mask), mask)
-        except Unreadable as error:
-            raise UserError(f"--mask {mask} cannot be read ({error.args[1]}).") from None
-        if not (free := torch.from_numpy(gray > 127)).any():
-            raise UserError(f"--mask {mask} has no white, and white marks what is repainted.")
+    free = read_mask(mask, originals, space.codec.image_shape) if mask else None
     outer = dataclasses.replace(space, codec=outer_codec(space.codec))
     return request._replace(generator=Editor(model, space, originals, strength, free), space=outer)

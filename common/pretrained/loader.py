@@ -1,5 +1,6 @@
 """Loading a model, ours or one of diffusers'."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from PIL import Image
+from PIL import Image, ImageOps
 
 from common import backend, files, generate
 from common.backend import xla
@@ -16,6 +17,15 @@ from common.errors import UserError
 from common.interfaces import Denoiser, Generator, Request, Sampling, Space
 from common.pretrained.finding import locate, locate_input, locate_together
 from common.pretrained.unet import UNetTeacher
+
+Picture = str | Path | Image.Image | None
+
+
+def _as_path(picture: Picture, stem: str) -> str | None:
+    if isinstance(picture, Image.Image):
+        ImageOps.exif_transpose(picture).save(path := stem + (".tif" if picture.mode in ("CMYK", "F") else ".png"))
+        return path
+    return str(picture) if picture else None
 
 
 @dataclass
@@ -36,22 +46,25 @@ class Pretrained:
         steps: int | None = None,
         guidance: float | None = None,
         sampler: str | None = None,
-        data: str | None = None,
+        data: str | Path | None = None,
         guidance_interval: tuple[float, float] | None = None,
         prompts: Sequence[str] = (),
-        condition_data: str | None = None,
-        init_image: str | None = None,
+        condition_data: Picture = None,
+        init_image: Picture = None,
         strength: float | None = None,
-        mask: str | None = None,
+        mask: Picture = None,
     ) -> list[Image.Image]:
         """The pictures that `python -m common.sample` gives for the same flags."""
         generator = self.generator()
         sampling = generate.resolve(generator, self.space, Sampling(steps, guidance, sampler, guidance_interval))
         request = Request(generator, self.space, sampling, seed, generate.choose_labels(self.space, labels, num))
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        inputs = generate.choose_inputs(generator, self.space, data, prompts, condition_data)
-        request = generate.edit(request, init_image, strength, mask)
-        return [generate.to_pil(image) for images, _ in generate.pictures(request, num, inputs) for image in images]
+        with tempfile.TemporaryDirectory() as folder:
+            given = {"data": data, "condition_data": condition_data, "init_image": init_image, "mask": mask}
+            source, partners, original, hole = (_as_path(each, f"{folder}/{name}") for name, each in given.items())
+            inputs = generate.choose_inputs(generator, self.space, source, prompts, partners)
+            rounds = generate.pictures(generate.edit(request, original, strength, hole), num, inputs)
+            return [generate.to_pil(image) for images, _ in rounds for image in images]
 
     def generator(self) -> Generator:
         if not isinstance(self.model, Generator):

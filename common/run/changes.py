@@ -23,7 +23,7 @@ _REPORTS = {
     "fid_num", "fid_ref", "features", "inception_file",
 }  # fmt: skip
 # These are compared by what they hold.
-_PLACES = ("data", "vae", "init_from", "teacher", "student", "pairs", "text_encoder", "condition_data")
+_PLACES = ("data", "vae", "init_from", "teacher", "student", "pairs", "text_encoder", "condition_data", "metadata")
 
 
 def refusal(saved: Checkpoint, change: str, remedy: str = "") -> UserError:
@@ -123,7 +123,7 @@ def _data_changes(origin: Origin, saved: Checkpoint, changed: Mapping[str, str])
         return kinds and f"the {kinds} of --{'condition_data' if kinds.startswith('conditioning') else 'data'}"
 
     other = backend.on_main(compare) if before else ""
-    other += _aside(changed, "data", "condition_data", "caption_column", "label_column") if other else ""
+    other += _aside(changed, "data", "condition_data", "caption_column", "label_column", "metadata") if other else ""
     for key, noun in (("size", "samples"), ("parts", "files")):
         if before.get(key) and now[key] and before[key] != now[key]:
             return other, f"the data, from {before[key]:,} {noun} to {now[key]:,}, and so the order of samples"

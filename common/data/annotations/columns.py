@@ -10,9 +10,10 @@ import numpy as np
 
 from common.config import Rules
 from common.errors import UserError
+from common.interfaces import Unreadable
 
-_LABEL_COLUMNS = ("label", "labels", "cls", "class", "class_name", "class_id", "category", "target")
-_CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
+LABEL_COLUMNS = ("label", "labels", "cls", "class", "class_name", "class_id", "category", "target")
+CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
 
 
 def plain(column: str) -> str:
@@ -23,9 +24,11 @@ def plain(column: str) -> str:
 def caption_in(notes: Mapping[str, Any], column: str = "") -> str | None:
     """The caption among a sample's notes, on one line, or None if it has none. Of several, the first is taken."""
     notes = {plain(name): value for name, value in notes.items()}
-    for name in (plain(column),) if column else _CAPTION_COLUMNS:
+    for name in (plain(column),) if column else CAPTION_COLUMNS:
         value = notes.get(name)
         value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, Unreadable):  # a shard's text, which matters only now
+            raise value
         if isinstance(value, str | int | float):
             return " ".join(str(value).encode(errors="ignore").decode().split())  # JSON may hold half an emoji
     return None
@@ -43,7 +46,7 @@ def in_order(names: Iterable[str], rules: Rules) -> list[str]:
 def label_in(notes: Mapping[str, Any], column: str, where: str) -> str | None:
     """The label among a sample's notes, as text. A spreadsheet's 3.0 is 3."""
     notes = {plain(name): value for name, value in notes.items()}
-    name = plain(column) if column else next((name for name in _LABEL_COLUMNS if name in notes), "")
+    name = plain(column) if column else next((name for name in LABEL_COLUMNS if name in notes), "")
     value = notes.get(name)
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, list | dict):

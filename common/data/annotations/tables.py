@@ -1,151 +1,103 @@
-"""What comes with the pictures in a folder: rows of tables such as metadata.csv, and x.txt beside x.png."""
+"""The one reader of tables, for labels, captions, conditioning images and prompts: CSV, JSON, JSON lines or Parquet."""
 
+import ast
 import contextlib
 import csv
-import functools
 import io
 import json
-import posixpath
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common.data.annotations.columns import plain
-from common.data.readers.tree import Tree
-from common.data.splits import Splits, kind_of
-from common.errors import UserError, brief, notice
+import webencodings
+
+from common import files
+from common.data.annotations.columns import CAPTION_COLUMNS, caption_in, plain
+from common.errors import UserError, brief, require
 from common.interfaces import Unreadable
 
-_TABLE = re.compile(r"(.*/)?((metadata|[^/]*labels?)\.(csv|tsv|jsonl)|dataset\.json)", re.IGNORECASE)
-_NAME_COLUMNS = (
-    "file_name", "filename", "file", "image", "path", "file_path", "filepath", "image_path", "image_name", "image_id",
-    "img", "id", "name",
-)  # fmt: skip
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+_LATER_ROW = re.compile(r"\n(.*[,;\t|])?\S+\.(png|jpe?g|webp|tiff?|bmp)([,;\t|]|\r?$)", re.IGNORECASE)
 
 
-def _read_text(tree: Tree, name: str) -> str:
+def as_text(content: bytes, name: object) -> str:
     try:
-        return tree.read(name).decode("utf-8-sig")
-    except (OSError, UnicodeDecodeError, Unreadable) as error:
-        raise UserError(f"{tree.root / name} cannot be read as UTF-8 text ({brief(error)}). Save it as that.") from None
+        return webencodings.decode(content, "utf-8", errors="strict")[0]  # it heeds a byte order mark
+    except UnicodeDecodeError as error:
+        raise Unreadable(str(name), f"it is not UTF-8 text ({brief(error)}). Save it as that") from None
 
 
-def read_lines(path: Path) -> list[str]:
-    return [line.strip() for line in _read_text(Tree(path.parent), path.name).splitlines() if line.strip()]
-
-
-def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        try:
-            if line.strip():
-                yield number, {plain(name): value for name, value in json.loads(line).items()}
-        except (ValueError, AttributeError):
-            raise UserError(f"{path}, line {number}, is not one JSON object: {line.strip()[:60]!r}.") from None
-
-
-def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The header is the first row that names the files' column and another, by whichever separator."""
-    for separator in ",;\t|":
-        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        try:
-            headers = ([plain(cell) for cell in row] for row in rows)
-            if not (header := next((row for row in headers if len(row) > 1 and set(row) & {*_NAME_COLUMNS}), None)):
-                continue
-            for row in filter(lambda row: "".join(row).strip(), rows):
-                if "".join(row[len(header) :]).strip():
-                    raise csv.Error(f"it has more cells than the header. Put quotes around a cell with {separator!r}")
-                yield rows.line_num, dict(zip(header, row, strict=False))
-        except csv.Error as error:
-            raise UserError(f"{path}, line {rows.line_num}: {error}.") from None
-        return
-    raise UserError(f"{path} has no header with file_name and another column.")
-
-
-def _stylegan_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _csv_rows(text: str, keys: str, least: int, careful: bool) -> Iterator[dict[str, Any]]:
+    """The header is the first line with `least` cells and one of `keys`, by whichever separator gives it the most."""
+    lines = list(io.StringIO(text, newline=""))
+    for skipped, line in enumerate(lines):  # noqa: B007
+        cells = {each: [*map(plain, next(csv.reader([line], delimiter=each)))] for each in "\x1f,;\t|"}
+        if fitting := [s for s, row in cells.items() if len(row) >= least and any(re.fullmatch(keys, c) for c in row)]:
+            break
+    else:
+        raise ValueError("it has no header with " + ("file_name, or --image_column" if least > 1 else "prompt"))
+    separator = max(fitting, key=lambda each: len(cells[each]))
+    rows = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True, strict=careful)
+    header, number = [*map(plain, next(rows))], skipped + 2
     try:
-        listed = json.loads(text)
-        for name, label in (listed.get("labels") or ()) if isinstance(listed, dict) else ():
-            yield 1, {"file_name": name, "label": label}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} does not list labels as [[file, label], ...] ({brief(error)}).") from None
+        for row in rows:
+            if "".join(row[len(header) :]).strip() or (careful and any(map(_LATER_ROW.search, row))):
+                raise csv.Error("it has more cells than the header, or a cell that holds later rows")
+            if "".join(row).strip():
+                yield dict(zip(header, row, strict=False))
+            number = skipped + rows.line_num + 1
+    except csv.Error as error:
+        remedy = f"Put quotes around a cell with {separator!r} or a quote in it, and double that quote"
+        raise ValueError(f"line {number}: {error}. {remedy}") from None
 
 
-def _loose(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart from letters
+def _json_rows(text: str, by_line: bool, careful: bool) -> Iterator[dict[str, Any]]:
+    if by_line or re.match(r"\s*\{.*\}\s*\n\s*\{", text):  # as in ControlNet's prompt.json too
+        for number, line in enumerate(io.StringIO(text, newline=None), 1):
+            try:
+                yield from [json.loads(line) | {}] if line.strip() else []
+            except (ValueError, TypeError):
+                raise ValueError(f"line {number} is not one JSON object: {line.strip()[:60]!r}") from None
+    elif isinstance(held := json.loads(text), list):
+        yield from ({"text": each} if isinstance(each, str) else each | {} for each in held if careful)
+    elif "labels" in held or not careful:  # StyleGAN's
+        yield from ({"file_name": name, "label": label} for name, label in held.get("labels") or ())
+    elif "annotations" in held:  # COCO's
+        names = {image["id"]: image["file_name"] for image in held["images"]}
+        yield from ({"file_name": names[each["image_id"]], "text": each["caption"]} for each in held["annotations"])
+    else:
+        raise ValueError("it is no list of rows, nor COCO's captions or StyleGAN's labels")
 
 
-class FolderNotes:
-    """`others` are the tree's files that are not `pictures`. A table's file names start from its own folder."""
-
-    def __init__(self, tree: Tree, pictures: list[str], others: list[str]) -> None:
-        self._tree, self._pictures = tree, pictures
-        self.tables = list(filter(_TABLE.fullmatch, others))
-        self._texts = {name[:-4]: name for name in others if name[-4:].lower() == ".txt"}
-
-    @functools.cached_property
-    def rows(self) -> dict[str, dict[str, Any]]:
-        """By the picture that each names. Of several rows for one, the first gives each column, but for labels."""
-        found: dict[str, dict[str, Any]] = {}
-        for table in self.tables:
-            path, lost = self._tree.root / table, []
-            read = {".json": _stylegan_rows, ".jsonl": _json_rows}.get(path.suffix.lower(), _csv_rows)
-            for number, row in read(path, _read_text(self._tree, table)):
-                if not (name := next((str(row[key]) for key in _NAME_COLUMNS if row.get(key) not in (None, "")), "")):
-                    raise UserError(f"{path}, line {number}, has no file_name.")
-                if not (picture := self._find(name.strip().replace("\\", "/"), table)):
-                    lost.append(name)
-                    continue
-                known = found.get(picture, {})
-                if "label" in known.keys() & row.keys() and _loose(str(known["label"])) != _loose(str(row["label"])):
-                    raise UserError(f"{path}, line {number}, gives {name} a second label. Keep one.")
-                found[picture] = row | known
-            if lost:
-                notice(f"warning: {len(lost):,} rows of {path} name no picture, such as {lost[0]!r}.")
-        return found
-
-    def splits(self, pictures: list[str]) -> Splits:
-        """Where the tables have a `split` column. A picture without one is training data."""
-        found = defaultdict(list)
-        with contextlib.suppress(UserError):  # a table that is not used need not be readable
-            for picture in pictures if self.tables else ():
-                split = str(self.rows.get(picture, {}).get("split") or "train").strip()
-                found[kind_of(split) or split].append(picture)
-        return found
-
-    def _find(self, name: str, table: str) -> str | None:
-        """The picture at that path; or at it in another case or with an extension; or the only one of that name."""
-        folder = posixpath.dirname(table)
-        if (path := posixpath.normpath(posixpath.join(folder, name))) in self._exact:
-            return path
-        found = self._by_ending.get(f"/{_loose(path)}") or self._by_ending.get(_loose(posixpath.basename(name)), [])
-        found = [each for each in found if each.startswith(f"{folder}/".lstrip("/"))]
-        if "/" in name:  # the folders that it names must agree, as far as both go
-            found = [each for each in found if _same_folders(each, name)]
-        if len(found) > 1:
-            raise UserError(f"{name!r} in {self._tree.root / table} could be {found[0]} or {found[1]}. Give its path.")
-        return found[0] if found else None
-
-    @functools.cached_property
-    def _exact(self) -> set[str]:
-        return set(self._pictures)
-
-    @functools.cached_property
-    def _by_ending(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for picture in self._pictures:
-            for path in (_loose(picture), _loose(picture).rpartition(".")[0]):
-                for key in (f"/{path}", posixpath.basename(path)):
-                    found[key].append(picture)
-        return found
-
-    def __call__(self, picture: str) -> dict[str, Any]:
-        text = self._texts.get(posixpath.splitext(picture)[0]) or self._texts.get(picture)
-        return self.rows.get(picture, {}) | ({"txt": _read_text(self._tree, text)} if text else {})
+def _meant(cell: Any) -> Any:
+    """pandas writes a gap as NaN, and a list as its text, which for an array has no commas."""
+    if isinstance(cell, str) and cell.startswith(("['", '["', "[]")):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1, \2", cell))
+    return None if cell != cell or cell in ("nan", "NaN") else cell
 
 
-def _same_folders(a: str, b: str) -> bool:
-    folders = (reversed(_loose(posixpath.normpath(path)).split("/")[:-1]) for path in (a, b))
-    return all(x == y for x, y in zip(*folders, strict=False))
+def read_table(path: Path, content: bytes, keys: str, least: int, careful: bool = True) -> list[dict[str, Any]]:
+    """Each row's cells by their plain column. `keys` is a pattern for the columns of which a CSV must have one."""
+    try:
+        if (kind := path.suffix.lower()) == ".parquet":
+            rows = require("pyarrow.parquet", str(path), "pyarrow").read_table(io.BytesIO(content)).to_pylist()
+        elif kind in (".json", ".jsonl"):
+            rows = _json_rows(as_text(content, path), kind == ".jsonl", careful)
+        else:
+            rows = _csv_rows(as_text(content, path), keys, least, careful)
+        return [{plain(name): _meant(cell) if careful else cell for name, cell in row.items()} for row in rows]
+    except (ValueError, TypeError, LookupError, OSError, csv.Error, Unreadable) as error:
+        raise UserError(f"{path} cannot be read as a table: {error.args[-1]}.") from None
+
+
+def read_prompts(path: Path) -> list[str | None]:
+    """From a table's column, or from the lines of any other file."""
+    try:
+        content = files.read_bytes(path)
+        if path.suffix.lower() not in SUFFIXES:
+            return [line.strip() for line in as_text(content, path).splitlines()]
+    except (OSError, Unreadable) as error:
+        raise UserError(f"--prompt_file {path}: {error.args[-1] if path.exists() else 'it does not exist'}.") from None
+    return [caption_in(row) for row in read_table(path, content, "|".join(CAPTION_COLUMNS), 1)]

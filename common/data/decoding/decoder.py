@@ -53,7 +53,7 @@ class Decoder:
 
     def describe(self) -> list[object]:
         """What decides its output, for the keys of caches."""
-        scale = [self.value_range, self.rules.version] if self.value_range or self.rules.one_scale else []
+        scale = [self.value_range, min(2, self.rules.version)] if self.value_range or self.rules.one_scale else []
         return [self.shape, self.quick, *scale]
 
     def mirror(self, pixels: np.ndarray, chance: np.ndarray | None) -> np.ndarray:

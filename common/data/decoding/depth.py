@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from common.config import Rules
-from common.errors import notice
+from common.errors import UserError, notice
 
 Range = tuple[float, float]  # the values that are black and white
 _USUAL: list[Range] = [(0, 1), (-1, 1), *((0, 2**bits - 1) for bits in range(8, 17, 2)), (-32768, 32767)]
@@ -38,6 +38,15 @@ def extremes(array: np.ndarray) -> np.ndarray:
     """The least and the greatest finite value, in the array's type."""
     finite = array[np.isfinite(array)]
     return np.array([finite.min(), finite.max()] if finite.size else [0, 0], array.dtype)
+
+
+def refuse_fill(array: np.ndarray, where: str) -> None:
+    """A usual mark for missing data, far from all other values, would flatten them on any scale."""
+    for value in map(float, extremes(array)):
+        if abs(value) >= 1e19 or int(abs(value)) in (999, 9999, 99999, 32767, 32768):
+            low, high = map(float, extremes(array[array != value]))
+            if low < high and min(abs(value - low), abs(value - high)) > 10 * (high - low):
+                raise UserError(f"{where} holds {value:g}, which looks like a fill value. Replace it, as by the mean.")
 
 
 def choose_range(

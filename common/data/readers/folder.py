@@ -9,7 +9,7 @@ import numpy as np
 from common import files
 from common.config import ImageConfig, Rules
 from common.data.annotations import columns
-from common.data.annotations.tables import FolderNotes
+from common.data.annotations.folder import FolderNotes
 from common.data.decoding.decoder import Source
 from common.data.readers.indexed import Images
 from common.data.readers.tree import Tree, top_folders, unwrap
@@ -18,6 +18,7 @@ from common.errors import UserError, notice
 _STORAGE = re.compile(
     r"0\d+|\d{4,}|\d{4}[_-]\d\d([_-]\d\d)?|(part|batch|chunk|shard|folder|images?)[_ -]?\d+", re.IGNORECASE
 )
+_OF_LABELS = re.compile(r"(labels?|dataset)\.\w+$", re.IGNORECASE)  # other tables may well hold none
 
 
 class ImageFolder(Images):
@@ -27,12 +28,12 @@ class ImageFolder(Images):
         self, tree: Tree, root: Path, names: list[str], notes: FolderNotes, cfg: ImageConfig, train: bool
     ) -> None:
         super().__init__()
-        self.name, self._tree, self._notes = str(root), tree, notes
+        self.name, self._tree, self.folder_notes = str(root), tree, notes
         root, names = unwrap(root, names)
         self.root, self._prefix = str(root), "".join(f"{folder}/" for folder in root.relative_to(tree.root).parts)
         numbers: np.ndarray | None = None
         classes: list[str] = []
-        if cfg.conditional and cfg.rules.listed_labels and (listed := self._listed(names, cfg.label_column)):
+        if cfg.conditional and cfg.rules.listed_labels and (listed := self._listed(names, cfg)):
             self.leave_out([name for name, label in zip(names, listed, strict=True) if not label], "they have no label")
             names = [name for name, label in zip(names, listed, strict=True) if label]
             numbers, classes = columns.numbered(list(filter(None, listed)), cfg.rules)
@@ -42,20 +43,21 @@ class ImageFolder(Images):
         self.parts = names
         self.open(len(names), numbers, classes, cfg, train)
 
-    def _listed(self, names: list[str], column: str) -> list[str | None] | None:
+    def _listed(self, names: list[str], cfg: ImageConfig) -> list[str | None] | None:
         """Each picture's label in the tables, if they give any."""
+        column, notes = cfg.label_column, self.folder_notes
         try:
-            rows = self._notes.rows
+            rows = notes.rows
         except UserError as error:
-            if column or not all("metadata" in name.lower() for name in self._notes.tables):
+            if column or cfg.metadata or any(map(_OF_LABELS.search, notes.tables)):
                 raise
-            notice(f"warning: no labels are taken from the table. {error}")  # it may well hold none
+            notice(f"warning: no labels are taken from the table. {error}")
             return None
         found = [columns.label_in(rows.get(self._prefix + name, {}), column, name) for name in names] if rows else []
         if column and not any(columns.label_in(row, column, name) for name, row in rows.items()):
-            has = f"Its rows have {list(next(iter(rows.values())))}" if rows else "It has no metadata.csv or labels.csv"
+            has = f"Its rows have {[*next(iter(rows.values()))]}" if rows else f"Give --metadata one of {notes.unread}"
             raise UserError(f"--label_column {column} is in no table of {self.name}. {has}.")
-        if not any(found) and (table := next((name for name in self._notes.tables if "label" in name.lower()), None)):
+        if not any(found) and (table := next((name for name in notes.tables if "label" in name.lower()), None)):
             notice(f"warning: {table} gives no label for {self.name}. If it has some, set --label_column.")
         return found if any(found) else None
 
@@ -87,7 +89,7 @@ class ImageFolder(Images):
         return self._prefix + name, name
 
     def notes(self, record: int) -> dict[str, Any]:
-        return self._notes(self.names(record)[0])
+        return self.folder_notes(self.names(record)[0])
 
     def listing(self) -> str:
         if self._tree.zipped:

@@ -10,6 +10,7 @@ import torch
 from common import files
 from common.backend import autocast, to_device
 from common.config import ImageConfig
+from common.data.decoding.depth import refuse_fill
 from common.data.readers.arrays import Arrays
 from common.errors import UserError, brief, notice
 from common.interfaces import Batch, Data, Example, Space, choose_size
@@ -65,12 +66,11 @@ class FieldSet(Data):
     def __init__(self, path: Path, axes: str, cfg: ImageConfig, train: bool) -> None:
         super().__init__()
         self.path, self.axes, self.name, self.flip = path, axes, str(path), cfg.flip
+        self.checked = cfg.rules.checked_values
         self.size, *shape = self.array.shape
         self.parts = range(len(self.array))
         if cfg.resolution not in ("", "own") and list(choose_size(cfg.resolution, set(), train)) != shape[1:]:
-            raise UserError(
-                f"{path} holds samples of {shape[1]}x{shape[2]}, not {cfg.resolution}. Arrays are not resized."
-            )
+            raise UserError(f"{path} is of {shape[1]}x{shape[2]}, not {cfg.resolution}. Arrays are not resized.")
         if train:
             notice(f"{path}: a sample's axes are taken as '{axes}'. If the channels are elsewhere, set --channels.")
             if cfg.crop != "center":
@@ -92,6 +92,8 @@ class FieldSet(Data):
             raise UserError(
                 f"{self.path}: sample {row} has NaN or infinity in channel {channel}. Mend all {count:,} such."
             )
+        for channel in sample if self.checked else ():
+            refuse_fill(channel, f"{self.path}: sample {row}")
         return sample
 
     def _moments(self) -> tuple[list[float], list[float]]:

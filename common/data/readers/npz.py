@@ -11,8 +11,9 @@ import numpy as np
 
 from common.config import ImageConfig
 from common.data import splits
+from common.data.decoding.depth import refuse_fill
 from common.data.readers.arrays import Arrays, are_pictures
-from common.errors import UserError, brief
+from common.errors import UserError, brief, notice
 
 _USUAL = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # names of its arrays
 
@@ -42,9 +43,21 @@ def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | 
         raise UserError(f"{path} cannot be read as images: {brief(error)}.") from None
     usual = images in _USUAL["image"][:2] and labels in (None, "labels")
     name = str(path) if usual else f"{path} ({' and '.join(filter(None, (images, labels)))})"
+    if pixels.dtype != np.uint8 and cfg.rules.checked_values:
+        _check_values(pixels, name)
     data = Arrays(name, [path], pixels, values, cfg, train)
     data.other_splits, data.keys = [name for name in available if name != chosen], [] if usual else [images, labels]
     return data
+
+
+def _check_values(pixels: np.ndarray, name: str) -> None:
+    """Measurements and latents are often saved as pictures are."""
+    for index, sample in enumerate(pixels):
+        refuse_fill(sample, f"{name}: sample {index}")
+    if broken := sum(not np.isfinite(sample).all() for sample in pixels):
+        notice(f"warning: {broken:,} samples in {name} hold NaN or infinity, which become flat areas. Remove them.")
+    if pixels.dtype.kind == "f" and pixels.ndim == 4 and min(pixels.shape[1::2]) == 4:
+        raise UserError(f"The fourth channel of {name} would be taken as alpha. Save uint8, or arrays as an .npy.")
 
 
 def _header(archive: zipfile.ZipFile, name: str) -> tuple[np.dtype, tuple[int, ...]]:

@@ -17,15 +17,16 @@ import numpy as np
 from common import files
 from common.config import ImageConfig
 from common.data.annotations.columns import label_in
+from common.data.annotations.tables import as_text
 from common.data.decoding.decoder import EXTENSIONS
 from common.data.readers import unread
 from common.data.readers.stream import LOOK_AHEAD, Record, Stream
 from common.data.readers.tree import expand_braces
 from common.errors import UserError, brief, require
-from common.interfaces import reason_for
+from common.interfaces import Unreadable, reason_for
 from common.rng import mix
 
-_BESIDE = (".cls", ".json", ".txt")
+_BESIDE = (".cls", ".json", ".txt", ".caption")
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
@@ -75,10 +76,16 @@ def _open(shard: str) -> Any:
     return system.open(shard, "rb", block_size=0)  # as one stream, since not every server gives ranges
 
 
-def _notes(fields: dict[str, bytes]) -> dict[str, Any]:
-    notes: dict[str, Any] = {"txt": fields[".txt"].decode("utf-8-sig", "replace")} if ".txt" in fields else {}
+def _notes(fields: dict[str, bytes], name: str, careful: bool) -> dict[str, Any]:
+    notes: dict[str, Any] = {}
+    try:
+        for kind in sorted(fields.keys() & ({".caption", ".txt", ".json"} if careful else {".txt"})):
+            text = as_text(fields[kind], name + kind) if careful else fields[kind].decode("utf-8-sig", "replace")
+            notes |= {} if kind == ".json" else {"txt": text}
+    except Unreadable as error:
+        notes["txt"] = error
     with contextlib.suppress(ValueError, TypeError):
-        listed = json.loads(fields.get(".json", b"{}"))
+        listed = json.loads(fields.get(".json", b"{}"), parse_constant=(lambda _: None) if careful else None)
         notes = ({"label": listed} if isinstance(listed, int) else listed) | notes
     return notes
 
@@ -169,11 +176,8 @@ class Shards(Stream):
             stream = _Tail(raw)
             for name, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
                 records = list(self._pair_up(_shown(shard), list(group)))
-                if (
-                    seen.setdefault(name, bool(records)) != bool(records)
-                    and self._train
-                    and self._cfg.rules.checked_layouts
-                ):
+                apart = seen.setdefault(name, bool(records)) != bool(records)
+                if apart and self._train and self._cfg.rules.checked_layouts:
                     raise UserError(
                         f"{_shown(shard)} is not sorted: the files of {name} are apart, so its picture would lose its "
                         "label or caption. Pack it again with `tar --sort=name`, or unpack it."
@@ -199,7 +203,7 @@ class Shards(Stream):
         shared = by_stem[min(by_stem, key=len)]
         for stem, fields in by_stem.items():
             if extension := next((extension for extension in fields if extension in EXTENSIONS), ""):
-                path, notes = stem + extension, _notes(shared | fields)
+                path, notes = stem + extension, _notes(shared | fields, f"{shard}:{stem}", self._cfg.rules.any_table)
                 label = self._label(shared | fields, notes, f"{shard}:{path}")
                 yield Record(fields[extension], f"{shard}:{path}", label, posixpath.normpath(path), notes)
 

@@ -1,0 +1,152 @@
+"""What comes with the pictures in a folder: rows of tables such as metadata.csv, and x.txt beside x.png."""
+
+import contextlib
+import functools
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from common.config import ImageConfig
+from common.data.annotations.columns import CAPTION_COLUMNS, LABEL_COLUMNS, plain
+from common.data.annotations.tables import SUFFIXES, as_text, read_table
+from common.data.decoding.decoder import EXTENSIONS
+from common.data.readers.tree import Tree
+from common.data.splits import Splits, kind_of
+from common.errors import UserError, notice
+from common.interfaces import Unreadable
+
+_TABLE = re.compile(r"(.*/)?((metadata|[^/]*labels?)\.(csv|tsv|jsonl)|dataset\.json)", re.IGNORECASE)
+OTHER_TABLE = re.compile(r"(.*/)?(metadata|captions[^/]*|prompt|labels)\.(csv|tsv|jsonl?|parquet)", re.IGNORECASE)
+_NAME_COLUMNS = (
+    "file_name", "filename", "file", "image", "path", "file_path", "filepath", "image_path", "image_name", "image_id",
+    "img", "id", "name",
+)  # fmt: skip
+_HEADER = "|".join(_NAME_COLUMNS) + "|(image|img|photo|picture)_?(file|file_?name|path|name)?|target"
+_PARTNER = re.compile(r"(conditioning|condition|control|guide|hint|mask|source)(_image)?(_file_name|_path)?")
+
+
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart from letters
+
+
+def _is_picture(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().lower().endswith(EXTENSIONS)
+
+
+class FolderNotes:
+    """`others` are the tree's files that are not `pictures`. A table's file names start from its own folder."""
+
+    def __init__(self, tree: Tree, pictures: list[str], others: list[str], cfg: ImageConfig) -> None:
+        self._tree, self._pictures, self._cfg, self._careful = tree, set(pictures), cfg, cfg.rules.any_table
+        self._texts: dict[str, str] = {}
+        for kind in (".caption", ".txt") if self._careful else (".txt",):
+            self._texts |= {self._spelt(name[: -len(kind)]): name for name in others if name.lower().endswith(kind)}
+        self.tables = [cfg.metadata] if cfg.metadata else list(filter(_TABLE.fullmatch, others))
+        if self._careful and not (self.tables or len(self._texts) > len(pictures) / 2):
+            above = (str(path) for path in tree.root.absolute().parent.glob("metadata.*") if path.suffix in SUFFIXES)
+            self.tables = list(filter(OTHER_TABLE.fullmatch, others)) or sorted(above)  # outside the tree, in full
+        self.unread = [name for name in others if name not in self.tables and name.count("/") < 2][:8]
+        self.partners: dict[str, str] = {}  # the path of each picture's conditioning image, once `rows` has read any
+
+    def _spelt(self, name: str) -> str:
+        return unicodedata.normalize("NFC", name) if self._careful else name
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return (Tree(Path()) if os.path.isabs(name) else self._tree).read(name)
+        except (OSError, Unreadable) as error:
+            raise UserError(f"{self._tree.root / name} cannot be read ({error.args[-1]}).") from None
+
+    @functools.cached_property
+    def rows(self) -> dict[str, dict[str, Any]]:
+        """By the picture that each names. Of several rows for one, the first gives each column, but for labels."""
+        found: dict[str, dict[str, Any]] = {}
+        for table in self.tables:
+            path, lost, keys = self._tree.root / table, [], re.escape(plain(self._cfg.image_column)) or _HEADER
+            for number, row in enumerate(read_table(path, self._read(table), keys, 2, self._careful), 1):
+                if not (picture := self._find(name := str(row.pop(self._name_column(row, table, number))), table)):
+                    lost.append(name)
+                    continue
+                known = found.get(picture, {})
+                if "label" in known.keys() & row.keys() and _loose(str(known["label"])) != _loose(str(row["label"])):
+                    raise UserError(f"{path}, row {number}, gives {name} a second label. Keep one.")
+                found[picture] = row | known
+                for cell in (cell for key, cell in row.items() if _is_picture(cell) and _PARTNER.fullmatch(key)):
+                    self.partners.setdefault(picture, os.path.abspath(path.parent / cell.strip().replace("\\", "/")))
+            if lost and (self._cfg.metadata or not os.path.isabs(table)):
+                notice(f"warning: {len(lost):,} rows of {path} name no picture, such as {lost[0]!r}.")
+        return found
+
+    def _name_column(self, row: dict[str, Any], table: str, number: int) -> str:
+        """A cell with a picture's extension comes first. `id` may be a row number, so it must have no rival."""
+        keys = [key for key in (*_NAME_COLUMNS, *row) if row.get(key) not in (None, "") and not _PARTNER.fullmatch(key)]
+        usual, asked = [key for key in keys if key in _NAME_COLUMNS], plain(self._cfg.image_column)
+        if self._careful:
+            usual = [asked] * (asked in row) if asked else [key for key in keys if _is_picture(row[key])] or usual
+            rivals = {*keys} - {"id", *LABEL_COLUMNS, *CAPTION_COLUMNS, plain(self._cfg.label_column)}
+            if usual[:1] == ["id"] and not (asked or _is_picture(row["id"])):
+                usual = [] if any(_loose(str(row[key])) in self._by_ending for key in rivals) else usual
+        if not usual:
+            where = f"{self._tree.root / table}, row {number}"
+            raise UserError(f"{where}, has no sure file_name among {[*row]}. Name the column with --image_column.")
+        return usual[0]
+
+    def listed_partners(self) -> set[str]:
+        """Those among the pictures."""
+        with contextlib.suppress(UserError):  # a table that is not used need not be readable
+            if self._careful and self.rows:
+                return {os.path.relpath(path, self._tree.root) for path in self.partners.values()} - self.rows.keys()
+        return set()
+
+    def splits(self, pictures: list[str]) -> Splits:
+        """Where the tables have a `split` column. A picture without one is training data."""
+        found = defaultdict(list)
+        with contextlib.suppress(UserError):  # a table that is not used need not be readable
+            for picture in pictures if self.tables else ():
+                split = str(self.rows.get(picture, {}).get("split") or "train").strip()
+                found[kind_of(split) or split].append(picture)
+        return found
+
+    def _find(self, name: str, table: str) -> str | None:
+        """The picture at that path; or at it in another case or format; or the only one of that name."""
+        name, folder, outside = name.strip().replace("\\", "/"), posixpath.dirname(table), os.path.isabs(table)
+        path = posixpath.normpath(posixpath.join(folder, name))
+        path = os.path.relpath(path, self._tree.root) if outside else path
+        if path in self._pictures or (outside and not self._cfg.metadata):  # one that was not named may be of others
+            return path if path in self._pictures else None
+        found = self._by_ending.get(f"/{_loose(path)}") or self._by_ending.get(_loose(posixpath.basename(name)), [])
+        if not (outside or (self._careful and folder.endswith("annotations"))):
+            found = [each for each in found if each.startswith(f"{folder}/".lstrip("/"))]
+        if "/" in name:  # the folders that it names must agree, as far as both go
+            root = f"{self._tree.root.absolute()}/" if outside else ""
+            found = [each for each in found if _same_folders(root + each, name)]
+        if len(found) > 1:
+            raise UserError(f"{name!r} in {self._tree.root / table} could be {found[0]} or {found[1]}. Give its path.")
+        if not found and self._careful and _is_picture(name):  # it has been converted since
+            return self._find(name.rpartition(".")[0], table)
+        return found[0] if found else None
+
+    @functools.cached_property
+    def _by_ending(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for picture in sorted(self._pictures):
+            for path in (_loose(picture), _loose(picture).rpartition(".")[0]):
+                for key in (f"/{path}", posixpath.basename(path)):
+                    found[key].append(picture)
+        return found
+
+    def __call__(self, picture: str) -> dict[str, Any]:
+        row, name = self.rows.get(picture, {}), self._spelt(picture)
+        if not (text := self._texts.get(posixpath.splitext(name)[0]) or self._texts.get(name)):
+            return row
+        row = {key: cell for key, cell in row.items() if str(cell).strip() or not self._careful}
+        return row | {"txt": as_text(self._read(text), self._tree.root / text)}
+
+
+def _same_folders(a: str, b: str) -> bool:
+    folders = (reversed(_loose(posixpath.normpath(path)).split("/")[:-1]) for path in (a, b))
+    return all(x == y for x, y in zip(*folders, strict=False))
