@@ -57,7 +57,7 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
             factor = getattr(cfg, "label_factor", 1.0) if "label_embedding" in name else 1.0
             decay = cfg.weight_decay / factor if parameter.ndim >= 2 else 0.0  # a higher rate decays no faster
             groups[parameter in hidden, parameter.ndim >= 2, decay, factor * adamw_factor].append(parameter)
-    optimizer = MaskedOptimizer(
+    return MaskedOptimizer(
         [
             {"params": parameters, "muon": muon, "weight_decay": decay, "adamw_factor": factor}
             for (muon, _, decay, factor), parameters in groups.items()
@@ -65,13 +65,9 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
         {
             "lr": cfg.lr, "betas": (cfg.beta1, cfg.beta2), "eps": 1e-8, "amsgrad": cfg.optimizer == "amsgrad",
             "bf16": cfg.mixed_precision == "bf16", "compile": bool(cfg.compile), "momentum": cfg.momentum,
+            "graphs": takes_graphs(model, cfg),
         },
     )  # fmt: skip
-    if takes_graphs(model, cfg):
-        from common.backend.cuda import Replayed
-
-        optimizer._update = Replayed(optimizer, optimizer._update)  # type: ignore[method-assign]
-    return optimizer
 
 
 def _orthogonalize(x: Tensor) -> Tensor:
@@ -116,8 +112,9 @@ _MUON = (_look_ahead, _orthogonalize, _descend)
 
 
 @functools.cache
-def _compiled_muon() -> list[Any]:
-    return [torch.compile(function, dynamic=False) for function in _MUON]
+def _compiled_muon(graphs: bool) -> list[Any]:
+    modes = None, "reduce-overhead" if graphs else None, None  # a CUDA graph cannot write to its inputs
+    return [torch.compile(function, dynamic=False, mode=mode) for function, mode in zip(_MUON, modes, strict=True)]
 
 
 class MaskedOptimizer(torch.optim.Optimizer):
@@ -127,16 +124,14 @@ class MaskedOptimizer(torch.optim.Optimizer):
     def step(self, closure: None = None, *, divisor: Tensor | None = None, finite: Tensor | None = None) -> None:  # type: ignore[override]
         device = self.param_groups[0]["params"][0].device
         divisor = torch.ones((), device=device) if divisor is None else divisor
-        self._update(divisor, torch.ones((), dtype=torch.bool, device=device) if finite is None else finite)
-
-    def _update(self, divisor: Tensor, finite: Tensor) -> None:
+        finite = torch.ones((), dtype=torch.bool, device=device) if finite is None else finite
         for group in self.param_groups:
             parameters = [p for p in group["params"] if p.grad is not None]
             if not parameters:
                 continue
             if group["muon"]:
                 self._muon(parameters, group, divisor, finite)
-            elif finite.device.type in ("cpu", "cuda"):
+            elif device.type in ("cpu", "cuda"):
                 self._fused_adamw(parameters, group, divisor, finite)
             else:
                 self._plain_adamw(parameters, group, divisor, finite)
@@ -157,8 +152,8 @@ class MaskedOptimizer(torch.optim.Optimizer):
         for p in parameters:
             by_shape[p.shape, is_sharded(p)].append(p)
         for weights in by_shape.values():  # matrices of one shape go through as one stack
-            large = group["compile"] and len(weights) * weights[0].numel() >= _WORTH_COMPILING
-            look_ahead, orthogonalize, descend = cast(Any, _compiled_muon() if large else _MUON)
+            compiled = group["graphs"] or (group["compile"] and len(weights) * weights[0].numel() >= _WORTH_COMPILING)
+            look_ahead, orthogonalize, descend = cast(Any, _compiled_muon(group["graphs"]) if compiled else _MUON)
             gradients, averages = local(p.grad for p in weights), self._slots(weights, "momentum")
             direction = look_ahead(gradients, averages, divisor, finite, group["momentum"], kind)
             size = lr * 0.2 * math.sqrt(max(weights[0].shape))  # of AdamW's typical update, so one rate serves both

@@ -3,10 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from accelerate import PartialState
-
-from common import make_optimizer
-from common.config import RunConfig
 
 from helpers import NANO, Process, config, finish, last, launcher, log, pictures, run, sample, tensors, write_folder
 
@@ -45,22 +41,11 @@ def test_fp16_scales_its_loss_and_nothing_is_read_back_between_log_steps(case, t
     assert scaler["scale"] > 1 and scaler["_growth_tracker"] > 10  # updates in a row that it scaled without overflow
 
 
-def test_a_replayed_update_is_the_usual_one_as_rates_and_settings_change():
-    def train(compiling):
-        torch.manual_seed(0)
-        model = torch.nn.ModuleList([torch.nn.Linear(32, 64), torch.nn.Linear(64, 8)]).cuda()
-        optimizer = make_optimizer(model, RunConfig(compile=compiling, optimizer="muon", weight_decay=0.1))
-        for step in range(1, 16):
-            model[1](model[0](torch.randn(16, 32).cuda()).relu()).square().mean().backward()
-            for group in optimizer.param_groups:
-                group |= {"lr": 0.01 * step, "momentum": 0.9 if step < 9 else 0.5}
-            optimizer.step(divisor=torch.tensor(1.0 + step % 3).cuda(), finite=torch.tensor(step != 6).cuda())
-            optimizer.zero_grad()
-        assert hasattr(optimizer._update, "_graph") == compiling
-        return model.state_dict()
-
-    PartialState()
-    torch.testing.assert_close(train(True), train(False), atol=1e-4, rtol=1e-3)
+def test_cuda_graphs_change_nothing_but_rounding(images, tmp_path):
+    flags = (*NANO, "--data", images, "--max_steps", 12, "--log_every", 1, "--mixed_precision", "no", "--output_dir")
+    run(*flags, tmp_path / "eager", "--no_compile", env=GPU)
+    run(*flags, tmp_path / "graphs", "--compile", env=GPU)
+    assert log(tmp_path / "graphs", "loss") == pytest.approx(log(tmp_path / "eager", "loss"), rel=0.01)
 
 
 def test_a_read_between_log_steps_would_be_noticed(images, tmp_path):

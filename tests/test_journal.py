@@ -37,7 +37,8 @@ def test_a_killed_score_does_only_the_rest_and_gives_the_same_figures(teacher, c
     finished = kill_and_finish(
         command, "networks.Features.measure", fatal, env={"GENERATIVE_SCRIPTS_CACHE": str(tmp_path)}
     )
-    assert work(finished) == left and finished.json == run(*command).json
+    unbroken = run(*command, env={"GENERATIVE_SCRIPTS_CACHE": str(tmp_path / "other")})
+    assert work(finished) == left and finished.json == unbroken.json
     assert not list(tmp_path.glob("unfinished/*"))
 
 

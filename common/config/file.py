@@ -43,7 +43,7 @@ def as_flags(path: Path, cls: Any, typed: Collection[str]) -> list[str]:
         misfit = isinstance(value, dict) or (isinstance(value, list) and len(value) > 1 and "tuple" not in kind)
         no_switch = "bool" in kind and not unset and str(value).lower() not in _TRUTH
         if name in ("script", "config") or misfit or no_switch:
-            raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Write it as you would type it.")
+            raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Type it, or see --help.")
         if name in typed or unset or (name == "epochs" and "max_steps" in typed):
             continue
         if re.search(r"\bint\b", kind) and re.fullmatch(r"\d+(\.\d*)?e\+?\d\d?|\d+\.0+", str(value), re.IGNORECASE):

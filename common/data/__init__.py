@@ -110,5 +110,5 @@ def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
 
 def _mention_captions(data: Data) -> None:
     with contextlib.suppress(UserError, Unreadable):  # a table that is not used need not be readable
-        if any(map(annotations.columns.caption_in, filter(None, map(data.notes, data.selection(32, spread=True))))):
+        if any(notes and annotations.columns.caption_in(notes) for notes in map(data.notes, data.selection(32, True))):
             notice(f"{data.name} has captions, which are not used. To train on them, add --text_encoder.")

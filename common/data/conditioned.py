@@ -229,9 +229,9 @@ class Inputs(Data):
         super().__init__()
         self.name, self.space, self.prompts, self.partners = "the inputs", space, prompts, partners
         self.size = max(len(prompts), len(partners))
-        if space.text:
-            space.text.warn_of_unknown(prompts)
-        if (text := space.text) and (long := [each for each in prompts if _flaw(each, text) == "captions_cut"]):
+        if text := space.text:
+            text.warn_of_unknown(prompts)
+        if text and (long := [each for each in prompts if _flaw(each, text) == "captions_cut"]):
             notice(f"warning: {len(long)} prompt(s) are cut to the model's {text.length} tokens, such as {long[0]!r}.")
 
     def fingerprint(self) -> str:

@@ -60,7 +60,7 @@ def resumable(
     end, written = first, time.monotonic()
     waiting: list[Round] = []
     for own in work(first):
-        parts = [part for part in backend.gather(own and {name: value.numpy() for name, value in own.items()}) if part]
+        parts = list(filter(None, backend.gather({name: value.numpy() for name, value in (own or {}).items()})))
         end += batch_size * state.num_processes
         if not (parts and state.is_main_process):
             continue

@@ -67,13 +67,13 @@ class FolderNotes:
         found: dict[str, dict[str, Any]] = {}
         for table in self.tables:
             path, lost, keys = self._tree.root / table, [], re.escape(plain(self._cfg.image_column)) or _HEADER
-            for number, row in enumerate(read_table(path, self._read(table), keys, 2, self._careful), 1):
+            for number, row in read_table(path, self._read(table), keys, 2, self._careful):
                 if not (picture := self._find(name := str(row.pop(self._name_column(row, table, number))), table)):
                     lost.append(name)
                     continue
                 known = found.get(picture, {})
                 if "label" in known.keys() & row.keys() and _loose(str(known["label"])) != _loose(str(row["label"])):
-                    raise UserError(f"{path}, row {number}, gives {name} a second label. Keep one.")
+                    raise UserError(f"{path}, line {number}, gives {name} a second label. Keep one.")
                 found[picture] = row | known
                 for cell in (cell for key, cell in row.items() if _is_picture(cell) and _PARTNER.fullmatch(key)):
                     self.partners.setdefault(picture, os.path.abspath(path.parent / cell.strip().replace("\\", "/")))
@@ -91,7 +91,7 @@ class FolderNotes:
             if usual[:1] == ["id"] and not (asked or _is_picture(row["id"])):
                 usual = [] if any(_loose(str(row[key])) in self._by_ending for key in rivals) else usual
         if not usual:
-            where = f"{self._tree.root / table}, row {number}"
+            where = f"{self._tree.root / table}, line {number}"
             raise UserError(f"{where}, has no sure file_name among {[*row]}. Name the column with --image_column.")
         return usual[0]
 

@@ -6,7 +6,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from common.data.annotations.columns import CAPTION_COLUMNS, caption_in, plain
 from common.errors import UserError, brief, require
 from common.interfaces import Unreadable
 
+Rows = Iterable[tuple[int, dict[str, Any]]]  # each with its line, or its place in a list
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 _LATER_ROW = re.compile(r"\n(.*[,;\t|])?\S+\.(png|jpe?g|webp|tiff?|bmp)([,;\t|]|\r?$)", re.IGNORECASE)
 
@@ -28,7 +29,7 @@ def as_text(content: bytes, name: object) -> str:
         raise Unreadable(str(name), f"it is not UTF-8 text ({brief(error)}). Save it as that") from None
 
 
-def _csv_rows(text: str, keys: str, least: int, careful: bool) -> Iterator[dict[str, Any]]:
+def _csv_rows(text: str, keys: str, least: int, careful: bool) -> Rows:
     """The header is the first line with `least` cells and one of `keys`, by whichever separator gives it the most."""
     lines = list(io.StringIO(text, newline=""))
     for skipped, line in enumerate(lines):  # noqa: B007
@@ -45,29 +46,30 @@ def _csv_rows(text: str, keys: str, least: int, careful: bool) -> Iterator[dict[
             if "".join(row[len(header) :]).strip() or (careful and any(map(_LATER_ROW.search, row))):
                 raise csv.Error("it has more cells than the header, or a cell that holds later rows")
             if "".join(row).strip():
-                yield dict(zip(header, row, strict=False))
+                yield number, dict(zip(header, row, strict=False))
             number = skipped + rows.line_num + 1
     except csv.Error as error:
         remedy = f"Put quotes around a cell with {separator!r} or a quote in it, and double that quote"
         raise ValueError(f"line {number}: {error}. {remedy}") from None
 
 
-def _json_rows(text: str, by_line: bool, careful: bool) -> Iterator[dict[str, Any]]:
-    if by_line or re.match(r"\s*\{.*\}\s*\n\s*\{", text):  # as in ControlNet's prompt.json too
-        for number, line in enumerate(io.StringIO(text, newline=None), 1):
-            try:
-                yield from [json.loads(line) | {}] if line.strip() else []
-            except (ValueError, TypeError):
-                raise ValueError(f"line {number} is not one JSON object: {line.strip()[:60]!r}") from None
-    elif isinstance(held := json.loads(text), list):
-        yield from ({"text": each} if isinstance(each, str) else each | {} for each in held if careful)
-    elif "labels" in held or not careful:  # StyleGAN's
-        yield from ({"file_name": name, "label": label} for name, label in held.get("labels") or ())
-    elif "annotations" in held:  # COCO's
-        names = {image["id"]: image["file_name"] for image in held["images"]}
-        yield from ({"file_name": names[each["image_id"]], "text": each["caption"]} for each in held["annotations"])
-    else:
+def _json_lines(text: str) -> Rows:
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            yield from [(number, json.loads(line) | {})] if line.strip() else []
+        except (ValueError, TypeError):
+            raise ValueError(f"line {number} is not one JSON object: {line.strip()[:60]!r}") from None
+
+
+def _json_list(held: Any, careful: bool) -> list[dict[str, Any]]:
+    if isinstance(held, list):
+        return [{"text": each} if isinstance(each, str) else each | {} for each in held if careful]
+    if "labels" in held or not careful:  # StyleGAN's
+        return [{"file_name": name, "label": label} for name, label in held.get("labels") or ()]
+    if "annotations" not in held:
         raise ValueError("it is no list of rows, nor COCO's captions or StyleGAN's labels")
+    names = {image["id"]: image["file_name"] for image in held["images"]}
+    return [{"file_name": names[each["image_id"]], "text": each["caption"]} for each in held["annotations"]]
 
 
 def _meant(cell: Any) -> Any:
@@ -78,16 +80,18 @@ def _meant(cell: Any) -> Any:
     return None if cell != cell or cell in ("nan", "NaN") else cell
 
 
-def read_table(path: Path, content: bytes, keys: str, least: int, careful: bool = True) -> list[dict[str, Any]]:
+def read_table(path: Path, content: bytes, keys: str, least: int, careful: bool = True) -> Rows:
     """Each row's cells by their plain column. `keys` is a pattern for the columns of which a CSV must have one."""
     try:
         if (kind := path.suffix.lower()) == ".parquet":
-            rows = require("pyarrow.parquet", str(path), "pyarrow").read_table(io.BytesIO(content)).to_pylist()
-        elif kind in (".json", ".jsonl"):
-            rows = _json_rows(as_text(content, path), kind == ".jsonl", careful)
-        else:
+            parquet = require("pyarrow.parquet", str(path), "pyarrow")
+            rows: Rows = enumerate(parquet.read_table(io.BytesIO(content)).to_pylist(), 1)
+        elif kind not in (".json", ".jsonl"):
             rows = _csv_rows(as_text(content, path), keys, least, careful)
-        return [{plain(name): _meant(cell) if careful else cell for name, cell in row.items()} for row in rows]
+        else:  # ControlNet's prompt.json has lines too
+            lines = re.match(r"\s*\{.*\}\s*\n\s*\{", text := as_text(content, path)) or kind == ".jsonl"
+            rows = _json_lines(text) if lines else enumerate(_json_list(json.loads(text), careful), 1)
+        return [(n, {plain(key): _meant(cell) if careful else cell for key, cell in row.items()}) for n, row in rows]
     except (ValueError, TypeError, LookupError, OSError, csv.Error, Unreadable) as error:
         raise UserError(f"{path} cannot be read as a table: {error.args[-1]}.") from None
 
@@ -100,4 +104,4 @@ def read_prompts(path: Path) -> list[str | None]:
             return [line.strip() for line in as_text(content, path).splitlines()]
     except (OSError, Unreadable) as error:
         raise UserError(f"--prompt_file {path}: {error.args[-1] if path.exists() else 'it does not exist'}.") from None
-    return [caption_in(row) for row in read_table(path, content, "|".join(CAPTION_COLUMNS), 1)]
+    return [caption_in(row) for _, row in read_table(path, content, "|".join(CAPTION_COLUMNS), 1)]

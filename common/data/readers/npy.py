@@ -89,9 +89,7 @@ class FieldSet(Data):
         if not np.isfinite(sample).all():
             channel = np.argwhere(~np.isfinite(sample))[0, 0]
             count = sum(not np.isfinite(each).all() for each in self.array)
-            raise UserError(
-                f"{self.path}: sample {row} has NaN or infinity in channel {channel}. Mend all {count:,} such."
-            )
+            raise UserError(f"{self.path}: sample {row} has NaN or inf in channel {channel}. Mend all {count:,} such.")
         for channel in sample if self.checked else ():
             refuse_fill(channel, f"{self.path}: sample {row}")
         return sample

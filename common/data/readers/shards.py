@@ -214,11 +214,8 @@ class Shards(Stream):
         if ".cls" in fields and not column:
             notes = {"cls": fields[".cls"].decode("utf-8-sig", "replace")}
         elif former or not (cfg.conditional and self._train):
-            notes = {
-                key: notes[key]
-                for key in ("label", "cls", "class", "class_id")
-                if isinstance(notes.get(key), int | float | str)
-            }
+            usual = ("label", "cls", "class", "class_id")
+            notes = {key: notes[key] for key in usual if isinstance(notes.get(key), int | float | str)}
         text = label_in(notes, column, name) or "-1"
         if re.fullmatch(r"-?[0-9]+", text):
             return int(text) if int(text) >= 0 else None
