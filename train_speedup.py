@@ -76,6 +76,8 @@ class Config(RunConfig):
     """sid: a one-step model, such as a train_get.py run, to start from in place of the teacher's network."""
     from_noise: bool = True
     """hsivi: start a uniform grid from nearly pure noise at any --nfe. The published one does not below 4."""
+    metadata: str = field(default="", kw_only=True)
+    """For a conditioned teacher: where the table of its captions or conditioning images is now."""
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -266,9 +268,11 @@ def main() -> None:
     accelerator = start(cfg)
     loaded = common.load_teacher(cfg.teacher, cfg.script, conditions=True)
     space, device = loaded.space, accelerator.device
-    if (cfg.data or cfg.condition_data) and not space.conditioned:
-        raise UserError("--data and --condition_data give a teacher its conditions, and this one has none.")
-    conditions = common.source_conditions(space, cfg.data, cfg.condition_data) if space.conditioned else None
+    if (cfg.data or cfg.condition_data or cfg.metadata) and not space.conditioned:
+        raise UserError("--data, --condition_data and --metadata give a teacher its conditions, and this one has none.")
+    conditions = None
+    if space.conditioned:
+        conditions = common.source_conditions(space, cfg.data, cfg.condition_data, metadata=cfg.metadata)
     guided = common.resolve(loaded.model, space, Sampling(cfg.nfe, cfg.guidance, loaded.model.samplers[0]))
     origin = common.load_student(cfg.student, space, cfg.script) if cfg.student else loaded
     critic_lr, sampler_lr = settle(cfg, loaded, origin)

@@ -81,10 +81,8 @@ def show(found: dict[str, Any]) -> None:
         print("black and white: {:g} and {:g}".format(*found["value_range"] or (0, 255)))
     print(f"classes: {len(found['classes']):,}")
     for index, name in enumerate(found["classes"]):
-        print(
-            f"  {index:>4}  {printable(name)}"
-            + (f": {found['class_counts'][index]:,}" if found["class_counts"] else "")
-        )
+        share = f": {found['class_counts'][index]:,}" if found["class_counts"] else ""
+        print(f"  {index:>4}  {printable(name)}{share}")
     print(f"skipped: {found['skipped']:,}")
     for reason, count in found["skipped_because"].items():
         print(f"  {count:>4,}  {printable(reason)}")

@@ -17,7 +17,7 @@ from common.data.annotations.tables import read_prompts
 from common.errors import UserError
 from common.generate.masks import read_mask
 
-from helpers import encoded, pictures, put, run, write_tar
+from helpers import NANO, QUIET, encoded, pictures, put, refused, run, write_tar
 
 IMAGES, WORDS = pictures(3)[0], ["a dark square", "a gray square", "a light square"]
 ROWS = [{"file_name": f"{i}.png", "text": words} for i, words in enumerate(WORDS)]
@@ -251,3 +251,16 @@ def test_inspect_shows_the_conditioning_image_beside_its_picture(captioned, tmp_
     put(tmp_path / "a/0.txt", b"a dark square")
     run("common.inspect", tmp_path / "a", *flags, "--text_encoder", captioned / "encoder")
     assert Image.open(tmp_path / "grid.png").height > shown.shape[0]
+
+
+def test_a_student_and_a_score_find_a_table_that_has_moved(captioned, classifier, tmp_path):
+    table, moved = put(tmp_path / "mine.json", json.dumps(ROWS).encode()), tmp_path / "moved.json"
+    flags = ("--data", fill(tmp_path / "in"), "--metadata", table, "--text_encoder", captioned / "encoder")
+    run(*NANO, *flags, "--max_steps", 1, "--output_dir", tmp_path / "dit")
+    table.rename(moved)
+    for command in (
+        ("train_speedup.py", *QUIET, "--teacher", tmp_path / "dit", "--max_steps", 1, "--output_dir", tmp_path / "sid"),
+        ("common.eval_fid", tmp_path / "dit", "--features", classifier, "--num", 3, "--steps", 1),
+    ):
+        assert "mine.json" in refused(*command)
+        run(*command, "--metadata", moved)

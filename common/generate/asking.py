@@ -100,12 +100,18 @@ def _refuse_unusable(partners: str | None, space: Space) -> None:
 
 
 def source_conditions(
-    space: Space, data: str | None = None, partners: str | None = None, flag: str = "--data", split: str | None = None
+    space: Space,
+    data: str | None = None,
+    partners: str | None = None,
+    flag: str = "--data",
+    split: str | None = None,
+    *,
+    metadata: str = "",
 ) -> Conditioned:
     """`source_data`, with the conditions that the model needs. Unset, the `partners` are those of its training."""
-    source = space.source or {}
+    source = (space.source or {}) | ({"reference_metadata": metadata} if metadata else {})
     _refuse_unusable(partners, space)
-    reader = source_data(space, data, flag, split)
+    reader = source_data(dataclasses.replace(space, source=source), data, flag, split)
     folder = Partners(partners or source["partners"], split or "train", reader) if space.partner else None
     opened = Conditioned(reader, source["caption_column"], folder, strict=False)
     opened.settle(space.text, space.partner, source.get("partner_range"))

@@ -61,9 +61,7 @@ def list_remote(url: str, flag: str) -> list[str]:
             raise UserError(f"{flag} {each} cannot be listed ({brief(error)}).") from None
         found += [system.unstrip_protocol(path) for path in sorted(paths) if path.lower().endswith(SUFFIXES)]
     if not found:
-        raise UserError(
-            f"{flag} {url} holds no .tar shards, and nothing else is read from a URL. Copy it, or mount it."
-        )
+        raise UserError(f"{flag} {url} holds no .tar shards, and nothing else is read from a URL. Copy or mount it.")
     return found
 
 
