@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -108,7 +108,7 @@ def _descend(weights: list[Tensor], U: Tensor, size: Tensor, kept: Tensor | None
     torch._foreach_sub_(weights, (U.to(weights[0].dtype, memory_format=torch.contiguous_format) * size).unbind())
 
 
-_MUON = (_look_ahead, _orthogonalize, _descend)
+_MUON: tuple[Any, ...] = (_look_ahead, _orthogonalize, _descend)
 
 
 @functools.cache
@@ -153,7 +153,7 @@ class MaskedOptimizer(torch.optim.Optimizer):
             by_shape[p.shape, is_sharded(p)].append(p)
         for weights in by_shape.values():  # matrices of one shape go through as one stack
             compiled = group["graphs"] or (group["compile"] and len(weights) * weights[0].numel() >= _WORTH_COMPILING)
-            look_ahead, orthogonalize, descend = cast(Any, _compiled_muon(group["graphs"]) if compiled else _MUON)
+            look_ahead, orthogonalize, descend = _compiled_muon(group["graphs"]) if compiled else _MUON
             gradients, averages = local(p.grad for p in weights), self._slots(weights, "momentum")
             direction = look_ahead(gradients, averages, divisor, finite, group["momentum"], kind)
             size = lr * 0.2 * math.sqrt(max(weights[0].shape))  # of AdamW's typical update, so one rate serves both
