@@ -114,7 +114,7 @@ def source_conditions(
     reader = source_data(dataclasses.replace(space, source=source), data, flag, split)
     folder = Partners(partners or source["partners"], split or "train", reader) if space.partner else None
     opened = Conditioned(reader, source["caption_column"], folder, strict=False)
-    opened.settle(space.text, space.partner, source.get("partner_range"))
+    opened.settle(space.text, space.partner, (space.source or {}).get("partner_range"))
     if space.text:
         require_captions(opened, f"Name other data with {flag}.")
     backend.declare("data", opened)
