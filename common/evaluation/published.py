@@ -1,5 +1,7 @@
 """Setting up a score as a protocol has it, and saying where one departs from that."""
 
+from typing import TypeGuard
+
 from common.config import DataConfig
 from common.data import open_data
 from common.errors import notice
@@ -12,13 +14,13 @@ from common.evaluation.scoring import Scorer
 from common.interfaces import Data
 
 
-def is_dinov2(network: Features) -> bool:
+def is_dinov2(network: Features) -> TypeGuard[VisionModel]:
     return isinstance(network, VisionModel) and network.is_dinov2
 
 
 def load_network(name: str, inception_file: str, protocol: str | None) -> Features:
     network = load_features(name, inception_file)
-    if protocol == "edm" and isinstance(network, VisionModel) and network.is_dinov2:
+    if protocol == "edm" and is_dinov2(network):
         network.follow_edm2()
     return network
 

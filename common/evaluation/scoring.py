@@ -93,7 +93,8 @@ class Scorer:
         return cls(features, reference, reference.name if isinstance(reference, Data) else str(cfg.fid_ref), num)
 
     def of_data(self, data: Data) -> dict[str, Any]:
-        key = files.digest(data.fingerprint(), data.space.codec.image_shape, self.num) if data.fingerprint() else ""
+        fingerprint = data.fingerprint()
+        key = files.digest(fingerprint, data.space.codec.image_shape, self.num) if fingerprint else ""
         return self._score(self._read(data, self.num), min(self.num, data.size or self.num), self.batch_size, key)
 
     def of_generator(self, request: Request, data: Data | None, batch_size: int, key: str = "") -> dict[str, Any]:

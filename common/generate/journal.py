@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, files
 from common.errors import UserError, notice
+from common.generate.sampling import join
 
 Round = dict[str, Tensor]  # what all processes made in one turn, with a row for each sample
 _FORMAT_VERSION = 1
@@ -60,11 +60,10 @@ def resumable(
     end, written = first, time.monotonic()
     waiting: list[Round] = []
     for own in work(first):
-        parts = list(filter(None, backend.gather({name: value.numpy() for name, value in (own or {}).items()})))
+        joined = join(own)
         end += batch_size * state.num_processes
-        if not (parts and state.is_main_process):
+        if not (joined and state.is_main_process):
             continue
-        joined = {name: torch.cat([torch.from_numpy(part[name]) for part in parts]) for name in parts[0]}
         waiting += [joined] if journal else []
         if journal and time.monotonic() > written + _SECONDS:
             journal = journal if journal._store(waiting, first, end) else None

@@ -67,15 +67,19 @@ def in_units(space: Space, x: Tensor, batch: Batch) -> Tensor:
         return torch.from_numpy(fields.to_user(_finite(space.codec.decode(x))))
 
 
+def join(own: dict[str, Tensor] | None) -> dict[str, Tensor]:
+    """All processes' rows of each host tensor, in order. Every process must call it."""
+    parts = list(filter(None, backend.gather({name: value.numpy() for name, value in (own or {}).items()})))
+    return {name: torch.cat([torch.from_numpy(part[name]) for part in parts]) for name in parts[0]} if parts else {}
+
+
 def pictures(
     request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each round's uint8 pictures and labels from all processes, in order."""
     for made in samples(request, num, data, batch_size, spread):
-        own = (draw(request.space, *made).numpy(), made[1].labels.cpu().numpy()) if made else None
-        if parts := [part for part in backend.gather(own) if part]:
-            images, labels = (torch.cat([torch.from_numpy(part[i]) for part in parts]) for i in (0, 1))
-            yield images, labels
+        if each := join(made and {"images": draw(request.space, *made), "labels": made[1].labels.cpu()}):
+            yield each["images"], each["labels"]
 
 
 def to_pil(image: Tensor) -> Image.Image:
