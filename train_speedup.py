@@ -1,27 +1,31 @@
-"""Turn a diffusion model into a sampler of one step or a few, with no data.
+"""Turn a diffusion model into a sampler of one step or a few.
 
 A critic learns the score of the sampler's own samples at each noise level, and the sampler moves so that this score
 agrees with the teacher's. Both start from the teacher's weights. SiD (Zhou et al., arXiv 2404.04057) matches the
 finished samples, and HSIVI-SM (Yu et al., arXiv 2310.17153) each layer of a chain of noisy DDIM-like steps. Everything
-works on x = alpha x0 + sigma noise with alpha^2 + sigma^2 = 1.
+works on x = alpha x0 + sigma noise with alpha^2 + sigma^2 = 1. Those two need no data. With --match, the sampler
+learns instead to give real data's moments in a frozen network's features, and so can pass its teacher.
 
     accelerate launch train_speedup.py --teacher runs/dit --nfe 1
+    accelerate launch train_speedup.py --teacher runs/dit --nfe 1 --match timm/resnet18.a1_in1k
     accelerate launch train_speedup.py --teacher google/ddpm-cifar10-32 --nfe 10 --recipe paper
 """
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import common  # first, for a Ctrl-C during the slow imports
 
 # isort: split
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 
 from common import EMA, Checkpoint, Pretrained, Rng, Run, layers, learning_rate, make_optimizer, nearest_timestep
-from common.backend import command, flush, inference, start, tune
+from common.backend import add_up, autocast, command, flush, inference, start, tune
 from common.config import NonNegativeFloat, PositiveInt, RunConfig, Schedule, parse
 from common.errors import UserError, notice
 from common.interfaces import Batch, Condition, Generator, Sampling, Space
@@ -33,7 +37,7 @@ from common.layers import per_sample
 @dataclass
 class Config(RunConfig):
     FIXED = ("method", "nfe", "grid", "eta", "noise_scale", "from_noise")
-    FORMER = {"method": "hsivi", "from_noise": False, "beta1": 0.9}
+    FORMER = {"method": "hsivi", "from_noise": False, "beta1": 0.9, "match": ""}
 
     teacher: str = "runs/dit"
     """A train_dit.py run, or a diffusers UNet2DModel pipeline: a folder or a Hub id."""
@@ -52,7 +56,7 @@ class Config(RunConfig):
     critic_steps: PositiveInt = 1
     """Critic updates per sampler update. A step is a critic update."""
     lr: float | None = None  # type: ignore[assignment]
-    """The critic's peak learning rate. Unset, a quarter of the one that the teacher was trained at."""
+    """The critic's peak learning rate: unset, a quarter of the teacher's own. With --match, the sampler's."""
     sampler_lr: NonNegativeFloat | None = None
     """The sampler's peak learning rate, on the same schedule. Unset, the teacher's or --student's over 12 or nfe^2."""
 
@@ -66,7 +70,7 @@ class Config(RunConfig):
     ema_decay: float = 0.999
 
     data: str | None = None
-    """For a conditioned teacher: where its training data is now. Only captions and conditioning images are used."""
+    """The pictures for --match, or a conditioned teacher's captions and conditioning images. Unset, the teacher's."""
     condition_data: str | None = None
     """Likewise, where its conditioning images are now."""
 
@@ -77,7 +81,9 @@ class Config(RunConfig):
     from_noise: bool = True
     """hsivi: start a uniform grid from nearly pure noise at any --nfe. The published one does not below 4."""
     metadata: str = field(default="", kw_only=True)
-    """For a conditioned teacher: where the table of its captions or conditioning images is now."""
+    """Where the table of that data's labels, captions or conditioning images is now."""
+    match: str = field(default="", kw_only=True)
+    """Match real data in this network's features, in place of SiD's loss: a Hub vision model or a classifier run."""
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -102,6 +108,8 @@ def preset(given: Mapping[str, Any]) -> dict[str, Any]:
             beta2=0.95,
         )  # fmt: skip
     nfe = 1 if given.get("student") else Config.nfe
+    if given.get("match"):
+        return dict(nfe=nfe, max_steps=1500, beta1=0.5, beta2=0.99)
     far = str(given.get("nfe", nfe)) in ("1", "2")  # from the teacher: a longer chain has less to learn
     return dict(nfe=nfe, max_steps=1500 if far else Config.max_steps)
 
@@ -123,6 +131,11 @@ def settle(cfg: Config, teacher: Pretrained, origin: Pretrained) -> tuple[float,
         raise UserError(f"--eta {cfg.eta} must be at most 1, and above 0: the losses divide by each layer's noise.")
     if cfg.max_steps < cfg.critic_steps:
         notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
+    if cfg.match:
+        if cfg.method == "hsivi" or cfg.guidance != 1 or cfg.critic_steps != 1 or cfg.sampler_lr is not None:
+            raise UserError("--match has one --lr, and no critic. It takes no --guidance, --sampler_lr or HSIVI.")
+        cfg.lr = trained_at(origin) / max(16, cfg.nfe**2) if cfg.lr is None else cfg.lr
+        return 0.0, cfg.lr
     cfg.lr = trained_at(teacher) / 4 if cfg.lr is None else cfg.lr
     # The gradient passes through the whole chain, and a long one takes less.
     cfg.sampler_lr = trained_at(origin) / max(12, cfg.nfe**2) if cfg.sampler_lr is None else cfg.sampler_lr
@@ -187,6 +200,12 @@ class Leaper(nn.Module, Generator):
 # --------------------------------------------------------------------------------------------------------------- SiD
 
 
+def draw_batch(space: Space, conditions: Any, rng: Rng) -> Batch:
+    """Noise, with labels or with the conditions of random training samples."""
+    context, noise = conditions.draw(rng) if conditions else None, rng.normal(*space.shape)
+    return Batch(noise, space.labels_at(rng.uniform()), context or noise.new_zeros(len(noise), 0))
+
+
 @dataclass
 class SiD:
     """Score identity distillation. Its symbols are a flow's: t = sigma / (alpha + sigma)."""
@@ -198,12 +217,10 @@ class SiD:
 
     def draw(self, sampler: nn.Module, rng: Rng) -> tuple[Batch, Tensor, Tensor, Tensor]:
         """New samples with their labels and conditions, the same with noise, and its alpha and sigma."""
-        context = self.conditions.draw(rng) if self.conditions else None  # those of random training samples
-        noise = rng.normal(*self.space.shape)
-        batch = Batch(noise, self.space.labels_at(rng.uniform()), context or noise.new_zeros(len(noise), 0))
-        batch = batch._replace(x=sampler(noise, batch, rng))
+        batch = draw_batch(self.space, self.conditions, rng)
+        batch = batch._replace(x=sampler(batch.x, batch, rng))
         alpha, sigma = levels(self.teacher.denoiser.signal, torch.sigmoid(0.69 + 1.6 * rng.normal()))
-        noisy = per_sample(alpha, noise) * batch.x + per_sample(sigma, noise) * rng.normal(*self.space.shape)
+        noisy = per_sample(alpha, batch.x) * batch.x + per_sample(sigma, batch.x) * rng.normal(*self.space.shape)
         return batch, noisy, alpha, sigma
 
     @staticmethod
@@ -268,19 +285,21 @@ def main() -> None:
     accelerator = start(cfg)
     loaded = common.load_teacher(cfg.teacher, cfg.script, conditions=True)
     space, device = loaded.space, accelerator.device
-    if (cfg.data or cfg.condition_data or cfg.metadata) and not space.conditioned:
-        raise UserError("--data, --condition_data and --metadata give a teacher its conditions, and this one has none.")
     conditions = None
-    if space.conditioned:
+    if space.conditioned or cfg.match:
         conditions = common.source_conditions(space, cfg.data, cfg.condition_data, metadata=cfg.metadata)
+    elif cfg.data or cfg.condition_data or cfg.metadata:
+        raise UserError("--data, --condition_data and --metadata serve --match, or conditions: this teacher has none.")
     guided = common.resolve(loaded.model, space, Sampling(cfg.nfe, cfg.guidance, loaded.model.samplers[0]))
     origin = common.load_student(cfg.student, space, cfg.script) if cfg.student else loaded
     critic_lr, sampler_lr = settle(cfg, loaded, origin)
     network, role = copy.deepcopy(origin.model), "student" if cfg.student else "teacher"
 
     # All three stay in eval mode: dropout would add noise that the losses do not know of.
-    teacher = NoisePredictor(loaded.model, cfg.guidance)
     sampler = make_sampler(network, cfg, space).to(device).requires_grad_()
+    if cfg.match:
+        return match_data(cfg, accelerator, sampler, conditions, loaded, origin)
+    teacher = NoisePredictor(loaded.model, cfg.guidance)
     critic = NoisePredictor(copy.deepcopy(loaded.model)).requires_grad_()
     ema = EMA(sampler, cfg.ema_decay)
     optimizer, sampler_optimizer = make_optimizer(critic, cfg), make_optimizer(sampler, cfg)
@@ -321,7 +340,138 @@ def main() -> None:
 
 
 # ===================================================================================================================
-# That is all of the default method. Below are SiD for --student, and HSIVI-SM.
+# That is all of the default method. Below are --match, then SiD for --student, and HSIVI-SM.
+
+
+class Moments(nn.Module):
+    """One view of a network's features, (B, places, width): real data's moments, and the sampler's running errors.
+
+    Each error is a mean over samples, so a small batch does not bias the gradient, as it does the Frechet distance's.
+    """
+
+    def __init__(self, width: int, facts: int) -> None:
+        super().__init__()
+        self.mean, self.mean_error = (nn.Buffer(torch.zeros(width)) for _ in range(2))
+        self.slope, self.slope_error = (nn.Buffer(torch.zeros(facts, width)) for _ in range(2))  # for each class
+        self.axes, self.covariance, self.covariance_error = (nn.Buffer(torch.zeros(width, width)) for _ in range(3))
+        self.seen: list[Any] = []  # the `sums` of this step's microbatches
+
+    def fit(self, mean: Tensor, slope: Tensor, square: Tensor) -> None:
+        variance, axes = torch.linalg.eigh(square - mean.outer(mean) - slope.T @ slope)  # within a class
+        scale = variance.clamp_min(0) + 0.1 * variance.mean().clamp_min(1e-6)
+        fitted = dict(mean=mean, slope=slope, axes=axes / scale.sqrt(), covariance=(variance / scale).diag())
+        self.load_state_dict({name: 0 * value for name, value in self.state_dict().items()} | fitted)
+
+    def distance(self) -> Tensor:
+        return sum(e.square().sum() for e in (self.mean_error, self.slope_error, self.covariance_error / 4)) ** 0.5
+
+    def forward(self, features: Tensor, facts: Tensor) -> Tensor:
+        """A loss with the distance's gradient. The errors are of earlier steps, so any split of a batch is alike."""
+        r = (features - (self.mean + facts @ self.slope)[:, None]) @ self.axes  # whitened
+        self.seen.append(sums(r.detach(), facts))
+        push = (self.mean_error + facts @ self.slope_error)[:, None] + r.detach() @ self.covariance_error / 4
+        return (r * push).sum(dim=2).mean() / (self.distance() + 1e-6)
+
+    def follow(self, batch_size: int) -> Tensor:
+        """Take in a step's samples. Training swings if the mean lags; a class's must rest on 64 samples or more."""
+        mean, slope, square = (total / batch_size for total in add_up(map(sum, zip(*self.seen, strict=True))))
+        self.seen.clear()
+        for error, new, weight in (
+            (self.mean_error, mean, 0.3), (self.slope_error, slope, min(0.05, batch_size / (64 * len(slope)))),
+            (self.covariance_error, square - self.covariance, 0.04),
+        ):  # fmt: skip
+            error.add_(torch.where(new.isfinite(), weight * (new - error), 0))
+        return self.distance()
+
+
+def sums(features: Tensor, facts: Tensor) -> list[Tensor]:
+    pooled, every = features.mean(dim=1), features.flatten(0, 1)
+    return [pooled.sum(dim=0), facts.T @ pooled, every.T @ every / features.shape[1]]
+
+
+class Match(nn.Module):
+    """The moments of each view, given a sample's facts: its class, or a few numbers for its condition."""
+
+    def __init__(self, network: Any, classes: int, space: Space, device: torch.device) -> None:
+        super().__init__()
+        self.stages, self.classes = network.stages, classes  # a method, so that the network is not saved
+        facts = self.facts(blank := space.blank(1, device)).shape[1]
+        self.centre, self.axes = nn.Buffer(torch.zeros(facts)), nn.Buffer(torch.zeros(facts, facts))  # whiten those
+        views = self.views(space.codec.decode(blank.x), Rng(0, device=device))
+        self.moments: Any = nn.ModuleList(Moments(view.shape[2], facts) for view in views)
+
+    def facts(self, batch: Batch) -> Tensor:
+        if not (given := batch.condition):
+            return (batch.labels[:, None] % self.classes == torch.arange(self.classes, device=batch.x.device)).float()
+        text = adaptive_avg_pool1d(given.text.mean(dim=1), 64) if given.text.ndim > 2 else given.text
+        image = adaptive_avg_pool2d(given.partner, 4).flatten(1) if given.partner.ndim > 2 else given.partner
+        return torch.cat([text, image], dim=1).float()
+
+    def views(self, images: Tensor, rng: Rng) -> list[Tensor]:
+        """Each stage's places; then its mean over them, and for a narrow one its deviation, which tells of texture."""
+        with autocast():
+            stages = self.stages(images, rng)
+        summaries = []
+        for stage in stages:
+            mean = stage.mean(dim=1, keepdim=True)
+            deviation = ((stage - mean).square().mean(dim=1, keepdim=True) + 1e-6).sqrt()
+            summaries.append(torch.cat([mean, deviation], dim=2) if stage.shape[2] <= 128 else mean)
+        return stages + summaries
+
+    @torch.no_grad()
+    def fit(self, real: Iterable[tuple[Tensor, Batch, Rng]]) -> None:
+        """From this process's share of the real pictures."""
+        buffers = [self.centre, self.axes, *(b for m in self.moments for b in (m.mean, m.slope, m.covariance))]
+        totals = [self.centre.new_zeros(()), *map(torch.zeros_like, buffers)]
+        for images, batch, rng in real:
+            facts = self.facts(batch)
+            parts = [part for view in self.views(images, rng) for part in sums(view, facts)]
+            totals = list(map(torch.add, totals, [len(facts), facts.sum(dim=0), facts.T @ facts, *parts]))
+            flush()
+        count, *totals = (total.cpu().double() for total in add_up(totals))
+        centre, square, *means = (total / count for total in totals)
+        variance, axes = torch.linalg.eigh(square - centre.outer(centre))
+        axes = axes / (variance.clamp_min(0) + 4 / count).sqrt()  # a rare class is drawn towards the mean of all
+        self.load_state_dict({"centre": centre, "axes": axes}, strict=False)
+        for view, mean, slope, square in zip(self.moments, means[::3], means[1::3], means[2::3], strict=True):
+            view.fit(mean, axes.T @ (slope - centre.outer(mean)), square)
+
+    def forward(self, images: Tensor, batch: Batch, rng: Rng) -> Tensor:
+        facts = (self.facts(batch) - self.centre) @ self.axes
+        return sum(moments(view, facts) for moments, view in zip(self.moments, self.views(images, rng), strict=True))
+
+
+def match_data(
+    cfg: Config, accelerator: Accelerator, sampler: Any, data: Any, teacher: Pretrained, origin: Pretrained
+) -> None:
+    space, device, network = teacher.space, accelerator.device, common.load_features(cfg.match, flag="--match")
+    real = common.real_pictures(data, space, max(256, cfg.max_steps * cfg.batch_size // 4), cfg.seed)
+    classes = space.num_classes if data.space.num_classes == space.num_classes else 0
+    match = Match(network, max(1, classes), space, device).to(device)
+    ema, optimizer = EMA(sampler, cfg.ema_decay), make_optimizer(sampler, cfg)
+    tune(getattr(sampler.network if cfg.student else sampler.phi.denoiser, "blocks", ()), cfg)
+    model, seen = accelerator.prepare(sampler), origin.checkpoint.trained_against if origin.checkpoint else []
+    run = Run(
+        cfg, accelerator, space, carry=origin.architecture("student" if cfg.student else "teacher"),
+        trained_against=[network.weights, *seen], model=model, ema=ema, optimizer=optimizer, moments=match,
+    )  # fmt: skip
+    if run.step == 0:  # a resume has the real moments already
+        match.fit(real)
+
+    for step in run.steps():
+        for rng in run.rngs():
+            with accelerator.accumulate(model):
+                batch = draw_batch(space, data if space.conditioned else None, rng)
+                with autocast():
+                    images = space.codec.decode(model(batch.x, batch, rng))
+                accelerator.backward(match(images + (images.clamp(-1, 1) - images).detach(), batch, rng))
+        run.update(optimizer, lr=learning_rate(step, cfg))
+        run.log(loss=sum(moments.follow(cfg.batch_size) for moments in match.moments))
+        ema.update(step)
+        if run.due(cfg.sample_every):
+            run.preview((teacher.model, replace(teacher.model.defaults, steps=cfg.nfe)), ema.model, data=data)
+        if run.due(cfg.fid_every):
+            run.score(ema.model, data)
 
 
 class Student(nn.Module, Generator):

@@ -6,7 +6,7 @@ from .data.latents import encode_data as encode_data
 from .data.pairs import check_pairs as check_pairs, make_pairs as make_pairs, open_pairs as open_pairs
 from .ema import EMA as EMA
 from .evaluation.features import Features as Features, load_features as load_features
-from .generate import resolve as resolve, source_conditions as source_conditions
+from .generate import real_pictures as real_pictures, resolve as resolve, source_conditions as source_conditions
 from .interfaces.codecs import psnr as psnr
 from .logs import exact_mean as exact_mean
 from .lora import add_lora as add_lora

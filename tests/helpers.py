@@ -383,6 +383,7 @@ CASES = {
     "--text_encoder {captioned}/encoder --crop resized --flip",
     "tae": "train_tae.py --model tae_nano --data {images}",
     "speedup": "train_speedup.py --teacher {teacher} --nfe 2 --guidance 1.5",
+    "match": "train_speedup.py --teacher {teacher} --nfe 1 --match {classifier}",
     "hsivi": "train_speedup.py --teacher {teacher} --method hsivi --nfe 2 --critic_steps 3",
     "get": "train_get.py --model GET-Nano --teacher {teacher} --teacher_steps 2 --num_pairs 22 --start noise",
 }

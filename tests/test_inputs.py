@@ -64,7 +64,8 @@ INPUTS = {  # for each script's flags, what they take
                            "condition_data": "pictures"},
     "train_tae": SHARED | {"data": "pictures", "val_data": "pictures", "perceptual": "classifier"},
     "train_get": SHARED | {"teacher": "dit", "pairs": "pairs", "loss": "classifier"},
-    "train_speedup": SHARED | {"teacher": "unet", "student": "get", "data": "pictures", "condition_data": "pictures"},
+    "train_speedup": SHARED | {"teacher": "unet", "student": "get", "data": "pictures", "condition_data": "pictures",
+                               "match": "classifier"},
 }  # fmt: skip
 
 

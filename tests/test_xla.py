@@ -81,7 +81,7 @@ def test_a_plain_command_on_a_host_with_several_devices_takes_one(teacher, class
     assert scores["fid"] == pytest.approx(run("common.eval_fid", *flags).json["fid"], rel=0.02)
 
 
-@pytest.mark.parametrize("case", ["dit", "dit-align", "tae", "speedup", "get"], indirect=True)  # each loop once
+@pytest.mark.parametrize("case", ["dit", "dit-align", "tae", "speedup", "match", "get"], indirect=True)  # each loop
 def test_two_replicas_end_with_equal_weights_and_follow_the_cpu(case, tmp_path):
     """The CPU takes the first steps, since threads share the generator that makes the initial weights."""
     flags = (*case, "--max_steps", 7)

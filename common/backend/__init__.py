@@ -16,6 +16,7 @@ from common.backend.device import (
 from common.backend.inputs import declare, kept_copy
 from common.backend.launch import connect, start
 from common.backend.processes import (
+    add_up,
     at_exit,
     average_gradients,
     broadcast_weights,

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -161,6 +161,14 @@ def average_gradients(gradients: list[Tensor]) -> None:
     """Average over replicas, where no DDP wrapper has done so."""
     if xla.active() and PartialState().num_processes > 1:
         xla.average(gradients)
+
+
+def add_up(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Each one's sum over the processes, on the device and in place. Every process must call it."""
+    tensors = list(tensors)
+    for tensor in tensors if PartialState().num_processes > 1 else ():
+        (xla.add_up if xla.active() else dist.all_reduce)(tensor)
+    return tensors
 
 
 def shares(count: int, batch_size: int, begin: int = 0) -> Iterator[range]:

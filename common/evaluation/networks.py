@@ -1,6 +1,7 @@
 """What a feature network offers, and the two kinds that can be any model: a classifier run, and a Hub vision model."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from common import files, pretrained
 from common.errors import UserError, brief, require
+from common.rng import Rng
 
 
 class Features(nn.Module):
@@ -41,6 +43,21 @@ class Features(nn.Module):
         """The last features that still have a place in the picture: (B, features, rows, columns)."""
         raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
 
+    def stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
+        """For a loss: (B, places, features) at up to four depths, of a random crop of 80-100% of each side."""
+        raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
+
+
+def _cropped(images: Tensor, sizes: Sequence[int], rng: Rng) -> Tensor:
+    """Resampled linearly, by products of matrices, whose gradients every backend has."""
+    for size in sizes:  # the rows, and then the columns
+        length, share = images.shape[2], 1 - 0.2 * rng.uniform(1, 1)
+        new, old = (torch.arange(count, device=images.device) + 0.5 for count in (size, length))
+        centres = length * ((1 - share) * rng.uniform(1, 1) + share * new[:, None] / size)
+        weights = (1 - (centres - old).abs() / max(1, length / size)).relu()
+        images = ((weights / weights.sum(dim=2, keepdim=True))[:, None] @ images).mT
+    return images
+
 
 def _on_a_grid(features: Tensor) -> Tensor:
     """A convolutional network's features as they are, and a ViT's without the class and register tokens in front."""
@@ -48,6 +65,11 @@ def _on_a_grid(features: Tensor) -> Tensor:
         return features
     side = math.isqrt(features.shape[1])
     return features[:, -(side**2) :].mT.unflatten(2, (side, side))
+
+
+def _four_of(states: Sequence[Tensor]) -> list[Tensor]:
+    """Evenly spaced, from the last."""
+    return [_on_a_grid(state).flatten(2).mT.float() for state in states[:: -max(1, len(states) // 4)][:4]]
 
 
 class Classifier(Features):
@@ -71,13 +93,22 @@ class Classifier(Features):
         return features, self.network.class_head(features)
 
     def patches(self, images: Tensor) -> Tensor:
+        return _on_a_grid(self._states(images)[-1])
+
+    def stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
+        return _four_of(self._states(_cropped(images, self.shape[1:], rng)))
+
+    def _states(self, images: Tensor) -> list[Tensor]:
         if not (hasattr(self.network, "stem") and hasattr(self.network, "blocks")):
-            return super().patches(images)
-        return _on_a_grid(nn.Sequential(self.network.stem, *self.network.blocks)(self._pixels(images)))
+            return [super().patches(images)]
+        states = [self.network.stem(self._pixels(images))]
+        for block in self.network.blocks:
+            states.append(block(states[-1]))
+        return states
 
 
 class VisionModel(Features):
-    """A transformers model. Whole pictures are resized to its input size, bicubically and without a crop."""
+    """A transformers or timm model. Whole pictures are resized to its input size, bicubically and without a crop."""
 
     mean: Tensor
     deviation: Tensor
@@ -87,19 +118,26 @@ class VisionModel(Features):
         super().__init__()
         transformers = require("transformers", f"{flag} with a vision model")
         weights = sorted(folder.glob("*.safetensors"))
-        if not weights or not (folder / "preprocessor_config.json").is_file():
+        config = files.read_json(folder / "config.json") if weights else {}
+        options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
+        if timm := config.get("pretrained_cfg"):
+            require("timm", f"{flag} with a timm model")  # transformers gives it `num_classes`, and fails on a second
+            options["model_args"] = {k: v for k, v in config.get("model_args", {}).items() if k != "num_classes"}
+            processor = {"size": timm["input_size"][-1], "image_mean": timm["mean"], "image_std": timm["std"]}
+        elif weights and (folder / "preprocessor_config.json").is_file():
+            processor = files.read_json(folder / "preprocessor_config.json")
+        else:
             raise UserError(f"{flag} {folder} is no vision model: it needs safetensors and a preprocessor_config.json.")
-        processor = files.read_json(folder / "preprocessor_config.json")
-        kinds = files.read_json(folder / "config.json").get("architectures") or [""]
-        self.classifies = kinds[0].endswith("ForImageClassification")
+        self.classifies = (config.get("architectures") or [""])[0].endswith("ForImageClassification")
         loader = transformers.AutoModelForImageClassification if self.classifies else transformers.AutoModel
         try:
-            model = loader.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32)
+            model = loader.from_pretrained(folder, **options)
         except Exception as error:  # transformers and safetensors raise unrelated types
             raise UserError(f"{flag}: {weights[0]} cannot be loaded ({brief(error)}). Fetch it again.") from None
         self.network: Any = getattr(model, "vision_model", model)
         size = processor.get("crop_size") or processor.get("size") or 224
         self.size = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+        self.any_size = not (timm.get("fixed_input_size") if timm else hasattr(self.network.config, "patch_size"))
         self.register_buffer("mean", torch.tensor(processor.get("image_mean", [0.5])).reshape(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(processor.get("image_std", [0.5])).reshape(-1, 1, 1))
         self.weights = files.digest_contents(weights)
@@ -120,12 +158,20 @@ class VisionModel(Features):
 
     def _pixels(self, images: Tensor) -> Tensor:
         images = F.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True)
-        images = images.clamp(-1, 1) if self.clamps else images
+        return self._normalised(images.clamp(-1, 1) if self.clamps else images)
+
+    def _normalised(self, images: Tensor) -> Tensor:
         return ((images.expand(-1, 3, -1, -1) + 1) / 2 - self.mean) / self.deviation
 
     def patches(self, images: Tensor) -> Tensor:
         body = self.network.base_model if self.classifies else self.network
         return _on_a_grid(body(pixel_values=self._pixels(images)).last_hidden_state)
+
+    def stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
+        """A convolutional network sees enough of a small picture at twice its size, for far less work."""
+        size = min(self.size, max(64, 2 * max(images.shape[2:]))) if self.any_size else self.size
+        pixels = self._normalised(_cropped(images, (size, size), rng)).contiguous(memory_format=torch.channels_last)
+        return _four_of(self.network(pixel_values=pixels, output_hidden_states=True).hidden_states)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         pixels = self._pixels(images)

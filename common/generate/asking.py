@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 import torch
+from accelerate import PartialState
 from torch import Tensor
 
 from common import backend
@@ -15,7 +16,8 @@ from common.data import adopt_codec, open_data, open_held_out
 from common.data.annotations.conditioning import Partners
 from common.data.conditioned import Conditioned, Inputs, require_captions
 from common.errors import UserError, notice
-from common.interfaces import Data, Generator, Sampling, Space
+from common.interfaces import Batch, Data, Generator, Sampling, Space
+from common.rng import Rng
 
 
 def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
@@ -107,11 +109,14 @@ def source_conditions(
     split: str | None = None,
     *,
     metadata: str = "",
-) -> Conditioned:
-    """`source_data`, with the conditions that the model needs. Unset, the `partners` are those of its training."""
+) -> Data:
+    """`source_data`, with any conditions that the model needs. Unset, the `partners` are those of its training."""
     source = (space.source or {}) | ({"reference_metadata": metadata} if metadata else {})
     _refuse_unusable(partners, space)
     reader = source_data(dataclasses.replace(space, source=source), data, flag, split)
+    backend.declare("data", reader)
+    if not space.conditioned:
+        return reader
     folder = Partners(partners or source["partners"], split or "train", reader) if space.partner else None
     opened = Conditioned(reader, source["caption_column"], folder, strict=False)
     opened.settle(space.text, space.partner, (space.source or {}).get("partner_range"))
@@ -119,6 +124,27 @@ def source_conditions(
         require_captions(opened, f"Name other data with {flag}.")
     backend.declare("data", opened)
     return opened
+
+
+def real_pictures(data: Data, space: Space, count: int, seed: int) -> Iterator[tuple[Tensor, Batch, Rng]]:
+    """This process's share of an even spread of `data`: pictures in [-1, 1], and batches with `space`'s labels."""
+    ours, theirs, device = space.classes, data.space.classes, PartialState().device
+    if space.kind == "arrays":
+        raise UserError("--match needs a model of pictures, and this one is of arrays.")
+    if ours and len(ours) != len(theirs):
+        notice(f"warning: {data.name} lacks the model's {len(ours)} classes, so nothing keeps a sample to its class.")
+    elif set(ours) != set(theirs) and ours:
+        notice(f"The classes of {data.name} are taken for the model's, in order: {theirs[0]!r} for {ours[0]!r}.")
+    numbers = torch.tensor([ours.index(name) for name in theirs]) if ours and set(ours) == set(theirs) else None
+
+    def read() -> Iterator[tuple[Tensor, Batch, Rng]]:
+        for rows, raw in data.shares(32, count | 1, spread=True):  # an odd count keeps out of step with the classes
+            if raw:
+                batch = data.prepare(raw if numbers is None else raw._replace(labels=numbers[raw.labels]), device)
+                images = raw.x.to(device) / 127.5 - 1 if data.holds_pictures else space.codec.decode(batch.x)
+                yield images, batch, Rng(seed, "real", positions=rows, device=device)
+
+    return read()
 
 
 def choose_inputs(

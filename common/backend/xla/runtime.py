@@ -91,6 +91,10 @@ def average(tensors: list[Tensor]) -> None:
     _xm().all_reduce("sum", tensors, scale=1 / PartialState().num_processes, pin_layout=False)
 
 
+def add_up(tensor: Tensor) -> None:
+    _xm().all_reduce("sum", [tensor], pin_layout=False)
+
+
 def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, each: int) -> Tensor:
     """Each replica works on `each` of the stack. Its choice is data and not a slice, so that all run one graph."""
     own = (torch.arange(each) + PartialState().process_index * each).clamp_max(len(stack) - 1)
