@@ -374,7 +374,7 @@ class Moments(nn.Module):
 
     def follow(self, batch_size: int) -> Tensor:
         """Take in a step's samples. Training swings if the mean lags; a class's must rest on 64 samples or more."""
-        mean, slope, square = (total / batch_size for total in add_up(map(sum, zip(*self.seen, strict=True))))
+        mean, slope, square = add_up(torch.stack(parts).sum(0) / batch_size for parts in zip(*self.seen, strict=True))
         self.seen.clear()
         for error, new, weight in (
             (self.mean_error, mean, 0.3), (self.slope_error, slope, min(0.05, batch_size / (64 * len(slope)))),
@@ -426,7 +426,7 @@ class Match(nn.Module):
         for images, batch, rng in real:
             facts = self.facts(batch)
             parts = [part for view in self.views(images, rng) for part in sums(view, facts)]
-            totals = list(map(torch.add, totals, [len(facts), facts.sum(dim=0), facts.T @ facts, *parts]))
+            totals = [a + b for a, b in zip(totals, [len(facts), facts.sum(0), facts.T @ facts, *parts], strict=True)]
             flush()
         count, *totals = (total.cpu().double() for total in add_up(totals))
         centre, square, *means = (total / count for total in totals)
@@ -437,8 +437,8 @@ class Match(nn.Module):
             view.fit(mean, axes.T @ (slope - centre.outer(mean)), square)
 
     def forward(self, images: Tensor, batch: Batch, rng: Rng) -> Tensor:
-        facts = (self.facts(batch) - self.centre) @ self.axes
-        return sum(moments(view, facts) for moments, view in zip(self.moments, self.views(images, rng), strict=True))
+        facts, views = (self.facts(batch) - self.centre) @ self.axes, self.views(images, rng)
+        return torch.stack([moments(view, facts) for moments, view in zip(self.moments, views, strict=True)]).sum()
 
 
 def match_data(
@@ -466,7 +466,7 @@ def match_data(
                     images = space.codec.decode(model(batch.x, batch, rng))
                 accelerator.backward(match(images + (images.clamp(-1, 1) - images).detach(), batch, rng))
         run.update(optimizer, lr=learning_rate(step, cfg))
-        run.log(loss=sum(moments.follow(cfg.batch_size) for moments in match.moments))
+        run.log(loss=torch.stack([moments.follow(cfg.batch_size) for moments in match.moments]).sum())
         ema.update(step)
         if run.due(cfg.sample_every):
             run.preview((teacher.model, replace(teacher.model.defaults, steps=cfg.nfe)), ema.model, data=data)
