@@ -424,9 +424,9 @@ class Match(nn.Module):
         buffers = [self.centre, self.axes, *(b for m in self.moments for b in (m.mean, m.slope, m.covariance))]
         totals = [self.centre.new_zeros(()), *map(torch.zeros_like, buffers)]
         for images, batch, rng in real:
-            facts = self.facts(batch)
-            parts = [part for view in self.views(images, rng) for part in sums(view, facts)]
-            totals = [a + b for a, b in zip(totals, [len(facts), facts.sum(0), facts.T @ facts, *parts], strict=True)]
+            parts: list[Any] = [len(facts := self.facts(batch)), facts.sum(dim=0), facts.T @ facts]
+            parts += [part for view in self.views(images, rng) for part in sums(view, facts)]
+            totals = [total + part for total, part in zip(totals, parts, strict=True)]
             flush()
         count, *totals = (total.cpu().double() for total in add_up(totals))
         centre, square, *means = (total / count for total in totals)
