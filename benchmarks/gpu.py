@@ -35,21 +35,25 @@ OURS = {"`train_dit.py`": "modern", "`train_dit.py --recipe paper`": "paper"}
 BASELINES = {"plain PyTorch, compiled": True, "plain PyTorch, eager": False}
 
 SMALL = "--model DiT-8x256x4/4 --lr 5e-3 --weight_decay 0.05 --flip --batch_size 512"
-STUDENTS = ("speedup", "get")
+STUDENTS = {"speedup": ["dit"], "speedup_match": ["dit", "classifier_matched"], "get": ["dit"]}  # what each waits for
 CHAIN = {  # each run's flags on a GPU. Its script is the first word of its name
     "classifier": "--flip --max_steps 6000 --no_compile",
+    "classifier_matched": "--flip --max_steps 6000 --no_compile --seed 1",  # the judge must be in no loss
     "dit": f"{SMALL} --max_steps 2500",
     "dit_float32_stream": f"{SMALL} --max_steps 2500 --no_bf16_stream",
     "dit_input_mixing": f"{SMALL} --max_steps 2500 --mixing input",
     "tae": "--patch_size 4 --latent_dim 4 --flip --batch_size 256 --max_steps 4000 --no_compile",
     "speedup": "--nfe 1 --batch_size 128 --max_steps 600",
+    "speedup_match": "--nfe 1 --batch_size 128 --match {out}/classifier_matched",
     "get": "--batch_size 256 --max_steps 2000 --no_compile",
 }
 MINIATURE = {
     "classifier": "--max_steps 2",
+    "classifier_matched": "--max_steps 2 --seed 1",
     "dit": "--model DiT-Nano --max_steps 2",
     "tae": "--model tae_nano --max_steps 2",
     "speedup": "--nfe 1 --max_steps 2",
+    "speedup_match": "--nfe 1 --max_steps 2 --match {out}/classifier_matched",
     "get": "--model GET-Nano --num_pairs 64 --teacher_steps 2 --max_steps 2",
 }
 
@@ -152,20 +156,21 @@ def run_script(log: Path, *argv: object) -> None:
 def train_chain(data: str, flags: dict[str, str], out: Path) -> None:
     """All at once, but that the students wait for their teacher."""
 
-    def train(name: str, after: Future[None] | None = None) -> None:
-        if after:
-            after.result()
-        script = "examples/train_classifier.py" if name == "classifier" else f"train_{name.split('_')[0]}.py"
+    def train(name: str, *after: Future[None]) -> None:
+        for job in after:
+            job.result()
+        script = "examples/train_classifier.py" if "classifier" in name else f"train_{name.split('_')[0]}.py"
         source = ("--teacher", out / "dit") if after else ("--data", data)
         rarely = ("--sample_every", 10**6, "--save_every", 0, "--threads", 2)  # a run's end has a preview and a save
-        command, log = (ROOT / script, *source, *flags[name].split(), *rarely), out / f"{name}.txt"
+        own = [word.format(out=out) for word in flags[name].split()]
+        command, log = (ROOT / script, *source, *own, *rarely), out / f"{name}.txt"
         with new_process() as process:
             if error := process.submit(run_script, log, *command, "--output_dir", out / name).exception():
                 raise UserError(f"{script} failed ({error!r}). See {log}.")
 
     with ThreadPoolExecutor(len(flags)) as pool:
         jobs = {name: pool.submit(train, name) for name in flags if name not in STUDENTS}
-        jobs |= {name: pool.submit(train, name, jobs["dit"]) for name in STUDENTS}
+        jobs |= {name: pool.submit(train, name, *(jobs[need] for need in needs)) for name, needs in STUDENTS.items()}
     for job in jobs.values():
         job.result()
 
@@ -177,7 +182,7 @@ def chain_table(flags: dict[str, str], num: int, out: Path) -> list[str]:
         "| script | flags | seconds | FD | recall |\n|---|---|---|---|---|",
     ]
     pictures = []
-    for name in list(flags)[1:]:
+    for name in (name for name in flags if "classifier" not in name):
         settings = eval_fid.Config(str(out / name), features=str(out / "classifier"), split="val", num=num)
         settings.batch_size = 500
         scores, seconds = eval_fid.evaluate(settings), read_log(out / name)[-1]["seconds"]

@@ -23,8 +23,8 @@ def test_the_gpu_command_reports_every_contender_and_script_with_its_picture(ima
     assert result.returncode == 0, result.stderr
     report = (tmp_path / "report.md").read_text()
     assert len(re.findall(r"^\| DiT-Nano.* \d+\.\d\d× ", report, re.MULTILINE)) == 4
-    assert re.findall(r"^\| `train_(\w+).py`", report, re.MULTILINE) == ["dit", "tae", "speedup", "get"]
-    assert [(tmp_path / path).is_file() for path in re.findall(r"!\[.*\]\((.*)\)", report)] == [True] * 4
+    assert re.findall(r"^\| `train_(\w+).py`", report, re.MULTILINE) == ["dit", "tae", "speedup", "speedup", "get"]
+    assert [(tmp_path / path).is_file() for path in re.findall(r"!\[.*\]\((.*)\)", report)] == [True] * 5
 
 
 def test_the_time_to_a_goal_is_exact_on_a_power_law():
