@@ -45,7 +45,7 @@ class Race:
     """Those of benchmarks.unet."""
     samplers: tuple[str, ...] = ("ddpm 250", "ddpm 50", "dpm 20")
     """A baseline's seed 0 tries these, and each network then takes the one that it scores best."""
-    steps: tuple[int, ...] = (200, 400, 800)
+    steps: tuple[int, ...] = (100, 200, 400, 600)
     """Lengths of our runs. Each is a whole run, with its own decay."""
     minutes: float = 30
     seeds: int = 2
