@@ -4,7 +4,7 @@ A critic learns the score of the sampler's own samples at each noise level, and 
 agrees with the teacher's. Both start from the teacher's weights. SiD (Zhou et al., arXiv 2404.04057) matches the
 finished samples, and HSIVI-SM (Yu et al., arXiv 2310.17153) each layer of a chain of noisy DDIM-like steps. Everything
 works on x = alpha x0 + sigma noise with alpha^2 + sigma^2 = 1. Those two need no data. With --match, the sampler
-learns instead to give real data's moments in a frozen network's features, and so can pass its teacher.
+learns instead to give real data's moments in a frozen network's features, which can pass the teacher.
 
     accelerate launch train_speedup.py --teacher runs/dit --nfe 1
     accelerate launch train_speedup.py --teacher runs/dit --nfe 1 --match timm/resnet18.a1_in1k
@@ -109,7 +109,7 @@ def preset(given: Mapping[str, Any]) -> dict[str, Any]:
         )  # fmt: skip
     nfe = 1 if given.get("student") else Config.nfe
     if given.get("match"):
-        return dict(nfe=nfe, max_steps=1500, beta1=0.5, beta2=0.99)
+        return dict(nfe=nfe, max_steps=1500, optimizer="muon", momentum=0.5, adamw_factor=0.5, beta1=0.5, beta2=0.99)
     far = str(given.get("nfe", nfe)) in ("1", "2")  # from the teacher: a longer chain has less to learn
     return dict(nfe=nfe, max_steps=1500 if far else Config.max_steps)
 
@@ -134,7 +134,7 @@ def settle(cfg: Config, teacher: Pretrained, origin: Pretrained) -> tuple[float,
     if cfg.match:
         if cfg.method == "hsivi" or cfg.guidance != 1 or cfg.critic_steps != 1 or cfg.sampler_lr is not None:
             raise UserError("--match has one --lr, and no critic. It takes no --guidance, --sampler_lr or HSIVI.")
-        cfg.lr = trained_at(origin) / max(16, cfg.nfe**2) if cfg.lr is None else cfg.lr
+        cfg.lr = trained_at(origin) / max(8, cfg.nfe**2) if cfg.lr is None else cfg.lr
         return 0.0, cfg.lr
     cfg.lr = trained_at(teacher) / 4 if cfg.lr is None else cfg.lr
     # The gradient passes through the whole chain, and a long one takes less.
@@ -358,18 +358,18 @@ class Moments(nn.Module):
 
     def fit(self, mean: Tensor, slope: Tensor, square: Tensor) -> None:
         variance, axes = torch.linalg.eigh(square - mean.outer(mean) - slope.T @ slope)  # within a class
-        scale = variance.clamp_min(0) + 0.1 * variance.mean().clamp_min(1e-6)
+        scale = variance.clamp_min(0) + 0.5 * variance.mean().clamp_min(1e-6)
         fitted = dict(mean=mean, slope=slope, axes=axes / scale.sqrt(), covariance=(variance / scale).diag())
         self.load_state_dict({name: 0 * value for name, value in self.state_dict().items()} | fitted)
 
     def distance(self) -> Tensor:
-        return sum(e.square().sum() for e in (self.mean_error, self.slope_error, self.covariance_error / 4)) ** 0.5
+        return sum(e.square().sum() for e in (self.mean_error, self.slope_error, self.covariance_error / 2)) ** 0.5
 
     def forward(self, features: Tensor, facts: Tensor) -> Tensor:
         """A loss with the distance's gradient. The errors are of earlier steps, so any split of a batch is alike."""
         r = (features - (self.mean + facts @ self.slope)[:, None]) @ self.axes  # whitened
         self.seen.append(sums(r.detach(), facts))
-        push = (self.mean_error + facts @ self.slope_error)[:, None] + r.detach() @ self.covariance_error / 4
+        push = (self.mean_error + facts @ self.slope_error)[:, None] + r.detach() @ self.covariance_error / 2
         return (r * push).sum(dim=2).mean() / (self.distance() + 1e-6)
 
     def follow(self, batch_size: int) -> Tensor:
@@ -394,7 +394,7 @@ class Match(nn.Module):
 
     def __init__(self, network: Any, classes: int, space: Space, device: torch.device) -> None:
         super().__init__()
-        self.stages, self.classes = network.stages, classes  # a method, so that the network is not saved
+        self.views, self.classes = network.views, classes  # a method, so that the network is not saved
         facts = self.facts(blank := space.blank(1, device)).shape[1]
         self.centre, self.axes = nn.Buffer(torch.zeros(facts)), nn.Buffer(torch.zeros(facts, facts))  # whiten those
         views = self.views(space.codec.decode(blank.x), Rng(0, device=device))
@@ -406,17 +406,6 @@ class Match(nn.Module):
         text = adaptive_avg_pool1d(given.text.mean(dim=1), 64) if given.text.ndim > 2 else given.text
         image = adaptive_avg_pool2d(given.partner, 4).flatten(1) if given.partner.ndim > 2 else given.partner
         return torch.cat([text, image], dim=1).float()
-
-    def views(self, images: Tensor, rng: Rng) -> list[Tensor]:
-        """Each stage's places; then its mean over them, and for a narrow one its deviation, which tells of texture."""
-        with autocast():
-            stages = self.stages(images, rng)
-        summaries = []
-        for stage in stages:
-            mean = stage.mean(dim=1, keepdim=True)
-            deviation = ((stage - mean).square().mean(dim=1, keepdim=True) + 1e-6).sqrt()
-            summaries.append(torch.cat([mean, deviation], dim=2) if stage.shape[2] <= 128 else mean)
-        return stages + summaries
 
     @torch.no_grad()
     def fit(self, real: Iterable[tuple[Tensor, Batch, Rng]]) -> None:
@@ -464,7 +453,7 @@ def match_data(
                 batch = draw_batch(space, data if space.conditioned else None, rng)
                 with autocast():
                     images = space.codec.decode(model(batch.x, batch, rng))
-                accelerator.backward(match(images + (images.clamp(-1, 1) - images).detach(), batch, rng))
+                accelerator.backward(match(images.clamp(-1, 1), batch, rng))
         run.update(optimizer, lr=learning_rate(step, cfg))
         run.log(loss=torch.stack([moments.follow(cfg.batch_size) for moments in match.moments]).sum())
         ema.update(step)

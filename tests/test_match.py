@@ -33,7 +33,7 @@ MEANS, ROOT = torch.tensor([[0.0, 3], [2, -1], [5, 5]]), torch.tensor([[1.0, 0.8
 class Itself:
     """A sample of two numbers is its own features."""
 
-    def stages(self, images, rng):
+    def views(self, images, rng):
         return [images.flatten(1)[:, None]]
 
 
@@ -101,11 +101,19 @@ def test_a_timm_model_gives_timm_s_own_features_and_stages(tmp_path):
         network(2 * images - 1)[0], model.forward_head(model.forward_features(pixels), True), atol=1e-4
     )
 
-    gray = torch.zeros(2, 1, 32, 32)  # which any crop leaves as it is
+    gray = torch.zeros(2, 1, 32, 32)  # which any jitter leaves as it is
     pixels = (0.5 - torch.tensor(settings["mean"])) / torch.tensor(settings["std"])
     theirs = model.forward_intermediates(pixels[:, None, None].expand(2, 3, 64, 64), intermediates_only=True)
-    for ours, expected in zip(network.stages(gray, Rng(0, positions=range(2))), theirs[:0:-1], strict=True):
-        assert torch.allclose(ours, expected.flatten(2).mT, atol=1e-4)
+    for ours, expected in zip(network._stages(gray, Rng(0, positions=range(2))), theirs[:0:-1], strict=True):
+        assert torch.allclose(ours, expected, atol=1e-4)
+
+
+def test_the_views_reach_every_pixel_and_a_picture_s_do_not_depend_on_its_batch(classifier):
+    network, images = load_features(str(classifier)), torch.rand(3, 1, 8, 8, requires_grad=True)
+    views = network.views(images, Rng(0, positions=range(3)))
+    for together, alone in zip(views, network.views(images[2:], Rng(0, positions=range(2, 3))), strict=True):
+        assert torch.allclose(together[2:], alone, atol=1e-4)
+    assert torch.autograd.grad(views[1].square().sum(), images)[0].all()
 
 
 @pytest.mark.parametrize("kind", ["latents", "conditions", "unlabelled", "get", "k-space"])

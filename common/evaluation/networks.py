@@ -11,6 +11,7 @@ from accelerate import PartialState
 from torch import Tensor, nn
 
 from common import files, pretrained
+from common.backend import autocast
 from common.errors import UserError, brief, require
 from common.rng import Rng
 
@@ -43,18 +44,41 @@ class Features(nn.Module):
         """The last features that still have a place in the picture: (B, features, rows, columns)."""
         raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
 
-    def stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
-        """For a loss: (B, places, features) at up to four depths, of a random crop of 80-100% of each side."""
-        raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
+    def views(self, images: Tensor, rng: Rng) -> list[Tensor]:
+        """For a loss on moments, each as (B, places, width): a thumbnail, and each stage's places and their mean.
+
+        A narrow stage adds their deviation, which tells of texture, and its quarters, which tell of layout.
+        """
+        views = [_thumbnail(images, 8)]
+        with autocast():  # noise hides what a network sees and an eye does not, such as specks on a flat background
+            stages = self._stages(images + 0.3 * rng.uniform(1, 1, 1) * rng.normal(*images.shape[1:]), rng)
+        for stage in stages:
+            places = stage.flatten(2).mT
+            mean = places.mean(dim=1, keepdim=True)
+            if stage.shape[1] <= 128:
+                deviation = ((places - mean).square().mean(dim=1, keepdim=True) + 1e-6).sqrt()
+                views += [places, torch.cat([mean, deviation], dim=2), _thumbnail(stage, 2)]
+            else:
+                views += [places, mean]
+        return views
+
+    def _stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
+        """As `patches`, at up to four depths, of the pictures a little shrunk and moved at random."""
+        return [self.patches(images)]
 
 
-def _cropped(images: Tensor, sizes: Sequence[int], rng: Rng) -> Tensor:
-    """Resampled linearly, by products of matrices, whose gradients every backend has."""
+def _thumbnail(grid: Tensor, side: int) -> Tensor:
+    """About that many rows and columns, as one place. A TPU has adaptive pooling only for sizes that divide."""
+    return F.avg_pool2d(grid, [max(1, length // side) for length in grid.shape[2:]]).flatten(1)[:, None]
+
+
+def _jittered(images: Tensor, sizes: Sequence[int], rng: Rng) -> Tensor:
+    """With the edges repeated: a crop would seldom show them. Any backend has these matrix products' gradients."""
     for size in sizes:  # the rows, and then the columns
-        length, share = images.shape[2], 1 - 0.2 * rng.uniform(1, 1)
+        length, share = images.shape[2], 1 + 0.15 * rng.uniform(1, 1)
         new, old = (torch.arange(count, device=images.device) + 0.5 for count in (size, length))
         centres = length * ((1 - share) * rng.uniform(1, 1) + share * new[:, None] / size)
-        weights = (1 - (centres - old).abs() / max(1, length / size)).relu()
+        weights = (1 - (centres.clamp(0.5, length - 0.5) - old).abs() / max(1, length / size)).relu()
         images = ((weights / weights.sum(dim=2, keepdim=True))[:, None] @ images).mT
     return images
 
@@ -69,7 +93,7 @@ def _on_a_grid(features: Tensor) -> Tensor:
 
 def _four_of(states: Sequence[Tensor]) -> list[Tensor]:
     """Evenly spaced, from the last."""
-    return [_on_a_grid(state).flatten(2).mT.float() for state in states[:: -max(1, len(states) // 4)][:4]]
+    return [_on_a_grid(state).float() for state in states[:: -max(1, len(states) // 4)][:4]]
 
 
 class Classifier(Features):
@@ -95,8 +119,8 @@ class Classifier(Features):
     def patches(self, images: Tensor) -> Tensor:
         return _on_a_grid(self._states(images)[-1])
 
-    def stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
-        return _four_of(self._states(_cropped(images, self.shape[1:], rng)))
+    def _stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
+        return _four_of(self._states(_jittered(images, self.shape[1:], rng)))
 
     def _states(self, images: Tensor) -> list[Tensor]:
         if not (hasattr(self.network, "stem") and hasattr(self.network, "blocks")):
@@ -167,10 +191,10 @@ class VisionModel(Features):
         body = self.network.base_model if self.classifies else self.network
         return _on_a_grid(body(pixel_values=self._pixels(images)).last_hidden_state)
 
-    def stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
+    def _stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
         """A convolutional network sees enough of a small picture at twice its size, for far less work."""
         size = min(self.size, max(64, 2 * max(images.shape[2:]))) if self.any_size else self.size
-        pixels = self._normalised(_cropped(images, (size, size), rng)).contiguous(memory_format=torch.channels_last)
+        pixels = self._normalised(_jittered(images, (size, size), rng)).contiguous(memory_format=torch.channels_last)
         return _four_of(self.network(pixel_values=pixels, output_hidden_states=True).hidden_states)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
