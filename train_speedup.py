@@ -109,7 +109,7 @@ def preset(given: Mapping[str, Any]) -> dict[str, Any]:
         )  # fmt: skip
     nfe = 1 if given.get("student") else Config.nfe
     if given.get("match"):
-        return dict(nfe=nfe, max_steps=1500, optimizer="muon", momentum=0.5, adamw_factor=0.5, beta1=0.5, beta2=0.99)
+        return dict(nfe=nfe, max_steps=2500, optimizer="muon", momentum=0.5, adamw_factor=0.5, beta1=0.5, beta2=0.99)
     far = str(given.get("nfe", nfe)) in ("1", "2")  # from the teacher: a longer chain has less to learn
     return dict(nfe=nfe, max_steps=1500 if far else Config.max_steps)
 

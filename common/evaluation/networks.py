@@ -51,11 +51,11 @@ class Features(nn.Module):
         """
         views = [_thumbnail(images, 8)]
         with autocast():  # noise hides what a network sees and an eye does not, such as specks on a flat background
-            stages = self._stages(images + 0.3 * rng.uniform(1, 1, 1) * rng.normal(*images.shape[1:]), rng)
+            stages = self._stages(images + 0.1 * rng.uniform(1, 1, 1) * rng.normal(*images.shape[1:]), rng)
         for stage in stages:
             places = stage.flatten(2).mT
             mean = places.mean(dim=1, keepdim=True)
-            if stage.shape[1] <= 128:
+            if stage.shape[1] <= 256:
                 deviation = ((places - mean).square().mean(dim=1, keepdim=True) + 1e-6).sqrt()
                 views += [places, torch.cat([mean, deviation], dim=2), _thumbnail(stage, 2)]
             else:
