@@ -2,7 +2,7 @@
 
 A ViT encodes each patch to a few numbers, and a second ViT decodes them. That trades tokens for channels, so that a
 diffusion model can work on a grid as small as 4x4: `train_dit.py --vae` takes the checkpoint as it is. The `modern`
-recipe lets neighbouring patches mix, and keeps detail with a loss on local spectra.
+recipe lets neighbouring patches mix, and adds the absolute error to the squared one.
 
     accelerate launch train_tae.py
     accelerate launch train_tae.py --data 'shards/{0000..1023}.tar' --val_data val --model tae_patch16_vocab64_px256
@@ -10,7 +10,7 @@ recipe lets neighbouring patches mix, and keeps detail with a loss on local spec
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import common  # first, for a Ctrl-C during the slow imports
@@ -32,7 +32,7 @@ from common.interfaces import Batch, Generator, Sampling, Space
 @dataclass
 class Config(ImageConfig, RunConfig):
     FIXED = ("model", "recipe", "patch_size", "latent_dim", "network")
-    FORMER = {"network": "plain", "loss": "mse"}
+    FORMER = {"network": "plain", "loss": "mse", "latent_noise": 0.0}
 
     model: str = "tae_mini"
     """tae_nano, tae_mini, or a published preset such as tae_patch16_vocab64_px256."""
@@ -51,16 +51,20 @@ class Config(ImageConfig, RunConfig):
 
     network: Literal["local", "plain"] = "plain"
     """modern: 'local' has rotary positions, and a convolution in each gated MLP. paper: the 'plain' ViT."""
-    loss: Literal["spectral", "mse"] = "mse"
-    """From halfway, 'spectral' adds a robust pixel loss and a match of local spectra. Arrays always take 'mse'."""
+    loss: Literal["mse_l1", "spectral", "mse"] = "mse"
+    """modern: 'mse_l1' adds the absolute error. 'spectral' matches local spectra from halfway. Arrays take 'mse'."""
     perceptual: str = ""
     """From halfway, match this frozen network's features: a Hub vision model or classifier run. It cannot score."""
     perceptual_weight: NonNegativeFloat = 2.0
     """Weight of that loss."""
 
+    _: KW_ONLY
+    latent_noise: NonNegativeFloat = 0.0
+    """Train the decoder on latents with noise of up to this times their size, so that it forgives a DiT's errors."""
+
 
 RECIPES: dict[str, dict[str, Any]] = {
-    "modern": dict(network="local", loss="spectral"),
+    "modern": dict(network="local", loss="mse_l1"),
     "paper": dict(
         optimizer="adamw", lr=1e-4, min_lr=1e-5, lr_schedule="step", warmup_steps=0, weight_decay=0.05,
         max_grad_norm=0.0, crop="resized", flip=True, shuffle_buffer=10_000,
@@ -216,8 +220,11 @@ class TAE(nn.Module, Generator):
         patches = self.through(self.decoder, latents, size or self.shape)
         return layers.unpatchify(patches, self.patch, size or self.shape) * self.pixel_std + self.pixel_mean
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.to_images(self.to_latents(images), images.shape)
+    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
+        latents = self.to_latents(images)
+        if noise is not None:  # in units of each picture's latents, or the encoder would just outgrow it
+            latents = latents + noise * (latents.square().mean(dim=(1, 2), keepdim=True) + 1e-12).sqrt()
+        return self.to_images(latents, images.shape)
 
     def encode(self, images: Tensor) -> Tensor:
         z = (self.to_latents(images) - self.latent_mean) / self.latent_std
@@ -241,39 +248,6 @@ def load(checkpoint: Checkpoint) -> TAE:
 # -------------------------------------------------------------------------------------------------------------- loss
 
 
-def each_channel(images: Tensor, filters: Tensor, stride: int = 1) -> Tensor:
-    """(B, C, H, W) and (filters, h, w) -> (B * C, filters, rows, columns)"""
-    return F.conv2d(images.flatten(0, 1)[:, None], filters[:, None], stride=stride)
-
-
-class SpectralLoss(nn.Module):
-    """Charbonnier's pixel loss, and the distance between the magnitudes of the spectra of overlapping 8x8 windows.
-
-    Where the latents do not say how an edge or a texture lies, a pixel loss is lowest for a blur. Magnitudes ignore
-    the phase, so they still ask for the right amount of detail.
-    """
-
-    waves: Tensor
-
-    def __init__(self, shape: Sequence[int]) -> None:
-        super().__init__()
-        self.side = side = min(8, *shape[1:])
-        taper = torch.sin(math.pi * (torch.arange(side) + 0.5) / side)
-        window = torch.outer(taper, taper) / taper.square().sum()
-        impulses = torch.eye(side**2).unflatten(1, (side, side))
-        responses = torch.fft.rfft2((impulses - 1 / side**2) * window).flatten(1)  # less the window's mean brightness
-        self.register_buffer("waves", torch.cat([responses.real, responses.imag], dim=1).T.unflatten(1, (side, side)))
-
-    def magnitudes(self, images: Tensor) -> Tensor:
-        """Their square roots, so that faint detail counts too."""
-        real, imaginary = each_channel(images, self.waves, math.ceil(self.side / 2)).chunk(2, dim=1)
-        return (real.square() + imaginary.square() + 1e-4).sqrt().sqrt()
-
-    def forward(self, images: Tensor, targets: Tensor) -> Tensor:
-        pixels = ((images - targets).square() + 1e-4).sqrt().mean()
-        return pixels + 5 * (self.magnitudes(images) - self.magnitudes(targets)).abs().mean()
-
-
 def feature_loss(network: "common.Features", images: Tensor, targets: Tensor) -> Tensor:
     """As in ViTok-v2: at each place, one minus the cosine between the two pictures' features."""
     with autocast():
@@ -282,11 +256,16 @@ def feature_loss(network: "common.Features", images: Tensor, targets: Tensor) ->
 
 
 def detail_weight(step: int, cfg: Config) -> float:
-    """Of both losses above. None for half the run, so that the squared error puts things in their places first."""
+    """Of the feature and spectral losses. None for half the run, so that things find their places first."""
     return min(1.0, max(0.0, (step - cfg.max_steps / 2) / 1000))
 
 
 # ---------------------------------------------------------------------------------------------------------- training
+
+
+def each_channel(images: Tensor, filters: Tensor, stride: int = 1) -> Tensor:
+    """(B, C, H, W) and (filters, h, w) -> (B * C, filters, rows, columns)"""
+    return F.conv2d(images.flatten(0, 1)[:, None], filters[:, None], stride=stride)
 
 
 def ssim(x: Tensor, y: Tensor) -> Tensor:
@@ -350,11 +329,16 @@ def main() -> None:
     for step in run.steps():
         weight = detail_weight(step, cfg)
         detail = scalar(weight, device)
-        for batch, _ in run.microbatches(data):
+        for batch, rng in run.microbatches(data):
             with accelerator.accumulate(model):
-                x, y = batch.x, model(batch.x)
+                noise = None
+                if cfg.latent_noise:
+                    noise = cfg.latent_noise * rng.uniform(1, 1) * rng.normal(math.prod(tae.grid), tae.latent_dim)
+                x, y = batch.x, model(batch.x, noise)
                 loss = F.mse_loss(y / tae.pixel_std, x / tae.pixel_std)
                 run.log(loss=loss)
+                if cfg.loss == "mse_l1" and tae.bounded:
+                    loss = loss + 0.5 * F.l1_loss(y, x)  # the squared error all but ignores faint textures
                 if spectral and weight:
                     spectral_loss = spectral(y, x)
                     run.log(spectral_loss=spectral_loss)
@@ -384,7 +368,7 @@ def main() -> None:
 
 
 # ===================================================================================================================
-# That is all of the default method. Below is the paper's network.
+# That is all of the default method. Below are the paper's network, and the spectral loss.
 
 
 class Block(nn.Module):
@@ -420,6 +404,34 @@ class ViT(nn.Module):
         """On (B, rows, columns, inputs) of any size. Each tile of the training `grid` is a picture of its own."""
         table = self.positions.unflatten(0, grid)
         return in_tiles(lambda part, rows, columns: self(part, table[:rows, :columns].flatten(0, 1)), x, grid)
+
+
+class SpectralLoss(nn.Module):
+    """Charbonnier's pixel loss, and the distance between the magnitudes of the spectra of overlapping 8x8 windows.
+
+    Where the latents do not say how an edge or a texture lies, a pixel loss is lowest for a blur. Magnitudes ignore
+    the phase, so they still ask for the right amount of detail.
+    """
+
+    waves: Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.side = side = min(8, *shape[1:])
+        taper = torch.sin(math.pi * (torch.arange(side) + 0.5) / side)
+        window = torch.outer(taper, taper) / taper.square().sum()
+        impulses = torch.eye(side**2).unflatten(1, (side, side))
+        responses = torch.fft.rfft2((impulses - 1 / side**2) * window).flatten(1)  # less the window's mean brightness
+        self.register_buffer("waves", torch.cat([responses.real, responses.imag], dim=1).T.unflatten(1, (side, side)))
+
+    def magnitudes(self, images: Tensor) -> Tensor:
+        """Their square roots, so that faint detail counts too."""
+        real, imaginary = each_channel(images, self.waves, math.ceil(self.side / 2)).chunk(2, dim=1)
+        return (real.square() + imaginary.square() + 1e-4).sqrt().sqrt()
+
+    def forward(self, images: Tensor, targets: Tensor) -> Tensor:
+        pixels = ((images - targets).square() + 1e-4).sqrt().mean()
+        return pixels + 5 * (self.magnitudes(images) - self.magnitudes(targets)).abs().mean()
 
 
 def validate(tae: TAE, data: Data, limit: int | None, batch_size: int) -> float:

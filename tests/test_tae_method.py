@@ -65,6 +65,29 @@ def test_the_spectral_loss_changes_nothing_until_halfway_and_then_brings_back_de
     assert left["spectral"] < 0.9 * left["mse"]
 
 
+def test_the_default_loss_draws_towards_the_median_where_the_squared_error_gives_the_mean(tmp_path):
+    """One number for each picture cannot say where the few white specks are."""
+    specks = 255 * (np.random.default_rng(0).random((200, 8, 8, 1)) < 0.1).astype(np.uint8)
+    flags = ("--model", "tae_nano", *QUIET, "--patch_size", 8, "--latent_dim", 1, "--max_steps", 300, "--lr", 0.01)
+    data, levels = write_folder(tmp_path / "data", specks), {}
+    for name, loss in (("default", ()), ("mse", ("--loss", "mse"))):
+        run("train_tae.py", *flags, *loss, "--data", data, "--output_dir", tmp_path / name)
+        levels[name] = sample(tmp_path / name, tmp_path, "--num", 200).mean()
+    assert levels["mse"] == pytest.approx(specks.mean(), abs=4) and levels["default"] < 0.6 * specks.mean()
+
+
+def test_latent_noise_gives_a_decoder_that_forgives_errors_and_is_alike_on_two_processes(images, tmp_path):
+    x, moved = torch.from_numpy(pictures(20)[0]).permute(0, 3, 1, 2) / 127.5 - 1, {}
+    flags = ("train_tae.py", *SMALL, "--data", images, "--max_steps", 150, "--log_every", 1, "--latent_noise")
+    for level in (0, 1):
+        run(*flags, level, "--output_dir", tmp_path / str(level))
+        tae = pretrained.load(tmp_path / str(level)).model
+        moved[level] = F.mse_loss(tae.decode(tae.encode(x) + noise(20, 5, 2, 2)), tae(x))
+    assert moved[1] < 0.7 * moved[0]
+    run(*flags, 1, "--stop_at", 20, "--output_dir", tmp_path / "two", processes=2)
+    assert log(tmp_path / "two", "loss") == pytest.approx(log(tmp_path / "1", "loss")[:20], rel=1e-3)
+
+
 @pytest.mark.parametrize("network", ["local", "plain"])
 def test_pictures_of_any_size_come_back_at_that_size(network):
     tae = untrained(network, (3, 14, 8))  # the patches do not divide it

@@ -41,16 +41,22 @@ def test_it_trains_with_steady_graphs_previews_and_saves(case, tmp_path):
     assert report["device"] == "xla" and report["dtypes"] == ["torch.bfloat16"]
     # HSIVI has met each of its kinds of step twice by step 7. The counters are read at the start of a step.
     compiles, reads, fallbacks = report["counters"]["8" if "hsivi" in case else "4"]
-    if "train_tae.py" in case:  # its detail losses join the graph in step 9, and are not computed before
-        assert report["counters"]["9"] == [compiles, reads, []]
-        compiles += 1
-        assert report["counters"]["10"] == [compiles, reads, []]
     assert compiles > 0 and fallbacks == [] and report["counters"]["14"] == [compiles, reads, []]
 
     assert steps_saved(tmp_path / "run") == [14] and (tmp_path / "run/samples/step_0000014.png").exists()
     assert {value.dtype for value in tensors(tmp_path / "run").values()} == {torch.float32}
     run("common.sample", tmp_path / "run", "--out", tmp_path / "without_xla.png", "--num", 2)
     assert (tmp_path / "without_xla.png").exists()
+
+
+@pytest.mark.parametrize("case", ["tae"], indirect=True)
+def test_a_loss_that_begins_halfway_compiles_once_more_and_latent_noise_never_does(case, tmp_path):
+    flags = (*case, "--output_dir", tmp_path / "run", "--mixed_precision", "auto", "--max_steps", 16, "--log_every", 0)
+    flags += ("--loss", "spectral", "--latent_noise", 1, "--stop_at", 14, "--num_workers", 0)
+    without_a_launcher("tests/xla_probe.py", tmp_path, *flags)
+    counters = json.loads((tmp_path / "0.json").read_text())["counters"]
+    compiles, reads, _ = counters["4"]
+    assert counters["9"] == [compiles, reads, []] and counters["10"] == counters["14"] == [compiles + 1, reads, []]
 
 
 @pytest.mark.parametrize("case", ["dit"], indirect=True)
