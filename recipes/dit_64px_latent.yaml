@@ -2,4 +2,4 @@
 resolution: 64
 model: DiT-Mini/1
 time_shift: 0.8
-max_steps: 2800
+max_steps: 1750
