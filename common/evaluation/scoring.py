@@ -149,8 +149,10 @@ class Scorer:
         return {"fid": self.features} | self.others
 
     def _read(self, data: Data, limit: int | None) -> Work:
+        rows = _spread(data.size, limit) if limit and data.size and limit < data.size and not data.is_stream else []
+
         def work(begin: int) -> Iterator[Round | None]:
-            for _, batch in data.shares(self.batch_size, limit, spread=True, begin=begin):
+            for _, batch in data.shares(self.batch_size, limit, spread=True, begin=begin, rows=rows):
                 drawn = batch and (batch.x if batch.x.dtype == torch.uint8 else data.space.codec.draw(*batch[::2]))
                 yield None if drawn is None else {"images": drawn}
 
@@ -246,3 +248,10 @@ def _store(statistics: Statistics, path: Path) -> None:
         files.write_sealed(path, tensors, format_version=str(FORMAT_VERSION))
     except UserError as error:
         notice(f"warning: the reference statistics are not cached. {error}")
+
+
+def _spread(size: int, count: int) -> list[int]:
+    """A row from each of `count` equal parts. Its place there moves by the golden ratio, as classes may take turns."""
+    if 2 * count > size:  # neighbouring parts could give the same row
+        return sorted(set(range(size)) - set(_spread(size, size - count)))
+    return [int((part + part * 0.6180339887 % 1) * size / count) for part in range(count)]

@@ -127,14 +127,15 @@ class Data:
         return UserError(f"{self.name} holds no readable {self.noun}.{example}")
 
     def shares(
-        self, batch_size: int, limit: int | None = None, spread: bool = False, *, begin: int = 0
+        self, batch_size: int, limit: int | None = None, spread: bool = False, *, begin: int = 0, rows: Iterable = ()
     ) -> Iterator[tuple[Sequence[int], Batch | None]]:
         """One pass in order: this process's (positions, batch) in each round. All get the same number of rounds.
 
         `limit` takes the first samples, or with `spread` an even selection, as a set sorted by class needs.
+        `rows` names them outright.
         """
         state = PartialState()
-        records = itertools.islice(enumerate(self.selection(limit, spread)), begin, None)
+        records = itertools.islice(enumerate(rows or self.selection(limit, spread)), begin, None)
         rounds = iter(lambda: list(itertools.islice(records, batch_size * state.num_processes)), [])
         own = (each[state.process_index * batch_size :][:batch_size] for each in rounds)
         for examples in self.read_ahead(own, limit or self.size):
