@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from common import load_features, real_pictures
+from common.evaluation.networks import Features
 from common.interfaces import Batch, Space
 from common.interfaces.codecs import Pixels
 from common.rng import Rng
@@ -114,6 +115,19 @@ def test_the_views_reach_every_pixel_and_a_picture_s_do_not_depend_on_its_batch(
     for together, alone in zip(views, network.views(images[2:], Rng(0, positions=range(2, 3))), strict=True):
         assert torch.allclose(together[2:], alone, atol=1e-4)
     assert torch.autograd.grad(views[1].square().sum(), images)[0].all()
+
+
+def test_the_views_see_brightness_and_grain_to_which_a_network_is_blind():
+    class Blind(Features):
+        def patches(self, images):
+            return torch.zeros(len(images), 4, 2, 2)
+
+    flat, signs = torch.zeros(16, 16), (-1) ** torch.arange(16)
+    images = torch.stack([flat, flat + 0.2, 0.05 * signs.outer(signs)])[:, None].requires_grad_()
+    thumbnail, *others = Blind().views(images, Rng(0, positions=range(3)))
+    assert torch.allclose(thumbnail, torch.tensor([0, 0.2, 0])[:, None, None].expand(3, 1, 64))
+    assert torch.allclose(torch.autograd.grad(thumbnail.sum(), images)[0], torch.tensor(20 / 4))
+    assert max((view[2] - view[0]).abs().mean() for view in others) > 0.02  # the grain is 0.05
 
 
 @pytest.mark.parametrize("kind", ["latents", "conditions", "unlabelled", "get", "k-space"])

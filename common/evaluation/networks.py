@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +49,13 @@ class Features(nn.Module):
         """For a loss on moments, each as (B, places, width): a thumbnail, and each stage's places and their mean.
 
         A narrow stage adds their deviation, which tells of texture, and its quarters, which tell of layout.
+        A trained network is nearly blind to brightness and grain, so the thumbnail and two stages of random filters
+        see those. Its gradient would drown theirs, so theirs is amplified.
         """
-        views = [_thumbnail(images, 8)]
+        views = [_thumbnail(_amplified(images, 20), 8)]
         with autocast():  # noise hides what a network sees and an eye does not, such as specks on a flat background
             stages = self._stages(images + 0.1 * rng.uniform(1, 1, 1) * rng.normal(*images.shape[1:]), rng)
-        for stage in stages:
+        for stage in [*stages, *_random_stages(_amplified(images, 5))]:
             places = stage.flatten(2).mT
             mean = places.mean(dim=1, keepdim=True)
             if stage.shape[1] <= 256:
@@ -70,6 +73,26 @@ class Features(nn.Module):
 def _thumbnail(grid: Tensor, side: int) -> Tensor:
     """About that many rows and columns, as one place. A TPU has adaptive pooling only for sizes that divide."""
     return F.avg_pool2d(grid, [max(1, length // side) for length in grid.shape[2:]]).flatten(1)[:, None]
+
+
+def _amplified(images: Tensor, factor: float) -> Tensor:
+    """The same values, with that many times the gradient."""
+    return images.detach().float().lerp(images.float(), factor)
+
+
+def _random_stages(images: Tensor) -> list[Tensor]:
+    """The root makes a faint edge count nearly as a strong one does."""
+    first, second = _random_filters(images.shape[1], images.device)
+    edges = (F.conv2d(images, first, padding=1).square() + 1e-3) ** 0.25
+    return [edges, F.conv2d(F.avg_pool2d(edges, 2), second, padding=1).relu()]
+
+
+@cache
+def _random_filters(channels: int, device: torch.device) -> list[Tensor]:
+    """The same in every run. The first bank keeps a little of a filter's mean, to see brightness."""
+    first, second = Rng(0, positions=range(32)).normal(channels, 3, 3), Rng(1, positions=range(64)).normal(32, 3, 3)
+    banks = first - 0.8 * first.mean((1, 2, 3), keepdim=True), second - second.mean((1, 2, 3), keepdim=True)
+    return [F.normalize(bank.flatten(1)).view_as(bank).to(device) for bank in banks]
 
 
 def _jittered(images: Tensor, sizes: Sequence[int], rng: Rng) -> Tensor:
