@@ -24,6 +24,8 @@ common.run.Run.steps = steps
 def test_a_gpu_run_follows_the_cpu_run_and_resumes(case, tmp_path, precision, compiling):
     if precision == "bf16":  # at a batch of 4, Muon enlarges bf16's rounding until two runs part, on a CPU too
         case = (*case, "--optimizer", "adamw")
+    if precision == "bf16" and "--guidance" in case:  # so do SiD's updates, which have no momentum, at its own rates
+        case = (*case, "--lr", 3e-4, "--sampler_lr", 1e-4)
     run(*case, "--output_dir", tmp_path / "cpu")
     flags = (*case, "--output_dir", tmp_path / "gpu", "--mixed_precision", precision, compiling, "--sample_every", 10)
     assert "x cuda" in run(*flags, "--stop_at", 7, env=GPU).err
@@ -41,11 +43,20 @@ def test_fp16_scales_its_loss_and_nothing_is_read_back_between_log_steps(case, t
     assert scaler["scale"] > 1 and scaler["_growth_tracker"] > 10  # updates in a row that it scaled without overflow
 
 
-def test_cuda_graphs_change_nothing_but_rounding(images, tmp_path):
-    flags = (*NANO, "--data", images, "--max_steps", 12, "--log_every", 1, "--mixed_precision", "no", "--output_dir")
-    run(*flags, tmp_path / "eager", "--no_compile", env=GPU)
-    run(*flags, tmp_path / "graphs", "--compile", env=GPU)
-    assert log(tmp_path / "graphs", "loss") == pytest.approx(log(tmp_path / "eager", "loss"), rel=0.01)
+def assert_graphs_change_nothing_but_rounding(folder, *command):
+    flags = (*command, "--sample_every", 5, "--output_dir")
+    run(*flags, folder / "eager", "--no_compile", env=GPU)
+    run(*flags, folder / "graphs", "--compile", env=GPU)
+    assert log(folder / "graphs", "loss") == pytest.approx(log(folder / "eager", "loss"), rel=0.01)
+
+
+def test_cuda_graphs_change_nothing_but_rounding(case, tmp_path):
+    assert_graphs_change_nothing_but_rounding(tmp_path, *case)
+
+
+def test_cuda_graphs_train_a_lora(teacher, images, tmp_path):
+    flags = ("--data", images, "--init_from", teacher, "--lora", 2, "--max_steps", 10, "--log_every", 1)
+    assert_graphs_change_nothing_but_rounding(tmp_path, *NANO, *flags)
 
 
 def test_a_read_between_log_steps_would_be_noticed(images, tmp_path):
