@@ -32,7 +32,6 @@ from common.interfaces import Batch, Generator, Sampling, Space
 @dataclass
 class Config(RunConfig):
     FIXED = ("model", "start", "norm_eps")
-    FORMER = {"norm_eps": 1e-5}
 
     model: str = "GET-Mini"
     """GET-Nano, -Mini, -T, -M, -S, -B or GET-B/2+, or ViT-Mini, -S, -B, -L or -XL; then /2 or any patch size."""

@@ -37,7 +37,6 @@ from common.layers import per_sample
 @dataclass
 class Config(RunConfig):
     FIXED = ("method", "nfe", "grid", "eta", "noise_scale", "from_noise")
-    FORMER = {"method": "hsivi", "from_noise": False, "beta1": 0.9, "match": ""}
 
     teacher: str = "runs/dit"
     """A train_dit.py run, or a diffusers UNet2DModel pipeline: a folder or a Hub id."""
@@ -129,13 +128,13 @@ def settle(cfg: Config, teacher: Pretrained, origin: Pretrained) -> tuple[float,
         raise UserError(f"--student takes one step, so leave out --nfe {cfg.nfe}.")
     if not 0 < cfg.eta <= 1:
         raise UserError(f"--eta {cfg.eta} must be at most 1, and above 0: the losses divide by each layer's noise.")
-    if cfg.max_steps < cfg.critic_steps:
-        notice(f"warning: --max_steps is below --critic_steps {cfg.critic_steps}, so the sampler will never learn.")
     if cfg.match:
         if cfg.method == "hsivi" or cfg.guidance != 1 or cfg.critic_steps != 1 or cfg.sampler_lr is not None:
             raise UserError("--match has one --lr, and no critic. It takes no --guidance, --sampler_lr or HSIVI.")
         cfg.lr = trained_at(origin) / max(8, cfg.nfe**2) if cfg.lr is None else cfg.lr
         return 0.0, cfg.lr
+    if cfg.max_steps < cfg.critic_steps:
+        raise UserError(f"--max_steps is below --critic_steps {cfg.critic_steps}, so the sampler would never learn.")
     cfg.lr = trained_at(teacher) / 4 if cfg.lr is None else cfg.lr
     # The gradient passes through the whole chain, and a long one takes less.
     cfg.sampler_lr = trained_at(origin) / max(12, cfg.nfe**2) if cfg.sampler_lr is None else cfg.sampler_lr
@@ -402,7 +401,7 @@ class Match(nn.Module):
 
     def facts(self, batch: Batch) -> Tensor:
         if not (given := batch.condition):
-            return (batch.labels[:, None] % self.classes == torch.arange(self.classes, device=batch.x.device)).float()
+            return (batch.labels[:, None] == torch.arange(self.classes, device=batch.x.device)).float()
         text = adaptive_avg_pool1d(given.text.mean(dim=1), 64) if given.text.ndim > 2 else given.text
         image = adaptive_avg_pool2d(given.partner, 4).flatten(1) if given.partner.ndim > 2 else given.partner
         return torch.cat([text, image], dim=1).float()
@@ -435,8 +434,7 @@ def match_data(
 ) -> None:
     space, device, network = teacher.space, accelerator.device, common.load_features(cfg.match, flag="--match")
     real = common.real_pictures(data, space, max(256, cfg.max_steps * cfg.batch_size // 4), cfg.seed)
-    classes = space.num_classes if data.space.num_classes == space.num_classes else 0
-    match = Match(network, max(1, classes), space, device).to(device)
+    match = Match(network, max(1, space.num_classes), space, device).to(device)
     ema, optimizer = EMA(sampler, cfg.ema_decay), make_optimizer(sampler, cfg)
     tune(getattr(sampler.network if cfg.student else sampler.phi.denoiser, "blocks", ()), cfg)
     model, seen = accelerator.prepare(sampler), origin.checkpoint.trained_against if origin.checkpoint else []
@@ -444,7 +442,7 @@ def match_data(
         cfg, accelerator, space, carry=origin.architecture("student" if cfg.student else "teacher"),
         trained_against=[network.weights, *seen], model=model, ema=ema, optimizer=optimizer, moments=match,
     )  # fmt: skip
-    if run.step == 0:  # a resume has the real moments already
+    if run.data_is_new:  # otherwise the checkpoint has the real moments
         match.fit(real)
 
     for step in run.steps():

@@ -32,7 +32,6 @@ from common.interfaces import Batch, Generator, Sampling, Space
 @dataclass
 class Config(ImageConfig, RunConfig):
     FIXED = ("model", "recipe", "patch_size", "latent_dim", "network")
-    FORMER = {"network": "plain", "loss": "mse", "latent_noise": 0.0}
 
     model: str = "tae_mini"
     """tae_nano, tae_mini, or a published preset such as tae_patch16_vocab64_px256."""

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from common import backend, files
 from common.config import parse
 
-Kind = Literal["latents", "statistics", "beatmaps", "networks", "unfinished"]
+Kind = Literal["latents", "statistics", "beatmaps", "streams", "surveys", "networks", "unfinished"]
 
 
 @dataclass

@@ -5,6 +5,8 @@ python -m common.compare runs/a runs/b --out curves.png
 
 import contextlib
 import json
+import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,7 @@ from common.errors import UserError
 from common.logs import Curve
 
 _BEST = {"fid": min, "val_mse": min, "val_psnr": max, "held_out_l1": min}  # of the scores in a log
+_TASK = ("protocol", "resolution", "labels", "prompts", "prompt_file", "data", "condition_data")  # flags of a score
 
 
 @dataclass
@@ -52,11 +55,31 @@ class History:
             for axis, curve in self.loss.items() if record.get("loss") is not None else ():
                 curve.add(record[axis], record["loss"])
             for key in _BEST:
-                method = f" of {self.settings.get('fid_num') or 'the usual count'} in {self.settings.get('features')}"
-                self._add(f"fid in training,{method}" if key == "fid" else key, record["step"], record.get(key))
+                self._add(self._in_training(key), record["step"], record.get(key))
         for score in _records(folder / "scores.jsonl"):
-            method = f"fid of {score.get('num_samples')} against {score.get('reference')} in {score.get('features')}"
-            self._add(method, score["step"], score.get("fid"))
+            self._add(self._of_score(score), score["step"], score.get("fid"))
+
+    def _in_training(self, key: str) -> str:
+        flags = self.settings
+        data = flags.get("data") or flags.get("pairs") or flags.get("teacher") or "the bundled data"
+        where = f"{flags.get('fid_ref' if key == 'fid' else 'val_data') or data}"
+        where += f" at {flags['resolution']} px" if flags.get("resolution") else ""
+        guidance = f", guidance {flags['guidance']:g}" if flags.get("guidance", 1) != 1 else ""
+        if key != "fid":
+            return f"{key} on {where}{guidance}"
+        count = flags.get("fid_num") or "the usual count"
+        return f"fid in training, of {count} against {where} in {flags.get('features')}{guidance}"
+
+    def _of_score(self, score: dict[str, Any]) -> str:
+        """Any sampler may do a model's best. Guidance, chosen classes and given prompts make it another task."""
+        flags = score.get("flags", {})
+        guidance = score.get("guidance") or self.settings.get("guidance", 1)  # a student has it folded in
+        task = {name: flags.get(name) for name in _TASK} | {"guidance": guidance != 1 and guidance}
+        if guidance != 1 and score.get("guidance_interval") not in (None, [], [0, 1]):
+            task["guidance_interval"] = score["guidance_interval"]
+        method = f"fid of {score.get('num_samples')} against {score.get('reference')} in {score.get('features')}"
+        method += "".join(f", {name} {value}" for name, value in task.items() if value)
+        return f"{method} #{score.get('measure', '')}"
 
     def _add(self, measure: str, step: int, value: float | None) -> None:
         if value is not None:
@@ -67,6 +90,14 @@ class History:
             return ""
         step, value = _BEST[measure.split()[0]](self.scores[measure], key=lambda point: point[1])
         return f"{value:.4g} at {step:,}"
+
+
+def _tell_apart(runs: list[History]) -> None:
+    """A score's name keeps the digest of its network and its reference only where one name has stood for several."""
+    digests = Counter(name.rpartition(" #")[0] for name in {name for run in runs for name in run.scores})
+    for run in runs:
+        short = {name: stem for name in run.scores if (stem := name.rpartition(" #")[0]) and digests[stem] == 1}
+        run.scores = {short.get(name, name): points for name, points in run.scores.items()}
 
 
 def table(runs: list[History]) -> str:
@@ -82,7 +113,7 @@ def table(runs: list[History]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def plot(runs: list[History], path: Path) -> None:
+def plot(runs: list[History], output: files.Output) -> None:
     """A run has a colour, and a method of scoring a marker. Of several scores at one step, the best is drawn."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -99,15 +130,15 @@ def plot(runs: list[History], path: Path) -> None:
                     lowest = dict(sorted(run.scores.get(method, ()), reverse=True))
                     steps = [step for step in sorted(lowest) if axis == "step" or step in run.seconds]
                     x = steps if axis == "step" else [run.seconds[step] for step in steps]
-                    label = f" {run.name}: {method[:70]}" if steps and not column else None
+                    label = f" {run.name}: {textwrap.fill(method, 70)}" if steps and not column else None
                     style = {"color": f"C{number}", "marker": "osD^v"[kind % 5], "label": label}
                     axes[1, column].plot(x, [lowest[step] for step in steps], **style)
             axes[-1, column].set_xlabel(axis)
         for row, name in zip(axes, ("loss", "FID"), strict=False):
             row[0].set_ylabel(name)
             row[0].legend(fontsize="x-small")
-        with files.atomic(path) as partial:
-            figure.savefig(partial, format="png", dpi=100)
+        with output.writing() as partial:
+            figure.savefig(partial, format="png", dpi=100, metadata={"Software": output.mark})
 
 
 @backend.command
@@ -115,10 +146,14 @@ def main() -> None:
     cfg = parse(Config)
     if not cfg.runs or (cfg.out and not cfg.out.lower().endswith(".png")):
         raise UserError("Give one run folder or more, and for a plot, an --out that ends in .png.")
+    output = files.Output(Path(cfg.out), "compare")
+    if cfg.out:
+        output.check()
     runs = [History(name) for name in cfg.runs]
+    _tell_apart(runs)
     print(table(runs))
     if cfg.out:
-        plot(runs, Path(cfg.out))
+        plot(runs, output)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,16 @@ from tqdm import tqdm
 class UserError(Exception):
     """A problem with a flag or a file. Commands print its message without a traceback."""
 
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+
+def redact(text: str) -> str:
+    """Without the user, the password and the query of any URL in it."""
+    start = r"(\w\w://?)"  # a Path drops one of the slashes
+    text = re.sub(start + r"(?:[^\s/?]*|[^\s/:@]*:(?!\d+/)\S*)@", r"\1***@", text)
+    return re.sub(start + r"""([^\s?]*)\?\S*?(?=['")\]:,.;]*(?:\s|$))""", r"\1\2?***", text)
+
 
 def is_main_process() -> bool:
     if PartialState._shared_state:
@@ -25,7 +35,7 @@ def notice(message: str) -> None:
     """Print once per job, on standard error, without breaking a progress bar."""
     if is_main_process():
         with contextlib.suppress(OSError):  # a run must be able to save after its terminal has gone
-            tqdm.write(message, file=sys.stderr)
+            tqdm.write(redact(message), file=sys.stderr)
 
 
 def printable(text: str) -> str:
@@ -33,12 +43,12 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def progress(description: str, total: int | None, unit: str = "images", initial: int = 0) -> tqdm:
-    """A bar on the main process. It redraws rarely when standard error is a file."""
+def progress(description: str, total: int | None, unit: str = "images", initial: int = 0, delay: float = 0) -> tqdm:
+    """A bar on the main process, after `delay` seconds. It redraws rarely when standard error is a file."""
     interval = 0.2 if sys.stderr.isatty() else 20
     return tqdm(
         desc=description, total=total, initial=initial, unit=f" {unit}", disable=not is_main_process(),
-        mininterval=interval, maxinterval=max(interval, 10), dynamic_ncols=True, smoothing=0.05,
+        mininterval=interval, maxinterval=max(interval, 10), dynamic_ncols=True, smoothing=0.05, delay=delay,
     )  # fmt: skip
 
 
@@ -51,6 +61,6 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
 
 
 def brief(error: BaseException | None) -> str:
-    """The first line of a library's error, to quote inside one of ours. A URL's query may hold a token."""
-    lines = re.sub(r"(://[^\s?']*)\?[^\s']*", r"\1", str(error)).strip().splitlines()
+    """The first line of a library's error, to quote inside one of ours."""
+    lines = redact(str(error)).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -5,7 +5,6 @@ python -m common.eval_fid runs/dit --guidance 1 1.5 2 --all_checkpoints --json
 accelerate launch -m common.eval_fid samples.npz --protocol adm --ref VIRTUAL_imagenet256_labeled.npz
 """
 
-import contextlib
 import datetime
 import functools
 import itertools
@@ -16,22 +15,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import tyro
-from PIL import Image
 
-from common import backend, checkpoint, files, generate
+from common import backend, checkpoint, files, generate, privacy
 from common.checkpoint.scripts import fingerprint
-from common.config import DataConfig, PositiveInt, from_dict, parse
+from common.config import DataConfig, PositiveInt, Share, from_dict, parse
 from common.data import open_data
+from common.data.decoding.depth import NOT_FINITE
 from common.domains import domain
 from common.errors import UserError, brief, notice
 from common.evaluation.arrays import score_arrays
 from common.evaluation.nearest import SHOWN, write_nearest
+from common.evaluation.networks import is_dinov2
 from common.evaluation.protocols import PROTOCOLS, SAMPLES
-from common.evaluation.published import departures, is_dinov2, load_network, make_scorer
-from common.evaluation.references import check_target, read_statistics, write_statistics
+from common.evaluation.published import departures, load_network, make_scorer
+from common.evaluation.references import read_statistics, write_statistics
 from common.evaluation.scoring import Scorer, default_count
 from common.interfaces import Data, Sampling, Space
 from common.interfaces.codecs import Pixels
@@ -47,7 +46,7 @@ class Config(SamplingConfig):
     split: Literal["train", "val"] = "train"
     """Which part of the reference to use, if it has parts. 'val' is its validation or test split."""
     features: str = ""
-    """inception, inception-tf, dinov2, a Hub vision model or a classifier run. Unset, inception, or the protocol's."""
+    """inception[-clean], inception-tf, dinov2, a Hub vision model or a classifier run. Unset, the protocol's."""
     inception_file: str = ""
     """A local copy of inception-2015-12-05.pt."""
     num: PositiveInt | None = None
@@ -58,6 +57,8 @@ class Config(SamplingConfig):
     """LOW HIGH: black and white in pictures of more than 8 bits. Unset, as in the model's training data."""
     data_config: str = field(default="", kw_only=True)
     """Which configuration of --ref to read, if it has several."""
+    max_skipped: Share | None = field(default=None, kw_only=True)
+    """The share of either side's pictures that may be unreadable. Unset, 0.05, or as in the model's training."""
     json: bool = False
     """Print one JSON object for each score on standard output."""
     nearest: str = field(default="", kw_only=True)
@@ -70,6 +71,9 @@ class Config(SamplingConfig):
     def __post_init__(self) -> None:
         self.features = self.features or PROTOCOLS[self.protocol].features
         self.num = self.num or (SAMPLES if self.protocol else None)
+
+    def output(self, flag: str) -> files.Output:
+        return files.Output(Path(getattr(self, flag)), "eval_fid", f"--{flag}")
 
 
 @dataclass
@@ -154,10 +158,10 @@ class Shared:
             name = reference.name if isinstance(reference, Data) else str(cfg.ref)
             self._scorers[key] = made = make_scorer(PROTOCOLS[cfg.protocol], features, reference, name, cfg.batch_size)
             if cfg.save_ref:
-                flags = f"--features {cfg.features}" + f" --protocol {cfg.protocol}" * bool(cfg.protocol)
-                backend.on_main(
-                    lambda: write_statistics(made.reference, Path(cfg.save_ref), flags, features.fingerprint)
-                )
+                flags = f"--features {privacy.public('features', cfg.features)}"
+                flags += f" --protocol {cfg.protocol}" * bool(cfg.protocol)
+                output = cfg.output("save_ref")
+                backend.on_main(lambda: write_statistics(made.reference, output, flags, features.fingerprint))
                 notice(f"Wrote the statistics of {name} to {cfg.save_ref}.")
         scorer = self._scorers[key]
         for other in scorer.others.values():
@@ -171,28 +175,32 @@ class Shared:
             scorer.forget()
 
 
-def _refuse_not_finite(data: Data) -> None:
-    """The decoder would make NaN gray, and hide a broken model. Only arrays and TIFFs can hold it."""
-
-    def is_broken(source: Any, name: str) -> bool:
-        if isinstance(source, str) and name.lower().endswith((".tif", ".tiff")):
-            with contextlib.suppress(OSError), Image.open(source) as image:  # the decoder reports a damaged one
-                source = np.asarray(image)
-        return isinstance(source, np.ndarray) and source.dtype.kind == "f" and not np.isfinite(source).all()
-
-    if not data.is_stream and (count := sum(is_broken(*data.picture(record)) for record in data.records())):
+def _open_pictures(cfg: Config) -> Data:
+    reading = DataConfig(data=cfg.source, resolution=cfg.resolution, conditional=False, value_range=cfg.value_range)
+    reading.max_skipped = reading.max_skipped if cfg.max_skipped is None else cfg.max_skipped
+    data = open_data(reading, train=False, flag="SOURCE")
+    if data.space.kind == "arrays":
         raise UserError(
-            f"{count:,} of the {data.size:,} samples in {data.name} hold NaN or infinity, so they have no score."
+            f"{cfg.source} is not of bytes, so it holds arrays in any unit, which have no FID. If they are pictures, "
+            "save them as uint8, or in an .npz with --value_range. For arrays, score the model that made them."
         )
+    if broken := data.reasons()[NOT_FINITE]:  # to skip them would hide a broken model
+        raise UserError(f"{broken:,} of the {(data.size or 0) + broken:,} samples in {data.name} hold NaN or infinity.")
+    return data
 
 
 def _read_reference_as(cfg: Config, space: Space) -> None:
     """Put the data flags that were typed where `source_data` finds them."""
-    typed = {"value_range": cfg.value_range, "reference_config": cfg.data_config}
+    flags = {
+        "value_range": cfg.value_range,
+        "reference_config": cfg.data_config,
+        "reference_max_skipped": cfg.max_skipped,
+    }
+    typed = {name: value for name, value in flags.items() if value not in (None, "")}
     if cfg.data_config and cfg.ref is None:
         raise UserError("--data_config chooses a part of --ref, so give that too.")
-    if any(typed.values()) and (space.source or cfg.ref):
-        space.source = (space.source or {}) | {name: value for name, value in typed.items() if value}
+    if typed and (space.source or cfg.ref):
+        space.source = (space.source or {}) | typed
 
 
 def _named(result: dict[str, Any], cfg: Config, scorer: Scorer) -> dict[str, Any]:
@@ -214,9 +222,7 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
     if _holds_pictures(cfg.source):
         if cfg.ref is None and not cfg.save_ref:
             raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
-        reading = DataConfig(data=cfg.source, resolution=cfg.resolution, conditional=False, value_range=cfg.value_range)
-        data = open_data(reading, train=False, flag="SOURCE")
-        _refuse_not_finite(data)
+        data = _open_pictures(cfg)
         space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
         _read_reference_as(cfg, space)
         num = min(cfg.num or sys.maxsize, data.size or sys.maxsize)
@@ -226,7 +232,7 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
         if cfg.nearest:
             shown = data.space.codec.draw(*data.head(SHOWN, spread=True)[::2])
             training = generate.source_data(space, cfg.ref, "--ref")
-            write_nearest(shown, training, scorer.features, cfg.batch_size, Path(cfg.nearest))
+            write_nearest(shown, training, scorer.features, cfg.batch_size, cfg.output("nearest"))
         return _named(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
 
     loaded = shared.load(cfg)
@@ -240,10 +246,12 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
         request = request._replace(labels=Rng(cfg.seed, "labels", positions=range(num)).integers(space.num_classes))
     prompts = cfg.read_prompts()
     if prompts or (cfg.condition_data and not space.partner):
-        inputs = generate.choose_inputs(request.generator, space, None, prompts, cfg.condition_data)
+        inputs = generate.choose_inputs(request.generator, space, None, prompts, cfg.condition_data, cfg.cut_prompts)
     elif space.conditioned:  # the reference gives the captions, and the true picture for each input
         source = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref or "") else (cfg.ref, "--ref")
         inputs = generate.source_conditions(space, source[0], cfg.condition_data, source[1], cfg.split)
+        if source[0] or cfg.split == "val":
+            inputs = generate.with_readable_captions(inputs, cfg.cut_prompts)
     else:
         inputs = None
     if cfg.nearest and (space.kind in ("arrays", "beatmaps") or request.generator.reads_data):
@@ -269,8 +277,8 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
     if cfg.nearest:
         shown = torch.cat([images for images, _ in generate.pictures(request, min(num, SHOWN), inputs)])
         training = generate.source_data(space, cfg.data, "--data", "train")
-        write_nearest(shown, training, scorer.features, cfg.batch_size, Path(cfg.nearest))
-    result = scorer.of_generator(request, inputs, cfg.batch_size, cfg.digest(loaded, request, inputs, num))
+        write_nearest(shown, training, scorer.features, cfg.batch_size, cfg.output("nearest"))
+    result = scorer.of_generator(request, inputs, cfg.batch_size, cfg.keys(loaded, request, inputs, num))
     return _named(result, cfg, scorer) | described
 
 
@@ -282,7 +290,7 @@ def keep(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:
     record = {
         "format_version": 1, "step": loaded.checkpoint.step, **result, "script": str(script),
         "script_digest": fingerprint(script.read_bytes()),
-        "flags": vars(cfg) | {"mixed_precision": backend.job.precision},
+        "flags": privacy.without_secrets(vars(cfg)) | {"mixed_precision": backend.job.precision},
         "torch": torch.__version__, "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
     }  # fmt: skip
     try:
@@ -300,10 +308,12 @@ def main() -> None:
         raise UserError("Give a source to score, such as runs/dit.")
     if sweep.nearest and (len(scores) > 1 or not sweep.nearest.lower().endswith(".png")):
         raise UserError("--nearest takes a name that ends in .png, and a single score.")
-    if sweep.save_ref:
-        if len(sweep.source) > 1 and sweep.ref is None:
-            raise UserError("--save_ref writes one reference, so give one source, or name it with --ref.")
-        backend.on_main(lambda: check_target(Path(sweep.save_ref)))
+    if sweep.save_ref and not sweep.save_ref.lower().endswith(".npz"):
+        raise UserError(f"--save_ref {sweep.save_ref} must end in .npz.")
+    if sweep.save_ref and len(sweep.source) > 1 and sweep.ref is None:
+        raise UserError("--save_ref writes one reference, so give one source, or name it with --ref.")
+    for flag in (flag for flag in ("nearest", "save_ref") if getattr(sweep, flag)):
+        backend.on_main(functools.partial(sweep.output(flag).check, files.values_of(sweep, but=flag)))
     shared = Shared()
     for number, cfg in enumerate(scores):
         result = evaluate(cfg, shared)
@@ -311,6 +321,7 @@ def main() -> None:
             continue
         if not _holds_pictures(cfg.source):
             keep(result, cfg, shared.load(cfg))
+        result.pop("measure", None)  # which only `common.compare` reads
         shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in result.items()}
         lines = [f"{name:<24}{value}" for name, value in shown.items() if value is not None]
         print(json.dumps(result) if cfg.json else "\n" * bool(number) + "\n".join(lines), flush=True)

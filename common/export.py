@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -108,17 +108,26 @@ def noise_levels(model: Any) -> dict[str, list[float]]:
     return {"alpha": alpha.tolist(), "sigma": sigma.tolist()}
 
 
-def write(part: Part, path: Path) -> Callable[..., Tensor]:
+def write(part: Part, path: Path, output: files.Output) -> Callable[..., Tensor]:
     """Returns the file, opened again as a function."""
     inputs, names = tuple(part.inputs.values()), list(part.inputs)
     sizes = (tuple({0: torch.export.Dim.AUTO} for _ in inputs),)
     program = torch.export.export(part, inputs, dynamic_shapes=sizes)
     if path.suffix.lower() == ".pt2":
+        for graph in (each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)):
+            for node in graph.nodes:
+                node.meta.pop("stack_trace", None)  # it has the paths of our source files
         program.example_inputs = None  # they would be pickled
         torch.export.save(program, path)
+        output.mark_zip(path)
         return torch.export.load(path).module()
     converted = torch.onnx.export(program, input_names=names, output_names=[part.output], verbose=False)
     assert converted
+    bodies: list[Any] = [converted.model.graph, *converted.model.functions.values()]
+    for body in bodies:
+        for each in body.all_nodes():
+            each.metadata_props.clear()  # likewise
+    converted.model.producer_name = output.mark
     converted.save(path)
     session = require("onnxruntime", "Checking an export").InferenceSession(path)
     return lambda *given: torch.from_numpy(
@@ -132,12 +141,18 @@ def export(loaded: pretrained.Pretrained, out: Path) -> list[Path]:
     model, space = loaded.generator(), loaded.space
     if not files.can_write(out.parent):
         raise UserError(f"--out: {out.parent} cannot be written.")
+    parts, output = find_parts(model, space), files.Output(out, "export")
+    parts = {f"{out.stem}{name}{out.suffix}": part for name, part in parts.items()}
+    for name in (*parts, f"{out.name}.json"):
+        replace(output, path=out.parent / name).check()
+        if (weights := out.parent / f"{name}.data").exists() and not (out.parent / name).exists():
+            replace(output, path=weights).check()  # where ONNX puts a large model's, which has no room for a mark
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as folder:
-        for name, part in find_parts(model, space).items():
+        for name, part in parts.items():
             batches = [[value[:count] for value in part.inputs.values()] for count in (7, 1)]
             expected = [part(*batch) for batch in batches]
             try:
-                exported = write(part, Path(folder, f"{out.stem}{name}{out.suffix}"))
+                exported = write(part, Path(folder, name), output)
                 errors = [
                     (exported(*batch) - wanted).abs().max() for batch, wanted in zip(batches, expected, strict=True)
                 ]
@@ -149,9 +164,9 @@ def export(loaded: pretrained.Pretrained, out: Path) -> list[Path]:
                 raise UserError(
                     f"The export of {loaded.path} differs from it by {max(errors):.3g}, so it was not written."
                 )
-        notes = {"shape": list(space.shape), "classes": space.classes}
+        notes = {"format_version": 1, "shape": list(space.shape), "classes": space.classes}
         notes |= noise_levels(model) if isinstance(model, Denoiser) else {}
-        Path(folder, f"{out.name}.json").write_text(json.dumps({"format_version": 1, **notes}) + "\n")
+        Path(folder, f"{out.name}.json").write_text(json.dumps({"written_by": output.mark, **notes}) + "\n")
         written = sorted(Path(folder).iterdir())
         for path in written:
             os.replace(path, out.parent / path.name)

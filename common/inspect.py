@@ -47,8 +47,8 @@ def describe(data: Data, cfg: Config) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def draw(data: Data, path: Path) -> None:
-    """An even spread of the samples, with the crops and flips of training."""
+def draw(data: Data, output: files.Output) -> None:
+    """A random part of the samples, with the crops and flips of training."""
     chances = Rng(0, "inspect", positions=range(48)).uniform(5).numpy()
     examples = []
     for record, chance in zip(data.selection(len(chances), spread=True), chances, strict=False):
@@ -67,8 +67,7 @@ def draw(data: Data, path: Path) -> None:
         pictures = captioned(pictures, list(map(text.as_read, raw.context.text)))
     elif classes:
         pictures = captioned(pictures, [classes[label] for label in batch.labels])
-    with files.atomic(path) as partial:
-        grid(pictures, 8).save(partial, "PNG")
+    output.save_picture(grid(pictures, 8))
 
 
 def show(found: dict[str, Any]) -> None:
@@ -93,9 +92,12 @@ def main() -> None:
     cfg = parse(Config)
     if cfg.out and not cfg.out.lower().endswith(".png"):
         raise UserError(f"--out {cfg.out} must end in .png.")
+    output = files.Output(Path(cfg.out), "inspect")
+    if cfg.out:
+        output.check(files.values_of(cfg, but="out"))
     data = open_data(cfg, flag="DATA")
     if cfg.out:
-        draw(data, Path(cfg.out))
+        draw(data, output)
     found = describe(data, cfg)
     if cfg.json:
         print(json.dumps(found))

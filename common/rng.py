@@ -74,3 +74,15 @@ class Rng:
                 raw[row] = stream.advance((position - at) * words % 2**128).random_raw(words)
                 at = position + 1
         return raw.view(np.uint32)[:, :count].reshape(len(self), *shape)
+
+
+def priorities(*key: int | str) -> np.random.PCG64:
+    """A random number for each row of a set, or of one of its shards. The rows with the lowest are a random part."""
+    return np.random.PCG64(mix("part", *(key or (0,))))
+
+
+def part(size: int, count: int) -> list[int]:
+    """`count` of range(size), or all if there are no more, in order. It is the same seeded random part every time."""
+    if count >= size:
+        return list(range(size))
+    return np.sort(np.argpartition(priorities().random_raw(size), count)[:count]).tolist()

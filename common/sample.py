@@ -5,6 +5,7 @@ accelerate launch -m common.sample runs/dit --out samples.npz --num 50000 --guid
 """
 
 import math
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,9 +17,8 @@ import torch
 import tyro
 from torch import Tensor
 
-from common import backend, files, generate, pretrained
+from common import backend, files, generate, migration, pretrained
 from common.config import NonNegativeInt, PositiveInt, Precision, parse
-from common.data import identity
 from common.data.annotations.tables import read_prompts
 from common.data.conditioned import Inputs
 from common.domains import domain
@@ -65,6 +65,8 @@ class SamplingConfig:
     """For a model of captions: sample i takes prompt i, and they start again when they run out. Unset, the data's."""
     prompt_file: str = ""
     """The same from a file: one on each line, or a column of a CSV, JSON or Parquet table."""
+    cut_prompts: bool = field(default=False, kw_only=True)
+    """Cut a prompt that is longer than the model's --caption_length, in place of refusing it."""
     condition_data: str | None = None
     """For a model of conditioning images: a folder of them. Sample i takes input i, in name order."""
     metadata: str = field(default="", kw_only=True)
@@ -93,17 +95,24 @@ class SamplingConfig:
         labels = generate.choose_labels(space, self.labels, num)
         return Request(generator, space, generate.resolve(generator, space, asked), self.seed, labels)
 
-    def digest(self, loaded: pretrained.Pretrained, request: Request, inputs: Data | None, num: int) -> str:
-        """Follows all that decides the samples. The batch size and the process count do not."""
+    def keys(self, loaded: pretrained.Pretrained, request: Request, inputs: Data | None, num: int) -> list[str]:
+        """A journal's. They follow all that decides the samples, which the batch size and the process count do not."""
         stored = sorted(path for pattern in ("*.safetensors", "*.json") for path in loaded.path.rglob(pattern))
         script = files.digest_contents([loaded.checkpoint.script_file] if loaded.checkpoint else [])
-        model = files.digest_listing(stored), script, self.weights, backend.job.precision, loaded.space.shape
+        how = self.weights, backend.job.precision, loaded.space.shape
         asked = request.sampling, request.seed, request.labels is not None and request.labels.tolist(), num
-        given: Any = inputs and (inputs.underlying().fingerprint(), identity.describe(inputs))
+        given, edit = [inputs] if inputs else [], None
         if isinstance(editor := request.generator, Editor):
-            mask = editor.mask is not None and files.checksum({"mask": editor.mask})
-            given = given, editor.originals.fingerprint(), editor.strength, mask
-        return files.digest(model, asked, given)
+            edit = editor.originals, editor.strength, editor.mask is not None and files.checksum({"mask": editor.mask})
+            given.append(editor.originals)
+
+        def find() -> list[str]:
+            if None in (known := [data.cache_key() for data in given]):
+                return []
+            key = files.digest(files.fingerprint("model", stored), script, how, asked, known, edit and edit[1:])
+            return [key, *migration.journal_keys(stored, script, how, asked, inputs, edit)]
+
+        return backend.on_main(find)
 
 
 @dataclass(kw_only=True)
@@ -143,27 +152,30 @@ def at_resolution(loaded: pretrained.Pretrained, resolution: str) -> pretrained.
     return replace(loaded, space=replace(loaded.space, codec=codec))
 
 
-def check_output(out: Path) -> None:
-    if out.suffix.lower() in (".png", ".npz"):
-        if out.is_dir():
-            raise UserError(f"--out {out} is a folder. Choose another name.")
-    elif out.is_file() or out.suffix.lower() in (".jpg", ".jpeg", ".npy", ".osu", ".pt", ".webp"):
-        raise UserError(f"--out {out} must end in .png or .npz, or name a folder.")
-    elif out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir()):
-        raise UserError(
-            f"--out {out} already holds files, which new samples would mix with. Empty it, or choose another."
-        )
+def check_output(cfg: Config, output: files.Output, source: str = "") -> None:
+    """`source` is the model's training data."""
+    if output.path.suffix.lower() in (".png", ".npz"):
+        output.check([*files.values_of(cfg, but="out"), source if os.path.isfile(source) else ""])
+    else:
+        files.check_new_folder(cfg.out, "--out", otherwise="end in .png or .npz, or ")
 
 
-def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) -> None:
+def hold_folder(cfg: Config, output: files.Output) -> None:
+    """Until the command ends, so that two samplings never mix."""
+    backend.at_exit(files.lock(output.path, "--out"))
+    backend.at_exit(lambda: files.remove(output.path / ".lock"))
+    check_output(cfg, output)  # another may have filled it since
+
+
+def write(rounds: Iterator[tuple[Tensor, Tensor]], output: files.Output, num_classes: int) -> None:
     """Only a grid is held in memory. No file appears until all are whole."""
+    out = output.path
     if out.suffix.lower() == ".png":
         images = torch.cat([images for images, _ in rounds])
         columns = num_classes if 4 <= num_classes <= 16 and len(images) <= 256 else math.ceil(math.sqrt(len(images)))
-        with files.atomic(out) as partial:
-            grid(images, columns).save(partial, "PNG")
+        output.save_picture(grid(images, columns))
     elif out.suffix.lower() == ".npz":
-        with files.atomic(out) as partial, tempfile.TemporaryFile(dir=out.parent) as raw:
+        with output.writing() as partial, tempfile.TemporaryFile(dir=out.parent) as raw:
             labels: list[int] = []
             for images, some_labels in rounds:
                 array = (images.permute(0, 2, 3, 1) if images.dtype == torch.uint8 else images).numpy()
@@ -174,6 +186,7 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) 
             arrays: dict[str, Any] = {"labels": labels} if num_classes else {}
             with open(partial, "wb") as file:
                 np.savez(file, pixels, **arrays)
+            output.mark_zip(partial)
     else:
         try:
             files.remove(staged := out / ".partial")
@@ -191,26 +204,29 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], out: Path, num_classes: int) 
 def main() -> None:
     cfg = parse(Config)
     accelerator = backend.connect(cfg.mixed_precision, cfg.threads)
-    out = Path(cfg.out)
-    backend.on_main(lambda: check_output(out))
+    output = files.Output(out := Path(cfg.out), "sample")
+    backend.on_main(lambda: check_output(cfg, output))
     loaded = at_resolution(cfg.load(), cfg.resolution)
     space = loaded.space
+    backend.on_main(lambda: check_output(cfg, output, (space.source or {}).get("data", "")))
     write_own = space.kind == "beatmaps" and (cfg.beatmap or out.suffix.lower() != ".png")
     if cfg.beatmap and not write_own:
         raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
     request = generate.edit(cfg.request(loaded, 0), cfg.init_image, cfg.strength, cfg.mask)
-    asked = (cfg.data, cfg.read_prompts(), cfg.condition_data)
-    data = None if write_own and not any(asked[1:]) else generate.choose_inputs(request.generator, space, *asked)
+    asked = (cfg.data, cfg.read_prompts(), cfg.condition_data, cfg.cut_prompts)
+    data = None if write_own and not any(asked[1:3]) else generate.choose_inputs(request.generator, space, *asked)
     total = cfg.count(data, request.generator)
     request = request._replace(labels=generate.choose_labels(space, cfg.labels, total))
+    if out.suffix.lower() not in (".png", ".npz"):
+        backend.on_main(lambda: hold_folder(cfg, output))
     if write_own:
-        domain("beatmap").write(request, cfg.beatmap, out, total)
+        domain("beatmap").write(request, cfg.beatmap, output, total)
         return
     if out.suffix.lower() == ".png" and total > _GRID_LIMIT:
         raise UserError(f"--num {total} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
     finish = generate.in_units if space.kind == "arrays" and out.suffix.lower() == ".npz" else generate.draw
     place = out.absolute().parent / f".unfinished-{out.absolute().name[-100:]}"
-    journal = Journal(place, cfg.digest(loaded, request, data, total))
+    journal = Journal(place, keys) if (keys := cfg.keys(loaded, request, data, total)) else None
 
     def work(begin: int) -> Iterator[Round | None]:
         for made in generate.samples(request, total, data, cfg.batch_size, begin=begin):
@@ -223,8 +239,8 @@ def main() -> None:
                 yield made["images"], made["labels"]
 
     if accelerator.is_main_process:
-        write(rounds(), out, space.num_classes)
-        files.remove(journal.folder)
+        write(rounds(), output, space.num_classes)
+        files.remove(place)
         print(f"Wrote {total:,} samples to {out}.")
     else:
         for _ in rounds():

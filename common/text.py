@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import backend, files
-from common.errors import UserError, brief, notice, require
+from common.config import publishable
+from common.errors import UserError, brief, require
 
 CACHE_BYTES = 1 << 29
 _LONGEST = 128  # tokens, where the user has not chosen
@@ -53,7 +54,8 @@ class TextEncoder:
 
     def settings_digest(self) -> str:
         """Of its tokenizer and configuration. `digest` is of its weights."""
-        return files.digest_contents(self._ending(*_SETTINGS))
+        carried = (publishable(path) for path in self._ending(*_SETTINGS))  # as its copy in a checkpoint has them
+        return files.digest([each if isinstance(each, bytes) else files.read_bytes(each) for each in carried])
 
     def _ending(self, *suffixes: str) -> list[Path]:
         return [path for path in sorted(self._folder.iterdir()) if path.suffix in suffixes]
@@ -107,9 +109,9 @@ class TextEncoder:
         tokens = self._tokenizer(caption, truncation=cut, max_length=self.length if cut else None, verbose=False)
         return self._tokenizer.decode(tokens["input_ids"], skip_special_tokens=True).strip()
 
-    def warn_of_unknown(self, captions: Sequence[str | None]) -> None:
-        if lost := [each for each in captions if each and 2 * len(self.as_read(each, cut=False)) < len(each)]:
-            notice(f"warning: {self.source} does not know most words of {len(lost):,} caption(s), as of {lost[0]!r}.")
+    def unknown(self, captions: Sequence[str | None]) -> list[str]:
+        """Those of which it can read less than half."""
+        return [each for each in captions if each and 2 * len(self.as_read(each, cut=False)) < len(each)]
 
     def __call__(self, captions: Sequence[str], device: torch.device) -> Tensor:
         """(B, length, width). Each token has unit scale, padding is zeros, and an empty caption is all padding."""

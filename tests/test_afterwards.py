@@ -98,10 +98,10 @@ def test_a_sweep_gives_the_single_scores_which_are_kept_and_compared(images, cla
 
     rows = run("common.compare", tmp_path / "a$x^$", tmp_path / "b", "--out", tmp_path / "x.png").out.splitlines()
     assert [row.split() for row in rows if row.startswith("--")] == [["--lr", "0.01", "0.02"]]
-    assert (
-        f"{log(tmp_path / 'b', 'fid')[0]:.4g} at 4" in rows[-2]
-        and f"{min(s['fid'] for s in scores):.4g} at" in rows[-1]
-    )
+    in_training, plain, guided = rows[-3:]
+    assert f"{log(tmp_path / 'b', 'fid')[0]:.4g} at 4" in in_training
+    assert f"{min(s['fid'] for s in scores[::2]):.4g} at" in plain and "guidance" not in plain
+    assert f"{min(s['fid'] for s in scores[1::2]):.4g} at" in guided and "guidance 3" in guided
     orange = np.array([255, 127, 14])  # the second run; in a run's own plot, its FID
     for path in (tmp_path / "x.png", tmp_path / "b/loss.png"):
         assert (np.asarray(Image.open(path).convert("RGB")) == orange).all(axis=-1).any()

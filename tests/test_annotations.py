@@ -27,7 +27,7 @@ class Flags(ConditionConfig, DataConfig):
     def __init__(self, **flags):
         DataConfig.__init__(self)
         ConditionConfig.__init__(self)
-        vars(self).update({name: value if name == "data_rules" else str(value) for name, value in flags.items()})
+        vars(self).update({name: value if name == "max_skipped" else str(value) for name, value in flags.items()})
 
 
 def fill(folder, names=("0.png", "1.png", "2.png"), images=IMAGES):
@@ -100,26 +100,20 @@ def test_what_could_be_misread_is_refused_with_its_cause(name, content, message,
 def test_tags_gaps_and_caption_files(captions, tmp_path):
     put(fill(tmp_path / "a") / "metadata.tsv", b"file\ttext\n0.png\tsky, image, id\n1.png\tNaN\n2.png\t\n")
     put(tmp_path / "a/2.caption", b"beside")
-    assert captions(tmp_path / "a") == ["sky, image, id", None, "beside"]
+    assert captions(tmp_path / "a", max_skipped=1) == ["sky, image, id", None, "beside"]
     fill(tmp_path / "b", [unicodedata.normalize("NFD", "é.png")], IMAGES[:1])
     assert captions(put(tmp_path / "b/é.txt", b"composed").parent) == ["composed"]
 
 
-def test_a_run_under_the_former_rules_reads_as_it_did(captions, tmp_path):
-    put(fill(tmp_path) / "metadata.csv", b"id,photo,text\n1,0.png,nan\n2,1.png,['x']\n")
-    put(tmp_path / "0.caption", b"unread")
-    assert captions(tmp_path, data_rules=2) == [None, "nan", "['x']"]
-    assert captions(tmp_path) == ["unread", "x", None]
-
-
-def test_a_shard_s_text_is_utf_8_and_unknown_words_are_told_of(captions, tmp_path, capsys):
+def test_a_shard_s_text_is_utf_8_and_unknown_words_are_refused(captions, tmp_path):
     for kind, content in (("txt", "é".encode("cp1252")), ("json", '{"text": "é"}'.encode("cp1252"))):
         write_tar(tmp_path / "a.tar", {"0.png": encoded(IMAGES[0]), f"0.{kind}": content})
         with pytest.raises(UserError, match=f"a.tar:0.{kind}.*UTF-8"):
             captions(tmp_path / "a.tar")
-    for words, warned in (("a dark square", False), ("黑色的方块", True)):
-        captions(put(fill(tmp_path / "b") / "0.txt", words.encode()).parent)
-        assert ("does not know" in capsys.readouterr().err) == warned
+    for index in range(3):
+        put(fill(tmp_path / "b") / f"{index}.txt", "黑色的方块".encode())
+    with pytest.raises(UserError, match="--text_encoder.*does not know"):
+        captions(tmp_path / "b")
 
 
 @pytest.mark.parametrize("layout", ["suffix", "both", "beside", "table"])
@@ -136,13 +130,15 @@ def test_each_picture_gets_its_own_conditioning_image(layout, tmp_path):
     assert len(batch.x) == 3 and (batch.x + batch.context.partner).abs().max() < 1e-6
 
 
-def test_a_picture_is_not_its_own_partner_and_faint_ones_are_told_of(tmp_path, capsys):
+def test_a_picture_is_not_its_own_partner_and_faint_ones_are_refused(tmp_path):
     with pytest.raises(UserError, match="--data itself"):
         open_data(Flags(data=fill(tmp_path / "a"), condition_data=tmp_path / "a"))
     strokes = np.concatenate([np.full((3, 8, 8, 3), 255, np.uint8), IMAGES.reshape(3, 8, 8, 1)], axis=3)
-    for word, images in (("black", IMAGES // 64), ("blank", strokes), ("", IMAGES)):
-        open_data(Flags(data=tmp_path / "a", condition_data=fill(tmp_path / "b", images=images)))
-        assert capsys.readouterr().err.partition("are nearly ")[2][:5] == word
+    for images in (IMAGES // 8, strokes):
+        flags = dict(data=tmp_path / "a", condition_data=fill(tmp_path / "b", images=images))
+        with pytest.raises(UserError, match="nearly one shade.*--condition_kind"):
+            open_data(Flags(**flags))
+        assert open_data(Flags(**flags, condition_kind="picture")).size == 3
 
 
 MARKS = np.zeros((8, 8), np.uint8)
@@ -248,7 +244,8 @@ def test_inspect_shows_the_conditioning_image_beside_its_picture(captioned, tmp_
     run("common.inspect", fill(tmp_path / "a"), *flags)
     shown = np.array(Image.open(tmp_path / "grid.png").convert("L"))
     assert {*IMAGES[0].flat, *(255 - IMAGES[0]).flat} <= {*shown.flat}
-    put(tmp_path / "a/0.txt", b"a dark square")
+    for index, words in enumerate(WORDS):
+        put(tmp_path / f"a/{index}.txt", words.encode())
     run("common.inspect", tmp_path / "a", *flags, "--text_encoder", captioned / "encoder")
     assert Image.open(tmp_path / "grid.png").height > shown.shape[0]
 

@@ -136,7 +136,7 @@ def test_songs_archives_and_tracks_are_read_and_other_modes_are_skipped_with_rea
 
 @pytest.mark.skipif(not SHARED.exists(), reason="no real maps")
 def test_each_real_edge_case_is_read_or_skipped_with_a_reason():
-    data = open_data(DataConfig(data=str(SHARED / "edge-cases")))
+    data = open_data(DataConfig(data=str(SHARED / "edge-cases"), max_skipped=1))
     assert len(data.maps) + len(data.skipped) == len(list(SHARED.glob("edge-cases/*"))) and all(data.skipped.values())
     assert "sample-beatmap-osu.osu" in data.maps and data.head(99).x.isfinite().all()
 

@@ -18,7 +18,6 @@ from common.text import TextEncoder
 from helpers import (
     NANO,
     QUIET,
-    ROOT,
     WORDS,
     assert_identical,
     config,
@@ -99,7 +98,9 @@ def test_a_table_that_cannot_give_captions_is_refused_with_the_cause(name, conte
     put(write_folder(tmp_path, pictures(1)[0]) / name, content)
     with pytest.raises(UserError, match=message):
         opened(tmp_path, text_encoder=captioned / "encoder")
-    assert opened(tmp_path).size == 1  # without the flag, it is not in the way
+    with pytest.raises(UserError, match="--no_conditional"):  # it might hold labels
+        opened(tmp_path)
+    assert open_data(train_dit.Config(data=str(tmp_path), conditional=False)).size == 1
 
 
 def test_missing_empty_and_overlong_captions_are_counted(captioned, tmp_path):
@@ -196,8 +197,7 @@ def test_what_cannot_use_a_condition_says_so(model, teacher, captioned, tmp_path
         "common.sample", model, "--condition_data", captioned / "partners", *out
     )
     assert "--prompts" in refused("common.sample", model, *out)
-    for script in ("train_get.py", ROOT / "tests/releases/fbf1690/train_speedup.py"):
-        assert "captions" in refused(script, "--teacher", model, "--output_dir", tmp_path / "run")
+    assert "captions" in refused("train_get.py", "--teacher", model, "--output_dir", tmp_path / "run")
     assert not list(tmp_path.iterdir())
 
 

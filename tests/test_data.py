@@ -40,7 +40,7 @@ from helpers import (
 )  # fmt: skip
 
 PNG = encoded(pictures(1)[0][0])
-LAZY = "import common.data.readers.indexed as images; images._SMALL_COUNT = 0; images.PROBES = 1"
+LAZY = "import common.data.readers.indexed as images; images._SMALL_COUNT = 0"
 
 
 def table(images, labels, image="img", label="fine_label"):
@@ -228,7 +228,7 @@ def test_bad_files_are_skipped_by_name_and_counted(tmp_path, capsys):
     with pytest.raises(UserError, match=str(tmp_path)):
         opened(tmp_path)
     capsys.readouterr()
-    assert opened(write_folder(tmp_path, pictures(5)[0])).size == 5
+    assert opened(write_folder(tmp_path, pictures(15)[0])).size == 15
     message = capsys.readouterr().err
     assert all(name in message for name in bad) and "3 skipped" in message and "150,000,000 pixels" in message
 
@@ -334,12 +334,16 @@ def test_urls_and_patterns_work_and_never_reach_a_shell(tmp_path, monkeypatch):
     assert not (tmp_path / "hit").exists() and time.monotonic() - began < 30
 
 
-def test_a_stream_s_unseen_class_asks_for_num_classes(tmp_path):
-    shard = write_shard(tmp_path / "a.tar", *pictures(30))
-    short = "import common.data.readers.shards as shards; shards.LOOK_AHEAD = 15"
-    flags = (*NANO, "--data", shard, "--max_steps", 10, "--shuffle_buffer", 30)
-    assert "--num_classes" in refused(*flags, "--output_dir", tmp_path / "a", before=short)
-    assert "3 classes" in run(*flags, "--output_dir", tmp_path / "b", "--num_classes", 3, before=short).err
+def test_a_class_that_a_huge_stream_s_census_missed_asks_for_num_classes(tmp_path):
+    images, labels = pictures(30)
+    for index in range(2):  # the one that is counted first has fewer classes
+        write_shard(tmp_path / f"data/{index}.tar", images, labels if index else labels // 2)
+    huge = "import common.data.readers.stream as s; s._ENOUGH = 1; s.Census.is_sorted = False\n"
+    huge += "s.Stream.is_local = property(lambda _: False, lambda *_: None); s.Stream.identify = s.Data.identify\n"
+    huge += "import common.data.readers.shards as t; del t.Shards.identify; s.Stream._shuffled = lambda *_: [0, 1]"
+    flags = (*NANO, "--data", tmp_path / "data", "--max_steps", 20, "--shuffle_buffer", 30)
+    assert "--num_classes" in refused(*flags, "--output_dir", tmp_path / "a", before=huge)
+    assert "3 classes" in run(*flags, "--output_dir", tmp_path / "b", "--num_classes", 3, before=huge).err
 
 
 def test_the_bundled_set_is_the_start_of_fashion_mnist():
@@ -349,10 +353,8 @@ def test_the_bundled_set_is_the_start_of_fashion_mnist():
 
 
 @pytest.mark.parametrize("kind", ["folder", "idx", "shards", "parquet", "streamed", "h5", "osu"])
-def test_every_kind_of_data_is_known_again_when_moved_or_grown_and_told_from_other_data(tmp_path, kind):
+def test_every_kind_of_data_is_known_again_when_moved_and_told_from_other_data(tmp_path, kind):
     import datasets
-
-    from common.data import identity as marks
 
     def make(name, seeds):
         folder = tmp_path / name
@@ -374,10 +376,6 @@ def test_every_kind_of_data_is_known_again_when_moved_or_grown_and_told_from_oth
             write_idx(folder, *map(np.concatenate, zip(*(pictures(6, seed=seed) for seed in seeds), strict=True)))
         return opened(folder, streaming=kind == "streamed" and name != "first")
 
-    before = marks.describe(make("first", [0, 1]))
+    before = make("first", [0, 1]).fingerprint().contents
     others = {"moved": [0, 1], "grown": range(9), "other": [10, 11], "half": [0, 11]}
-    found = {name: make(name, seeds) for name, seeds in others.items()}
-    assert [name for name, data in found.items() if marks.recognises(before, marks.describe(data), data)] == [
-        "moved",
-        "grown",
-    ]
+    assert [name for name, seeds in others.items() if make(name, seeds).fingerprint().contents == before] == ["moved"]

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from common.evaluation import metrics
-from common.evaluation.scoring import _spread
 
 from helpers import (
     NANO,
@@ -261,14 +260,6 @@ def test_training_data_that_is_gone_is_asked_for(images, classifier, tmp_path):
     run(*NANO, "--data", shutil.copytree(images, tmp_path / "data"), "--max_steps", 1, "--output_dir", tmp_path / "run")
     shutil.rmtree(tmp_path / "data")
     assert "--ref" in refused("common.eval_fid", tmp_path / "run", "--features", classifier)
-
-
-@pytest.mark.parametrize("order", [np.sort, np.asarray], ids=["sorted", "in turns"])
-@pytest.mark.parametrize("count", [200, 400, 800, 1000, 1600, 1999])
-def test_a_part_of_a_set_keeps_the_share_of_each_class(order, count):
-    rows = _spread(2000, count)
-    assert len(set(rows)) == count
-    assert np.bincount(order(np.arange(2000) % 10)[rows]).tolist() == pytest.approx([count / 10] * 10, rel=0.2)
 
 
 def test_half_of_a_set_whose_classes_take_turns_scores_as_the_set(classifier, tmp_path):

@@ -87,7 +87,7 @@ def test_an_autoencoder_goes_out_in_halves_and_a_wrong_export_is_not_written(aut
     encode, decode = (torch.export.load(tmp_path / f"x.{half}.pt2").module() for half in ("encoder", "decoder"))
     x = torch.from_numpy(pictures(20)[0][:2]).permute(0, 3, 1, 2) / 127.5 - 1
     assert np.abs(gray(decode(encode(x)).detach()) - sample(autoencoder, tmp_path, "--num", 2)).max() <= 1
-    monkeypatch.setattr(export, "write", lambda part, path: path.touch() or (lambda *inputs: part(*inputs) + 0.1))
+    monkeypatch.setattr(export, "write", lambda part, path, _: path.touch() or (lambda *inputs: part(*inputs) + 0.1))
     with pytest.raises(UserError, match="differs"):
         exported(autoencoder, tmp_path / "wrong/x.pt2")
     assert not list((tmp_path / "wrong").iterdir())

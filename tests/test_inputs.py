@@ -133,7 +133,7 @@ def test_another_input_at_the_same_path_is_refused_or_announced(script, flag, te
 
 
 @pytest.mark.parametrize("column, named", [("text", "the captions of --data"), ("label", "the labels of --data")])
-def test_annotations_that_have_changed_places_are_refused_and_a_mended_one_is_announced(
+def test_annotations_that_have_changed_places_are_refused_and_so_is_one_that_was_mended(
     column, named, captioned, tmp_path
 ):
     data, values = write_folder(tmp_path / "data", pictures(64)[0]), (CAPTIONS * 22)[:64]
@@ -141,14 +141,9 @@ def test_annotations_that_have_changed_places_are_refused_and_a_mended_one_is_an
     command = paused(tmp_path, *NANO, "--data", data, *("--text_encoder", captioned / "encoder") * (column == "text"))
     write_table(data, column, values[1:] + values[:1])
     assert named in untouched(tmp_path / "run", *command)
-    for index, image in enumerate(pictures(30, seed=1)[0]):  # they come first, and move every picture
-        put(data / f"-{index}.png", encoded(image))
-        put(data / f"-{index}.txt", b"a square")
-    assert named in untouched(tmp_path / "run", *command)
-    for path in data.glob("-*"):
-        path.unlink()
     write_table(data, column, [values[0], values[0], *values[2:]])
-    assert "Changed: some of the files or annotations" in run(*command, "--output_dir", tmp_path / "run").err
+    assert named in untouched(tmp_path / "run", *command)
+    assert f"Changed: {named}" in run(*command, "--output_dir", tmp_path / "run", "--new_data").err
 
 
 def test_another_tokenizer_is_refused_and_a_deleted_encoder_is_taken_from_the_run(captioned, tmp_path):

@@ -137,20 +137,20 @@ def test_each_kind_of_student_learns_resumes_and_samples(kind, request, images, 
         get = ("train_get.py", "--model", "GET-Nano", *QUIET, "--num_pairs", 20, "--teacher_steps", 1)
         run(*get, "--teacher", teacher, "--max_steps", 3, "--output_dir", tmp_path / "get")
         flags += ("--student", tmp_path / "get")
-    elif kind == "unlabelled":
-        flags += ("--data", write_folder(tmp_path / "plain", pictures(9)[0]))
     else:
         if kind == "conditions":
             folder = request.getfixturevalue("captioned")
             data = ("--data", folder / "images", "--text_encoder", folder / "encoder")
             data += ("--condition_data", folder / "partners")
+        elif kind == "unlabelled":
+            data = ("--data", write_folder(tmp_path / "plain", pictures(9)[0]))
         elif kind == "latents":
             data += ("--vae", request.getfixturevalue("autoencoder"))
         else:
             data = ("--data", request.getfixturevalue("scans"))
         run(*NANO, *data, "--max_steps", 3, "--output_dir", teacher := tmp_path / "teacher")
     flags += ("--teacher", teacher)
-    assert ("lacks the model's 3 classes" in run(*flags, "--output_dir", tmp_path / "a").err) == (kind == "unlabelled")
+    run(*flags, "--output_dir", tmp_path / "a")
     run(*flags, "--output_dir", tmp_path / "b", "--stop_at", 1)
     first = tensors(tmp_path / "b")
     run(*flags, "--output_dir", tmp_path / "b")

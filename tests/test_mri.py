@@ -62,7 +62,7 @@ def test_bad_files_and_empty_slices_are_named(tmp_path):
     with pytest.raises(UserError, match=str(tmp_path)):
         opened(tmp_path)
     write_h5(tmp_path / "good.h5", slices * np.array([1, 0, 1])[:, None, None])
-    data = opened(tmp_path)
+    data = opened(tmp_path, max_skipped=1)
     assert next(data.batches(9)).x.shape == (2, 2, 8, 8)
     assert [name.rsplit("/")[-1] for name in data.skipped] == ["cut.h5", "empty.h5", "masked.h5", "good.h5 slice 1"]
 

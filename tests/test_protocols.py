@@ -127,14 +127,18 @@ def test_adm_s_file_gives_its_whole_table(world, tmp_path):
     assert result["fid"] == pytest.approx(distance(made["pooled"], real["pooled"]), rel=1e-3)
     assert result["sfid"] == pytest.approx(distance(made["spatial"], real["spatial"]), rel=1e-3)
     assert (result["precision"], result["recall"]) == metrics.precision_recall(made["pooled"], real["pooled"][:20])
-    assert result["inception_score"] > 1 and result["kid"] is None and "does not say what made it" in scored.err
+    assert result["inception_score"] > 1 and result["kid"] is None
     assert result["protocol"] == "adm, but with --num 30, not 50000"
     assert run(*command, "--protocol", "adm", before=THIRTY).json == result | {"protocol": "adm"}
 
-    plain = run(*command)
-    assert [plain.json[name] for name in ("protocol", "sfid", "precision", "features")] == [None] * 3 + ["inception"]
-    assert "does not say what made it" in plain.err
-    assert "--features inception," in run(*command, "--protocol", "adm", "--features", "inception").json["protocol"]
+    plain = run(*command, "--features", "inception-tf").json
+    assert [plain[name] for name in ("protocol", "sfid", "precision", "fid")] == [None] * 3 + [result["fid"]]
+    for other in ((), ("--protocol", "clean"), ("--protocol", "adm", "--features", "inception")):
+        assert "layout of --protocol adm" in refused(*command, *other)
+    np.savez(tmp_path / "bare.npz", **gaussian(real["pooled"]))
+    bare = (*command, "--ref", tmp_path / "bare.npz")
+    assert "does not say which Inception" in refused(*bare)
+    assert run(*bare, "--features", "inception-clean").json["fid"] == run(*bare, "--protocol", "clean").json["fid"]
 
     torch.jit.script(StandIn("other")).save(str(tmp_path / "lacking.pt"))
     lacking = run(*command, "--protocol", "adm", "--inception_file", tmp_path / "lacking.pt")
@@ -218,11 +222,12 @@ def test_saved_statistics_give_the_same_figures_and_know_their_network(world, tm
     with np.load(saved) as arrays:
         assert arrays["sigma"] == pytest.approx(gaussian(world["real"]["pooled"])["sigma"], abs=1e-5)
     direct, through = (run("common.eval_fid", made, "--ref", each, *flags) for each in (real, saved))
-    assert through.json == direct.json | {"reference": str(saved)} and "does not say" not in through.err
+    assert through.json == direct.json | {"reference": str(saved)}
     assert direct.json["sfid"] > 0 and "not one of ADM's files" in direct.json["protocol"]
     assert "--protocol adm" in refused("common.eval_fid", made, "--ref", saved, "--protocol", "clean", *world["flags"])
-    assert "exists" in refused("common.eval_fid", made, "--ref", real, "--save_ref", made, *flags)
-    assert "holds statistics" in refused("common.eval_fid", made, "--ref", saved, "--save_ref", saved, *flags)
+    assert "an input" in refused("common.eval_fid", made, "--ref", real, "--save_ref", made, *flags)
+    again = ("--ref", saved, "--save_ref", tmp_path / "again.npz")
+    assert "holds statistics" in refused("common.eval_fid", made, *again, *flags)
 
 
 def test_a_protocol_draws_classes_at_random(teacher, classifier):

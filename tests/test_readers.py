@@ -13,7 +13,6 @@ import torch
 from PIL import Image, ImageCms, PngImagePlugin
 
 from common.config import DataConfig
-from common.config.rules import RULES
 from common.data import open_data, open_held_out, open_validation
 from common.data.decoding.decoder import Decoder
 from common.data.pairs import open_pairs
@@ -25,13 +24,8 @@ from common.interfaces import Space
 from common.interfaces.codecs import Pixels
 
 from helpers import (
-    NANO,
-    ROOT,
-    config,
     contents,
     encoded,
-    last,
-    log,
     opened,
     osu_text,
     pictures,
@@ -70,7 +64,7 @@ def test_deep_pictures_share_one_scale_from_black_to_white(tmp_path, kind, low, 
     for name, share in (("a", 1 / 3), ("b", 1)):
         Image.fromarray((low + RAMP * share * (high - low)).astype(kind)).save(tmp_path / f"{name}.{suffix}")
     expected = np.stack([RAMP / 3, RAMP])[..., None] * 255
-    assert np.abs(contents(opened(tmp_path))[0] - expected).max() <= 1
+    assert np.abs(contents(opened(tmp_path, train=True))[0] - expected).max() <= 1
     halved = contents(opened(tmp_path, value_range=(low, 2 * high - low)))[0]
     assert np.abs(halved - expected / 2).max() <= 1
 
@@ -105,7 +99,6 @@ def test_a_colour_profile_is_applied(tmp_path):
     profile = profile.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
     content = encoded(Image.new("RGB", (4, 4), (200, 90, 20)), icc_profile=profile)
     assert Decoder((3, 4, 4))(content, "x")[:, 0, 0] == pytest.approx([20, 90, 200], abs=2)
-    assert Decoder((3, 4, 4), rules=RULES[1])(content, "x")[:, 0, 0].tolist() == [200, 90, 20]
 
 
 @pytest.mark.parametrize("where", ["xmp", "after the pixels"])
@@ -150,10 +143,14 @@ def test_rotation_is_found_wherever_a_png_records_it(tmp_path, where):
         ("c10/1.png c9/1.png 100/1.png 20/1.png", {"train": 4}, "20 100 c9 c10"),
     ],
 )  # fmt: skip
-def test_folders_are_told_apart_as_splits_classes_or_storage(tmp_path, names, splits, classes, capsys):
-    result = found(fill(tmp_path, names))
+def test_folders_are_told_apart_as_splits_classes_or_storage(tmp_path, names, splits, classes):
+    flags = {}
+    if classes == "00000 00001":
+        with pytest.raises(UserError, match="--label_column folders.*--no_conditional"):
+            found(fill(tmp_path, names))
+        flags = {"label_column": "folders"}
+    result = found(fill(tmp_path, names), **flags)
     assert (result["splits"], result["classes"]) == (splits, classes.split())
-    assert ("--no_conditional" in capsys.readouterr().err) == (classes == "00000 00001")
 
 
 def test_several_configurations_need_a_choice(tmp_path):
@@ -220,10 +217,10 @@ def test_a_table_s_other_columns_its_splits_and_its_faults(tmp_path):
     table = put(
         fill(tmp_path, "1.png 2.png 3.png") / "metadata.csv", b"image,age,split\n1,10.0,train\n2,9,Train\n3,9,test\n"
     )
-    result, before = found(tmp_path, label_column="Age"), opened(tmp_path, label_column="age").fingerprint()
+    result, before = found(tmp_path, label_column="Age"), opened(tmp_path, label_column="age").annotated()
     assert (result["classes"], result["splits"]) == (["9", "10"], {"train": 2, "test": 1})
     table.write_bytes(b"image,age,split\n1,9,train\n2,10,Train\n3,9,test\n")
-    assert opened(tmp_path, label_column="age").fingerprint() != before
+    assert opened(tmp_path, label_column="age").annotated() != before
     with pytest.raises(UserError, match="--label_column typo.*'age'"):
         found(tmp_path, label_column="typo")
     table.rename(tmp_path / "labels.csv").write_bytes(b"image,label\n1,a\n1,b\n")
@@ -259,10 +256,10 @@ def test_an_npz_is_read_by_any_names_and_layout(tmp_path, keys, form):
 def test_everything_that_looks_like_data_is_used_or_counted(tmp_path):
     fill(tmp_path / "folder", "a.png a_mask.png b.JXL c.heic d.nii.gz notes.md")
     first, *rest = (Image.fromarray(image[..., 0]) for image in pictures(4)[0])
-    first.save(tmp_path / "folder/e.tif", save_all=True, append_images=rest)
-    result = found(tmp_path / "folder")
-    assert (result["count"], result["skipped"]) == (2, 7)
-    assert all(word in str(result["skipped_because"]) for word in ("JXL", "HEIC", "NII.GZ", "masks", "first page"))
+    first.save(tmp_path / "folder/e.gif", save_all=True, append_images=rest)
+    result = found(tmp_path / "folder", max_skipped=1)
+    assert (result["count"], result["skipped"]) == (1, 5)
+    assert all(word in str(result["skipped_because"]) for word in ("JXL", "HEIC", "NII.GZ", "masks", "animation"))
     shard = write_tar(tmp_path / "a.tar", {"0.png": PNG, "0.jpg": PNG, "1.png": PNG, "1.mask.png": PNG, "2.heic": b"x"})
     assert (found(shard)["splits"], found(shard)["skipped"]) == ({"train": 2}, 3)
 
@@ -346,25 +343,3 @@ def test_inspect_prints_what_it_found_and_draws_it(tmp_path):
     grid = np.asarray(Image.open(tmp_path / "x.png").convert("L"))
     assert [grid[2:98, 2 + 98 * i :][:, :96].mean() for i in (0, 4)] == pytest.approx([40, 125], abs=10)
     assert "train 12, val 2" in run("common.inspect", tmp_path / "data").out
-
-
-def test_a_run_from_before_these_rules_goes_on_as_it_began_and_shares_no_cache(tmp_path):
-    for index, name in enumerate(("10", "10", "9", "9")):
-        put(tmp_path / f"data/{name}/{index}.png", encoded(Image.fromarray((RAMP * 1000 * (index + 1)).astype("u2"))))
-    old, new = (opened(tmp_path / "data", data_rules=rules) for rules in (1, 2))
-    assert (old.space.classes, new.space.classes) == (
-        ["10", "9"],
-        ["9", "10"],
-    ) and old.fingerprint() != new.fingerprint()
-    assert (contents(old)[0].max(), contents(new)[0].max()) == (round(4000 / 257), 249)
-
-    script = ROOT / "tests/releases/fbf1690" / NANO[0]
-    flags = (script, *NANO[1:], "--data", tmp_path / "data", "--max_steps", 4, "--log_every", 1, "--output_dir")
-    run(*flags, tmp_path / "unbroken", "--data_rules", 1)
-    run(*flags, tmp_path / "run", "--data_rules", 1, "--stop_at", 2)
-    stored = config(last(tmp_path / "run"))
-    for settings in (stored["settings"], stored["space"]["source"]):  # as the release wrote them
-        del settings["data_rules"], settings["value_range"], settings["data_config"]
-    (last(tmp_path / "run") / "config.json").write_text(json.dumps(stored))
-    assert "--data_rules 1" in run(*flags, tmp_path / "run").err
-    assert log(tmp_path / "run", "loss") == log(tmp_path / "unbroken", "loss")

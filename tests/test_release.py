@@ -1,15 +1,15 @@
-"""What a release offered keeps working. tests/releases holds each one's scripts, names, flags and a few of its runs."""
+"""What a release stored opens in every later one. tests/releases holds a few runs of each, and what it made of them."""
 
-import importlib
-import inspect
+import hashlib
 import json
-import re
 import shutil
 
 import numpy as np
 import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
-from helpers import NANO, QUIET, ROOT, assert_identical, config, last, log, refused, run, sample, write_vae
+from helpers import NANO, ROOT, assert_identical, config, last, log, pictures, put, run, sample, write_folder
 
 RELEASES = {path.parent: json.loads(path.read_text()) for path in sorted(ROOT.glob("tests/releases/*/release.json"))}
 
@@ -20,29 +20,6 @@ def each(key):
     ]
 
 
-@pytest.mark.parametrize("release, command", each("flags"))
-def test_every_released_flag_is_still_offered(release, command):
-    offered = re.findall(r"(?:│ |, )(--\w+)", run(command, "--help", env={"COLUMNS": "400"}).out)
-    assert set(RELEASES[release]["flags"][command]) - set(offered) == set()
-
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_every_released_name_is_still_there_and_takes_the_same_arguments(release):
-    for name, released in RELEASES[release]["names"].items():
-        module, path = name.split(":")
-        thing = importlib.import_module(module)
-        for part in path.split("."):
-            thing = getattr(thing, part)
-        if released is None:
-            continue
-        now = inspect.signature(thing).parameters
-        added = [now[key] for key in now if key not in released]
-        assert set(released) <= set(now), name
-        assert all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in added), name
-        positional = [key for key, p in now.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
-        assert all(new == old for new, old in zip(positional, released, strict=False)), name
-
-
 @pytest.mark.parametrize("release, name", each("commands"))
 def test_a_released_run_goes_on_under_its_own_command_as_the_release_went_on(release, name, tmp_path):
     work, record = shutil.copytree(release / "stored", tmp_path / "work"), RELEASES[release]
@@ -50,16 +27,19 @@ def test_a_released_run_goes_on_under_its_own_command_as_the_release_went_on(rel
     message = run(*record["commands"][name].split(), "--stop_at", record["end"], cwd=work).err
     assert "Resuming" in message and "Changed" not in message
     assert log(work / name, "loss") == pytest.approx(record["losses"][name], rel=1e-3)
-    after = config(last(work / name))["settings"]
-    assert {key for key in before if after[key] != before[key]} == {"stop_at"}
+    known = json.loads((work / name / "paths.json").read_text())["settings"]
+    assert {key for key in before if known.get(key) != before[key]} - {"data_rules", "conditional"} == {"stop_at"}
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_a_released_checkpoint_gives_the_same_pictures_with_no_warning_even_after_a_resume(release, tmp_path):
     work, expected = shutil.copytree(release / "stored", tmp_path / "work"), np.load(release / "pictures.npz")
-    for flags, pictures in expected.items():
+    for name in ("0000.png", "0002.png", "0004.png") if "partners" in expected else ():  # those that it took unasked
+        put(work / "taken" / name, (work / "small" / name).read_bytes())
+    for flags, images in expected.items():
+        flags += " --condition_data taken" * (flags == "partners")
         result = run("common.sample", *flags.split(), "--num", 3, "--mixed_precision", "no", "--out", "x.npz", cwd=work)
-        assert np.abs(np.load(work / "x.npz")["arr_0"] - pictures.astype(int)).max() <= 1 < pictures.std(), flags
+        assert np.abs(np.load(work / "x.npz")["arr_0"] - images.astype(int)).max() <= 1 < images.std(), flags
         assert "edited" not in result.err
     step = config(last(work / "dit"))["step"]
     run(*RELEASES[release]["commands"]["dit"].split(), "--lr", 0, "--stop_at", step + 1, cwd=work)
@@ -69,60 +49,51 @@ def test_a_released_checkpoint_gives_the_same_pictures_with_no_warning_even_afte
     assert np.abs(sample(resumed, tmp_path, "--num", 3, "--guidance", 3) - expected["dit --guidance 3"]).max() <= 1
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_the_released_scripts_unedited_train_resume_sample_and_teach(release, images, teacher, tmp_path):
-    work = shutil.copytree(release, tmp_path / "work", ignore=shutil.ignore_patterns("stored"))
-    data = ("--data", images)
-    commands = {
-        "classifier": ("examples/train_classifier.py", *data),
-        "tae": ("train_tae.py", "--model", "tae_nano", *data),
-        "dit": ("train_dit.py", "--model", "DiT-Nano", *data, "--vae", "tae"),
-        "speedup": ("train_speedup.py", "--teacher", "dit", "--nfe", 2, "--critic_steps", 2),
-        "get": ("train_get.py", "--model", "GET-Nano", "--teacher", "dit", "--num_pairs", 20),
-    }
-    for name, command in commands.items():
-        flags = (*command, *QUIET, "--max_steps", 6, "--sample_every", 6)
-        run(*flags, "--output_dir", name, "--stop_at", 3, cwd=work)
-        run(*flags, "--output_dir", name, cwd=work)
-        run(*flags, "--output_dir", f"unbroken_{name}", cwd=work)
-        assert_identical(work / name, work / f"unbroken_{name}")
-        assert (work / name / command[0].split("/")[-1]).read_bytes() == (release / command[0]).read_bytes()
-        if name != "classifier":
-            asked = ("--num", 20, "--mixed_precision", "no", *("--labels", 0, 1, 2) * (name != "tae"))
-            run("common.sample", name, *asked, "--out", f"{name}.npz", cwd=work)
-            scoring = ("--features", "classifier", "--ref", images, "--json", *asked)
-            of_run, of_file = (run("common.eval_fid", each, *scoring, cwd=work).json for each in (name, f"{name}.npz"))
-            assert of_run["fid"] == pytest.approx(of_file["fid"], rel=1e-4)
-            assert np.load(work / f"{name}.npz")["arr_0"].shape == (20, 8, 8, 1)
-
-    flags = ("--guidance", 2, "--guidance_interval", 0, 0.5, "--out", "x.png")
-    if "--guidance_interval" in RELEASES[release]["flags"]["train_dit.py"]:
-        run("common.sample", "dit", *flags, cwd=work)
-    else:  # the released script would ignore it
-        assert "no such setting" in refused("common.sample", "dit", *flags, cwd=work)
-
-    # A released teacher with today's student, and today's teacher with a released student.
-    student = (*QUIET, "--nfe", 2, "--critic_steps", 2, "--max_steps", 2, "--teacher")
-    run(ROOT / "train_speedup.py", *student, "dit", "--output_dir", "today", cwd=work)
-    run(work / "train_speedup.py", *student, teacher, "--output_dir", work / "released")
-    assert all(len(log(work / name, "sampler_loss")) == 1 for name in ("today", "released"))
+LAST = ROOT / "tests/releases/87f82cf"
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-@pytest.mark.parametrize("beside, latent", [("the release", False), ("the release", True), ("today's script", True)])
-def test_the_released_converter_takes_a_run_to_diffusers_and_back(release, beside, latent, images, tmp_path):
-    work = shutil.copytree(release, tmp_path / "work", ignore=shutil.ignore_patterns("stored"))
-    if beside == "today's script":
-        shutil.copy(ROOT / "train_dit.py", work)
-    write_vae(work / "vae")
-    flags = ("--recipe", "paper", "--lr", 3e-3, "--max_steps", 20, "--output_dir", "run", *("--vae", "vae") * latent)
-    run(*NANO, "--data", images, *flags, cwd=work)
-    run("examples/diffusers_convert.py", "run", "out", cwd=work)
-    run("examples/diffusers_convert.py", "out", "back", cwd=work)
-    before, after = (sample(name, tmp_path, "--num", 2, "--steps", 3, cwd=work) for name in ("run", "back"))
-    assert np.array_equal(before, after) and before.std() > 1
+def test_a_released_reference_file_gives_the_same_score(tmp_path):
+    work = shutil.copytree(LAST / "stored", tmp_path / "work")
+    for command, fid in RELEASES[LAST]["scores"].items():
+        assert run(*command.split(), cwd=work).json["fid"] == pytest.approx(fid, rel=1e-2)
 
 
-def test_every_released_example_is_run_here():
-    examples = {path.name for release in RELEASES for path in release.glob("examples/*.py")}
-    assert examples == {"train_classifier.py", "diffusers_convert.py"}
+@pytest.mark.parametrize("names", [("9", "10"), ("part9", "part10")], ids=["numbers", "like storage"])
+def test_a_run_of_the_first_release_keeps_its_order_of_classes(names, tmp_path):
+    """That release sorted them as text. Its run is made here from a twin whose classes have that order by name."""
+    for folder, own in (("data", names), ("twin", "ba")):
+        for name, images in zip(own, np.split(pictures(8, classes=2)[0], 2), strict=True):
+            write_folder(tmp_path / folder / name, images)
+    flags = (*NANO, "--data", tmp_path / "twin", "--max_steps", 6, "--batch_size", 8, "--output_dir", tmp_path / "run")
+    run(*flags, "--stop_at", 3)
+    stored = config(last(tmp_path / "run"))
+    del stored["data"], stored["space"]["source"]["fingerprint"]
+    stored["format_version"], stored["space"]["classes"] = 1, sorted(names)
+    for settings in (stored["settings"], stored["space"]["source"]):
+        del settings["max_skipped"], settings["value_range"]
+        settings["data"] = str(tmp_path / "data")
+    (last(tmp_path / "run") / "config.json").write_text(json.dumps(stored))
+    run(*flags, "--data", tmp_path / "data")
+    assert config(last(tmp_path / "run"))["space"]["classes"] == sorted(names)
+    run(*flags, "--output_dir", tmp_path / "unbroken")
+    assert_identical(tmp_path / "run", tmp_path / "unbroken")
+
+
+def digest(*values):
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def test_unfinished_samples_of_the_last_release_are_taken_up(tmp_path):
+    """They are named for the model's paths and times, so this names the stored ones for their new place."""
+    work = shutil.copytree(LAST / "stored", tmp_path / "work")
+    model = sorted(path for path in (work / "teacher").iterdir() if path.suffix in (".json", ".safetensors"))
+    listing = "".join(f"{path}/{path.stat().st_size}/{path.stat().st_mtime_ns}\n" for path in model)
+    sampling = "Sampling(steps=20, guidance=1.0, sampler='shifted', guidance_interval=(0.0, 1.0))"
+    how = hashlib.sha256(listing.encode()).hexdigest()[:20], "d0caa23cd73d40d8a15f", "ema", "no", (1, 8, 8)
+    path = work / ".unfinished-x.npz/0.safetensors"
+    with safe_open(path, "pt") as file:
+        notes = file.metadata() | {"key": digest(how, (sampling, 0, False, 4), None)}
+    save_file(finished := {name: value.clone() for name, value in load_file(path).items()}, path, notes)
+    flags = ("--num", 4, "--batch_size", 2, "--mixed_precision", "no", "--out", "x.npz")
+    assert "Going on" in run("common.sample", "teacher", *flags, cwd=work).err
+    assert np.array_equal(np.load(work / "x.npz")["arr_0"][:2, ..., 0], finished["0/images"][:, 0])

@@ -93,8 +93,8 @@ def test_a_fixed_point_solver_gives_the_same_losses(case, tmp_path):
     assert log(tmp_path / "shards", "loss") == pytest.approx(log(tmp_path / "whole", "loss"), rel=1e-4)
 
 
-def test_a_released_copy_with_torch_s_optimizer_is_sharded_and_one_that_cannot_be_says_so(images, tmp_path):
-    text = (ROOT / "tests/releases/fbf1690/train_tae.py").read_text()
+def test_a_copy_with_torch_s_optimizer_is_sharded_and_one_that_cannot_be_says_so(images, tmp_path):
+    text = (ROOT / "train_tae.py").read_text()
     flags = ("--model", "tae_nano", *QUIET, "--data", images, "--max_steps", 4, "--log_every", 1, "--output_dir")
 
     def edited(old, new):
@@ -108,5 +108,5 @@ def test_a_released_copy_with_torch_s_optimizer_is_sharded_and_one_that_cannot_b
     run(*command, "--stop_at", 2)
     run(*command, **TWO)
     assert log(tmp_path / "run", "loss") == pytest.approx(expected, rel=1e-3)
-    message = refused(*edited("model(batch.x) /", "tae.to_images(tae.to_latents(batch.x)) /"), **TWO)
+    message = refused(*edited("model(batch.x, noise)", "tae.to_images(tae.to_latents(batch.x))"), **TWO)
     assert "cannot be sharded" in message and "multi_gpu.yaml" in message

@@ -16,6 +16,7 @@ from common.data.latents import encode_data
 from common.errors import UserError
 from common.interfaces import Space
 from common.interfaces.codecs import Pixels
+from common.rng import part
 from train_tae import PRESETS, TAE, Config, ssim
 
 from helpers import (
@@ -303,8 +304,6 @@ def test_a_spawned_worker_is_sent_no_autoencoder(images, tmp_path):
 def test_reconstruction_fid_takes_pictures_of_every_class(images, autoencoder, classifier, tmp_path):
     """The data is sorted by class, and its first six are all dark."""
     flags = ("common.eval_fid", autoencoder, "--ref", images, "--features", classifier, "--json", "--num", 6)
-    even, first = (
-        write_folder(tmp_path / str(rows[1]), pictures(20)[0][rows]) for rows in ([0, 3, 6, 10, 13, 16], range(6))
-    )
-    scores = [run(*flags, *data).json["fid"] for data in ((), ("--data", even), ("--data", first))]
+    some, first = (write_folder(tmp_path / str(rows[-1]), pictures(20)[0][rows]) for rows in (part(20, 6), range(6)))
+    scores = [run(*flags, *data).json["fid"] for data in ((), ("--data", some), ("--data", first))]
     assert scores[0] == pytest.approx(scores[1], rel=1e-3) and scores[0] < scores[2] / 2

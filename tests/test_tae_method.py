@@ -1,7 +1,5 @@
 """What the modern autoencoder adds to the paper's: its losses, and pictures of any size."""
 
-import shutil
-
 import numpy as np
 import piq
 import pytest
@@ -13,10 +11,9 @@ from common.interfaces import Space
 from common.interfaces.codecs import Pixels
 from train_tae import TAE, Config, SpectralLoss, feature_loss, ssim
 
-from helpers import NANO, QUIET, ROOT, assert_identical, config, last, log, pictures, refused, run, sample, write_folder
+from helpers import NANO, QUIET, ROOT, config, last, log, pictures, put, refused, run, sample, write_folder
 
 SMALL = ("--model", "tae_nano", *QUIET, "--patch_size", 4, "--latent_dim", 5)
-RELEASE = ROOT / "tests/releases/fbf1690"
 
 
 def noise(*shape, seed=0):
@@ -150,11 +147,8 @@ def test_the_feature_loss_is_zero_for_the_same_picture_and_two_for_opposite_feat
     assert [feature_loss(Itself(), y, x).item() for y in (x, -x)] == pytest.approx([0, 2], abs=1e-6)
 
 
-def test_the_paper_recipe_trains_as_the_released_script_does_and_a_released_copy_keeps_one_size(images, tmp_path):
-    released = shutil.copy(RELEASE / "train_tae.py", tmp_path / "old_tae.py")
-    flags = (*SMALL, "--recipe", "paper", "--data", images, "--max_steps", 5, "--output_dir")
-    run("train_tae.py", *flags, tmp_path / "new")
-    run(released, *flags, tmp_path / "old")
-    assert_identical(tmp_path / "new", tmp_path / "old")
-    flags = (*NANO, "--data", images, "--resolution", 12, "--vae", "old", "--output_dir", "dit")
+def test_an_autoencoder_that_does_not_claim_any_size_keeps_its_own(images, tmp_path):
+    text = (ROOT / "train_tae.py").read_text().replace("Sampling(), True, True", "Sampling(), True, False")
+    run(put(tmp_path / "one_size.py", text.encode()), *SMALL, "--data", images, "--max_steps", 1, cwd=tmp_path)
+    flags = (*NANO, "--data", images, "--resolution", 12, "--vae", "runs/one_size", "--output_dir", "dit")
     assert "Set --resolution" in refused(ROOT / flags[0], *flags[1:], cwd=tmp_path)

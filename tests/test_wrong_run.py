@@ -1,7 +1,6 @@
 """Ordinary mistakes: a command never continues another run than its own, nor writes over what was kept."""
 
 import json
-import os
 import shutil
 import time
 
@@ -35,7 +34,7 @@ from helpers import (
 
 TAE = ("train_tae.py", "--model", "tae_nano", *QUIET)
 GET = ("train_get.py", "--model", "GET-Nano", *QUIET, "--teacher_steps", 1)
-SCRIPT = (ROOT / "tests/releases/fbf1690/train_dit.py").read_text()  # as users have copied it
+SCRIPT = (ROOT / "train_dit.py").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +77,8 @@ def test_other_data_of_the_same_shape_is_refused_even_at_the_same_path(tmp_path)
 
     for index, image in enumerate(pictures(50, seed=2)[0]):
         put(moved / f"00{index % 20:02d}_{index}.png", encoded(image))
-    message = run(*flags, "--data", moved, "--output_dir", tmp_path / "run", "--stop_at", 2).err
+    assert "20 samples to 70" in untouched(tmp_path / "run", *flags, "--data", moved)
+    message = run(*flags, "--data", moved, "--output_dir", tmp_path / "run", "--stop_at", 2, "--new_data").err
     assert "Changed: --data" in message and "20 samples to 70" in message
 
 
@@ -90,7 +90,7 @@ def test_a_released_run_refuses_other_data_and_another_teacher_too(tmp_path):
     other = write_idx(tmp_path / "other", *pictures(20, seed=5))
     for name in ("dit", "get"):
         put(work / name / ".lock", b"")  # as the release left it
-    assert "what --data holds" in untouched(work / "dit", "train_dit.py", "--data", other, "--stop_at", 25)
+    assert "add --new_data" in untouched(work / "dit", "train_dit.py", "--data", other, "--stop_at", 25)
     flags = ("--teacher", "dit", "--pairs", "new", "--stop_at", 25)
     assert "what --teacher holds" in untouched(work / "get", "train_get.py", *flags, cwd=work)
 
@@ -183,16 +183,13 @@ def test_another_tool_s_folder_is_refused(command, tmp_path, names):
 
 
 def test_one_optimizer_for_two_modules_with_like_names_resumes_exactly(images, tmp_path):
-    twin = "twin = DiT(cfg, space)\n"
-    twin += "    ema, optimizer = EMA(model, 0.9), make_optimizer(nn.ModuleList([model, twin]), cfg)"
+    twin = "twin = make_model(cfg, data, device)\n    optimizer = make_optimizer(nn.ModuleList([model, twin]), cfg)"
+    loss = "loss = process.loss(batch, rng)"
     script = copy_of_script(
         tmp_path,
-        ("ema, optimizer = EMA(model, cfg.ema_decay), make_optimizer(model, cfg)", twin),
-        ("model=model,", "model=model, twin=twin,"),
-        (
-            "loss = process.loss(batch, rng)",
-            "loss = process.loss(batch, rng) + Flow(twin, cfg, space).loss(batch, rng)",
-        ),
+        ("optimizer = make_optimizer(nn.ModuleDict(trained), cfg)", twin),
+        ("ema=ema,", "ema=ema, twin=twin,"),
+        (loss, f"{loss} + Flow(twin, cfg, space).loss(batch, rng)"),
     )
     flags = (script, *NANO[1:], "--data", images, "--max_steps", 6, "--output_dir")
     run(*flags, tmp_path / "a")
@@ -226,8 +223,8 @@ def test_muon_names_the_lists_that_it_takes_and_can_be_told_to_leave_one(capsys)
 
 
 def test_init_from_takes_the_model_from_the_checkpoint_and_says_what_starts_afresh(images, tmp_path):
-    edits = [("model=model,", "model=model, critic=nn.Linear(2, 2),")]
-    edits += [("        layers.xavier(self)\n", "        self.extra = nn.Linear(2, 2)\n        layers.xavier(self)\n")]
+    edits = [("ema=ema,", "ema=ema, critic=nn.Linear(2, 2),")]
+    edits += [("        if not modern:  #", "        self.extra = nn.Linear(2, 2)\n        if not modern:  #")]
     start, flags = ROOT / "tests/releases/fbf1690/stored/dit", (*QUIET, "--data", images, "--max_steps", 1, "--lr", 0)
     message = run(copy_of_script(tmp_path, *edits), *flags, "--init_from", start, "--output_dir", tmp_path / "a").err
     assert "Reset: extra.bias, extra.weight." in message and "no critic, which starts afresh" in message
@@ -309,10 +306,9 @@ def test_a_teacher_without_samplers_is_told_to_name_one(images, tmp_path):
         assert "`samplers`" in refused(student, "--teacher", "runs/my_idea", cwd=tmp_path)
 
 
-def test_a_path_stays_text_in_the_model_card(images, tmp_path):
+def test_a_flag_stays_text_in_the_model_card(images, tmp_path):
     name = "<b>a | [b](c) `<i>` \\|*d*\n```\n# e"
-    os.symlink(images, tmp_path / name)
-    run(*NANO, "--data", name, "--max_steps", 1, "--output_dir", "run", cwd=tmp_path)
+    run(*NANO, "--data", images, "--tracks", name, "--max_steps", 1, "--output_dir", "run", cwd=tmp_path)
     page = MarkdownIt().enable("table").render((last(tmp_path / "run") / "README.md").read_text())
     assert not [tag for tag in ("<b>", "<i>", "<a ", "<em>", "<h1>e") if tag in page]
     assert page.count("&lt;b&gt;a | [b](c) `&lt;i&gt;` \\|*d*") == 2 and log(tmp_path / "run", "step") == [1]

@@ -13,7 +13,7 @@ from common.backend.device import (
     to_device,
     tune,
 )
-from common.backend.inputs import declare, kept_copy
+from common.backend.inputs import declare, is_resuming, kept_copy
 from common.backend.launch import connect, start
 from common.backend.processes import (
     add_up,

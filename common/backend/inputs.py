@@ -25,3 +25,8 @@ def kept_copy(flag: str, source: str, name: str) -> str:
         return source
     notice(f"--{flag} {source} is no folder here, so the run goes on with its copy, {copy}.")
     return str(copy.absolute())
+
+
+def is_resuming() -> bool:
+    """Whether this command trains on in a folder that has checkpoints."""
+    return bool(job.folder and any(job.folder.glob("checkpoints/*/config.json")))

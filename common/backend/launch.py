@@ -74,7 +74,7 @@ def start(cfg: RunConfig) -> Accelerator:
             f"{accumulation} accumulation step(s). Use a multiple of {parts}, such as {sizes}."
         )
     cfg.compile = _choose_compile(cfg.compile, accelerator.device)
-    job.workers = cfg.num_workers
+    job.workers, job.new_data = cfg.num_workers, cfg.new_data
     job.folder, job.inputs, job.identities = Path(cfg.output_dir), {}, {}
     torch.manual_seed(cfg.seed)
     return accelerator

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from common.backend import xla
 from common.backend.sharding import CANNOT
 from common.config import Precision
-from common.errors import UserError, brief, notice
+from common.errors import UserError, brief, notice, redact
 
 T = TypeVar("T")
 
@@ -32,10 +32,11 @@ class Job(threading.local):
     accelerator: Accelerator | None = None  # `connect` sets these three
     precision: Precision = "no"
     sharded = False
-    folder: Path | None = None  # of a training run. `start` sets these four
+    folder: Path | None = None  # of a training run. `start` sets these five
     inputs: Mapping[Path, Path] = {}  # where the run will keep a copy of each model that it learns from, and its source
     identities: Mapping[str, Any] = {}  # see `inputs.declare`
     workers: int | None = None
+    new_data = False
     cleanup: contextlib.ExitStack | None = None  # within a `scope`
     host_group: Any = None  # after the first `gather`
 
@@ -58,11 +59,12 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
             raise SystemExit(130) from None
         except Exception as error:
             message, among_replicas = _explain(error), xla.active() and PartialState().num_processes > 1
+            trace = traceback.format_exc()
             if among_replicas:  # whose launcher shows no error until all have ended
                 xla.end_the_others()
-            elif not message:
+            elif not message and redact(trace) == trace:
                 raise
-            print(f"error: {message}" if message else traceback.format_exc(), file=sys.stderr, flush=True)
+            print(f"error: {message}" if message else redact(trace), file=sys.stderr, flush=True)
             raise SystemExit(1) from None
         finally:
             for worker in multiprocessing.active_children():  # loader workers ignore SIGTERM

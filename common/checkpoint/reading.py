@@ -11,13 +11,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from common import domains, files
-from common.config import check_stored, from_dict
+from common import domains, files, privacy
+from common.config import check_stored, from_dict, read_config
+from common.config.stored import FORMAT_VERSION
 from common.errors import UserError, brief
 from common.interfaces import Codec, Space
 from common.interfaces.codecs import Latents, Pixels, size_text
 
-FORMAT_VERSION = 1
 FROZEN = "frozen/model.safetensors"  # with --lora, the weights that the other files leave out
 C = TypeVar("C")
 M = TypeVar("M", bound=nn.Module)
@@ -49,7 +49,7 @@ class Checkpoint:
         file = path / "config.json"
         self.config: dict[str, Any] = {"step": 0, "state": {}, "checksums": {}, "identity": {}}  # these may be absent
         with _as_damage():
-            self.config |= files.read_json(file)
+            self.config |= read_config(file)
             files.check_keys(self.config, {"format_version": Any}, file)
         files.check_version(self.config["format_version"], FORMAT_VERSION, path)
         with _as_damage():
@@ -65,7 +65,9 @@ class Checkpoint:
 
     @functools.cached_property
     def space(self) -> Space:
-        return restore_space(self.config["space"], self.path, self.scripts, self.device)
+        space = restore_space(self.config["space"], self.path, self.scripts, self.device)
+        space.trained_against = self.trained_against
+        return space
 
     @property
     def weights_file(self) -> Path:
@@ -154,10 +156,10 @@ def is_ours(folder: Path) -> bool:
 
 
 def describe_space(space: Space) -> dict[str, Any]:
-    codec = space.codec.describe()
-    described = {"codec": codec, "classes": space.classes, "class_counts": space.class_counts, "source": space.source}
-    conditions = {"text": space.text and space.text.describe(), "partner": list(space.partner)}
-    return described | {name: value for name, value in conditions.items() if value}
+    source = space.source and privacy.without_secrets(space.source)
+    described = {"codec": space.codec.describe(), "classes": space.classes, "class_counts": space.class_counts}
+    optional = {"text": space.text and space.text.describe(), "partner": list(space.partner)}
+    return described | {"source": source} | {name: value for name, value in optional.items() if value}
 
 
 def check_space(stored: Mapping[str, Any], where: Path) -> None:

@@ -8,11 +8,6 @@ from typing import Any
 from common import files
 
 PACKAGE = Path(__file__).resolve().parents[2]
-_RELEASED = {  # fingerprints of the scripts of earlier releases, whose checkpoints today's scripts load unchanged
-    "70ed76a3089a29e2ba50", "a8443ea641b0c22a7180", "f79a33b83b7c944eafe1", "c30db328338bf93fbac9",
-    "1d251d150a7684a2e595", "4b29f01e23aa5e5ff4a1", "88360d4b9c6f17bdef58", "13345d6d9b339b402d4a",
-    "6c6f5d75bc9e795da486", "8677e672e6686aa25dab",
-}  # fmt: skip
 
 
 def fingerprint(text: bytes) -> str:
@@ -20,11 +15,8 @@ def fingerprint(text: bytes) -> str:
 
 
 def edited_since(config: Mapping[str, Any], script: Path) -> bool:
-    """Whether a script is neither the text that made a checkpoint, nor a later release of that text."""
-    made_by = config.get("script_digest")
-    return fingerprint(files.read_bytes(script)) != made_by and not (
-        made_by in _RELEASED and is_packaged(script.resolve())
-    )
+    """Whether a script is not the text that made a checkpoint, if that recorded one."""
+    return config.get("script_digest") not in (None, fingerprint(files.read_bytes(script)))
 
 
 def recorded_name(script: Path) -> str:

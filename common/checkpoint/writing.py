@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from common import files
+from common import files, privacy
 from common.backend.sharding import whole
-from common.checkpoint.reading import FORMAT_VERSION
+from common.config import publishable
+from common.config.stored import FORMAT_VERSION
 from common.errors import UserError
 
 
@@ -26,7 +27,7 @@ class Snapshot:
     extras: Mapping[str, Path | bytes]
 
     def __post_init__(self) -> None:
-        self.config = json.loads(json.dumps(self.config, default=str))
+        self.config = json.loads(json.dumps(privacy.public_config(self.config), default=str))
         self.tensors = {
             name: {key: whole(value.detach()).to("cpu", copy=True).contiguous() for key, value in values.items()}
             for name, values in self.tensors.items()
@@ -52,6 +53,7 @@ class Snapshot:
                 file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
             for name, content in self.extras.items():
                 if isinstance(content, bytes):
+                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
                     (partial / name).write_bytes(content)
                 else:
                     files.link(content, partial / name)
@@ -86,7 +88,8 @@ def write(
     extras: Mapping[str, Path | bytes],
 ) -> None:
     """A checkpoint that no run made, such as a converted one. Its tensors stand still, so they are not copied."""
-    snapshot = Snapshot(config, {}, extras)
+    carried = {name: publishable(each) if isinstance(each, Path) else each for name, each in extras.items()}
+    snapshot = Snapshot(config, {}, carried)
     packed = {id(each): {key: value.contiguous() for key, value in each.items()} for each in tensors.values()}
     snapshot.tensors = {name: packed[id(each)] for name, each in tensors.items()}
     snapshot.write(folder)

@@ -11,7 +11,8 @@ from common.config.flags import (
     Precision,
     RunConfig,
     Schedule,
+    Share,
     TransferConfig,
 )
 from common.config.parsing import LAUNCH, check_stored, former, from_dict, parse
-from common.config.rules import Rules
+from common.config.stored import publishable, read_config

@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from common import files
+from common import files, migration
+from common.config.stored import read_config
 from common.errors import UserError
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -22,8 +23,9 @@ def settings_of_run(path: Path, cls: Any) -> dict[str, Any] | None:
     stored = files.read_json(path)
     if not stored.keys() & {"format_version", "num_processes"}:
         return None
-    settings = {name: value for name, value in stored.get("settings", stored).items() if name != "num_processes"}
-    _refuse_unknown(settings, cls, path)
+    written = stored.get("settings", stored)
+    settings = read_config(path)["settings"] if "settings" in stored else migration.settings(stored)
+    _refuse_unknown([name for name in written if name in settings and name != "num_processes"], cls, path)
     return settings
 
 

@@ -1,12 +1,11 @@
 """The flags that the scripts share."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import tyro
-
-from common.config.rules import RULES, Rules
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ PositiveInt = Annotated[int, Range("must be at least 1", 1)]
 NonNegativeInt = Annotated[int, Range("cannot be negative", 0)]
 NonNegativeFloat = Annotated[float, Range("cannot be negative", 0)]
 Fraction = Annotated[float, Range("must be at least 0 and below 1", 0, 1)]
+Share = Annotated[float, Range("must be from 0 to 1", 0, math.nextafter(1, 2))]
 Precision = Literal["auto", "no", "fp16", "bf16"]
 Schedule = Literal["constant", "cosine", "linear", "restarts", "step", "wsd"]
 
@@ -31,7 +31,7 @@ class RunConfig:
     """Flags of every training script. An interval of 0 means never."""
 
     FIXED: ClassVar[tuple[str, ...]] = ()  # settings that give the weights their meaning: a resume cannot change them
-    FORMER: ClassVar[dict[str, Any]] = {}  # for each setting added since a release, what the code did without it
+    FORMER: ClassVar[dict[str, Any]] = {}  # in a copy of a script: what its earlier runs did without each new setting
 
     output_dir: str = ""
     """The run's folder, by default runs/<script name without train_>. A run found there is resumed."""
@@ -48,7 +48,7 @@ class RunConfig:
     init_from: str = ""
     """Start a new run from this checkpoint's EMA weights."""
     new_data: bool = field(default=False, kw_only=True)
-    """Resume although the data or its annotations have changed, as by repacking. The stored statistics are kept."""
+    """Resume although the data or its annotations have changed, as by growing or repacking."""
 
     batch_size: PositiveInt = 64
     """Samples per update, over all processes and accumulation."""
@@ -111,7 +111,7 @@ class RunConfig:
     fid_ref: str | None = None
     """Reference data or statistics. Unset, the training data."""
     features: str = "inception"
-    """Network behind the score: inception, inception-tf, dinov2, a Hub vision model or a classifier run."""
+    """Network behind the score: inception, inception-clean, inception-tf, dinov2, a Hub model or a classifier run."""
     inception_file: str = ""
     """A local copy of inception-2015-12-05.pt."""
     log_with: tuple[str, ...] = ()
@@ -122,7 +122,7 @@ class RunConfig:
 class ImageConfig:
     """Flags of the scripts that read images."""
 
-    FORMER: ClassVar[dict[str, Any]] = {"data_rules": 1, "value_range": None}
+    known_classes = cast(Sequence[str], ())  # no flag: those of the model that will read the data, if it has been made
 
     data: str = ""
     """An image folder or zip, a `datasets` id, Parquet, shards, IDX, .npz or .npy. Unset, bundled Fashion-MNIST."""
@@ -139,11 +139,11 @@ class ImageConfig:
     conditional: bool = True
     """Use the data's labels, if it has any."""
     num_classes: NonNegativeInt = 0
-    """For streams: the class count, when a look at the first samples would miss some."""
+    """For streams: the class count, when a stream is too large to be counted."""
     image_column: str = ""
     """The column or array that holds the images, or in a table their names. Unset, it is found by its name or type."""
     label_column: str = ""
-    """The column, array or JSON key that holds the labels. Unset, it is found by its name or type."""
+    """The column, array or JSON key that holds the labels, or 'folders'. Unset, it is found by its name or type."""
     streaming: bool = False
     """For `datasets`: read as a stream, without a local copy."""
     shuffle_buffer: PositiveInt = 2000
@@ -152,14 +152,10 @@ class ImageConfig:
     """LOW HIGH: black and white in pictures of more than 8 bits. Unset, it is found from the whole set."""
     data_config: str = field(default="", kw_only=True)
     """Which configuration to read, where a Hub data set or a folder has several."""
-    data_rules: Literal[1, 2, 3] = field(default=3, kw_only=True)
-    """Runs that began under earlier rules for reading data keep them. See docs/data.md."""
+    max_skipped: Share = field(default=0.05, kw_only=True)
+    """The share of the samples that may be unreadable, or lack their label or caption, before the data is refused."""
     metadata: str = field(default="", kw_only=True)
     """The table of a folder's labels, captions or conditioning images: CSV, JSON or Parquet. Unset, one in it."""
-
-    @property
-    def rules(self) -> Rules:
-        return RULES[self.data_rules]
 
 
 @dataclass
@@ -188,6 +184,8 @@ class ConditionConfig:
     """Tokens that every caption is padded or cut to. 0 suits the data, up to 128."""
     condition_data: str = ""
     """A folder with a conditioning image for each image, of the same relative name: a mask, a sketch, a small copy."""
+    condition_kind: Literal["auto", "picture", "labels", "colours"] = "auto"
+    """'labels' are maps of class numbers, and 'colours' maps of class colours. Resizing blends neither."""
 
 
 @dataclass(kw_only=True)
@@ -195,8 +193,6 @@ class TransferConfig:
     """Flags of a diffusion model that may start from another's weights. `common.convert` and --init_from set most."""
 
     INHERITED: ClassVar[tuple[str, ...]] = ("guided_channels", "guidance", "steps", "spacing")  # beside the FIXED ones
-    FORMER: ClassVar[dict[str, Any]] = {"lora": 0, "posterior": False, "first_shape": (), "time_divisor": 127}
-    FORMER |= {"time_scale": 1000.0, "label_factor": 1.0}
 
     lora: NonNegativeInt = 0
     """With --init_from: train only adapters of this rank, and the classes' rows."""

@@ -5,8 +5,10 @@ resumed, --config, and the flags that the user typed.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import inspect
+import io
 import math
 import os
 import sys
@@ -18,9 +20,10 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import tyro
 
-from common import files
-from common.config.flags import Range, RunConfig
-from common.errors import UserError, notice
+from common import files, privacy
+from common.config.flags import ImageConfig, Range, RunConfig
+from common.config.stored import read_config
+from common.errors import UserError, notice, redact
 
 C = TypeVar("C")
 Settings = Mapping[str, Any]
@@ -106,14 +109,23 @@ def _as_stored(cls: Any, values: Settings) -> dict[str, Any]:
 
 
 def _read_flags(cls: Any, defaults: Settings, words: list[str]) -> Any:
-    with _parsing:
-        return tyro.cli(
-            cls,
-            args=words,
-            default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,
-            description=inspect.getdoc(inspect.getmodule(cls)),
-            use_underscores=True,
-        )
+    complaint = io.StringIO()  # it quotes the words that it does not understand
+    try:
+        with _parsing, contextlib.redirect_stderr(complaint):
+            return tyro.cli(
+                cls,
+                args=words,
+                default=cls(**defaults) if defaults else tyro.MISSING_NONPROP,
+                description=inspect.getdoc(inspect.getmodule(cls)),
+                use_underscores=True,
+            )
+    except SystemExit as end:
+        if end.code and any(redact(word) != word for word in words):  # its lines break anywhere, even in a password
+            complaint = io.StringIO()
+            _read_flags(cls, defaults, list(map(redact, words)))
+        raise
+    finally:
+        sys.stderr.write(complaint.getvalue())
 
 
 def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None, words: list[str]) -> RunConfig:
@@ -137,10 +149,11 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None,
     early = _peek(words, *(field.name for field in dataclasses.fields(cls)))  # some decide where the others come from
 
     source = Path(files.output_path(early.get("output_dir", defaults["output_dir"]), "--output_dir"))
-    stored = _settings_in(source / "checkpoints", cls, script)[0] | dict(repeated)
+    resumed, space, _ = _settings_in(source / "checkpoints", cls, script)
+    stored = resumed | dict(repeated)
     if fine_tuning := not stored and early.get("init_from") and "model" in cls.FIXED:
         source = files.locate(early["init_from"], "--init_from")
-        stored = _for_fine_tuning(source, cls, script)
+        stored, space = _for_fine_tuning(source, cls, script)
 
     chosen = {"recipe": cls.recipe} | stored | early
     suited = dict(preset(chosen.get("model", cls.model) if hasattr(cls, "model") else chosen)) if preset else {}
@@ -152,6 +165,13 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None,
     cfg = _read_flags(cls, defaults | suited | dict(recipes.get(chosen["recipe"], {})), words)
     if kept := _inherit(cfg, stored, words):
         notice(f"Kept from {named if repeated else source}: {', '.join(kept)}.")
+    withheld = [name for name, value in vars(cfg).items() if privacy.is_withheld(value)]
+    if withheld := [f"--{name}" for name in withheld if not (resumed and name == "init_from")]:
+        raise UserError(
+            f"Type {' and '.join(withheld)} again. A checkpoint holds no paths, and a run no URL's password or query."
+        )
+    if isinstance(cfg, ImageConfig) and isinstance(space.get("classes"), list):
+        cfg.known_classes = space["classes"]
     return cfg
 
 
@@ -163,34 +183,35 @@ def _peek(words: list[str], *names: str) -> dict[str, str]:
     return {name: value for name, value in vars(parser.parse_known_args(words)[0]).items() if value is not None}
 
 
-def _settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], Path]:
-    """Those of a checkpoint, or of a folder's newest readable one, if this kind of script wrote it; and its file."""
+def _settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any], Path]:
+    """The settings, space and file of a checkpoint, or of a folder's newest, if this kind of script wrote it."""
     newest_first = sorted(folder.glob("step_*/config.json"), key=lambda path: (len(str(path)), path), reverse=True)
     for path in [*newest_first, folder / "best/config.json", folder / "config.json"]:
         try:
-            config = files.read_json(path)
+            config = read_config(path)
             settings, name = _as_stored(cls, config["settings"]), Path(config["script"]).name
         except (UserError, KeyError, TypeError):  # opening the checkpoint will say what is wrong with it
             continue
         if name != script.name and not settings.keys() >= set(cls.FIXED):
             break
         check_stored(cls, settings, path)
-        return settings, path
-    return {}, folder
+        return settings, config["space"] if isinstance(config.get("space"), dict) else {}, path
+    return {}, {}, folder
 
 
-def _for_fine_tuning(source: Path, cls: Any, script: Path) -> dict[str, Any]:
-    """A fine-tune keeps the model and what its samples are, and none of the training."""
-    found, path = _settings_in(source / "checkpoints" if (source / "checkpoints").is_dir() else source, cls, script)
+def _for_fine_tuning(source: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The source's settings and space. A fine-tune keeps the model and what its samples are, and no training."""
+    folder = source / "checkpoints" if (source / "checkpoints").is_dir() else source
+    found, space, path = _settings_in(folder, cls, script)
     kept = {name: value for name, value in found.items() if name in (*cls.FIXED, *getattr(cls, "INHERITED", ()))}
-    codec = files.read_json(path).get("space", {}).get("codec", {}) if found else {}
+    codec = space.get("codec", {})
     kept |= {"lora": 0, "first_shape": found.get("first_shape") or tuple(codec.get("shape", ()))}
     if codec.get("kind") in ("pixels", "latents"):
         channels, height, width = codec.get("image_shape", codec["shape"])
         kept |= {"resolution": f"{height}x{width}", "channels": channels}
     if codec.get("kind") == "latents":
         kept["vae"] = str(path.with_name("autoencoder"))
-    return {name: value for name, value in kept.items() if name in found}
+    return {name: value for name, value in kept.items() if name in found}, space
 
 
 def _typed(words: list[str]) -> set[str]:

@@ -8,10 +8,11 @@ python -m common.convert runs/dit exported
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tyro
 
-from common import backend, checkpoint, pretrained
+from common import backend, checkpoint, files, pretrained
 from common.config import parse
 from common.convert import pipelines, published
 from common.errors import UserError
@@ -30,7 +31,9 @@ class Config:
 
 
 def merge(source: checkpoint.Checkpoint, out: Path) -> None:
-    config = {key: source.config[key] for key in ("script", "script_digest", "step", "settings", "space", "state")}
+    config: dict[str, Any] = {
+        key: source.config.get(key) for key in ("script", "script_digest", "step", "settings", "space", "state")
+    }
     config["settings"] |= {"lora": 0, "init_from": ""}
     carried = [name for name in source.config["files"] if name.endswith(".py") or "/" in name]
     extras = {name: source.path / name for name in carried if name != checkpoint.FROZEN}
@@ -42,8 +45,9 @@ def merge(source: checkpoint.Checkpoint, out: Path) -> None:
 def main() -> None:
     cfg = parse(Config)
     out, source = Path(cfg.out), Path(cfg.source).expanduser()
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
-        raise UserError(f"{out} already holds files. Choose a new folder.")
+    files.check_new_folder(cfg.out, "OUT")
+    if out.is_dir() and any(out.iterdir()):  # it is replaced as a whole
+        raise UserError(f"OUT {out} holds hidden files. Choose a new folder.")
     if source.is_file():
         published.convert(source, out, cfg.kind, cfg.vae)
     elif (source / "transformer").is_dir() or not checkpoint.is_ours(folder := pretrained.locate(cfg.source, "SOURCE")):

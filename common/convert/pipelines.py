@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import checkpoint, files, pretrained
+from common import checkpoint, files, migration, pretrained, privacy
+from common.config import publishable
 from common.convert import targets
 from common.errors import UserError, brief, notice
 from common.interfaces import Codec, Space
 from common.interfaces.codecs import Pixels
 
 NULL_CLASS = 1000  # where DiTPipeline looks for it
-NOTES = "generative_scripts.json"  # what diffusers has no place for: the classes, and where the data was
+NOTES = "generative_scripts.json"  # what diffusers has no place for: the classes, and how the data was read
 SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 LAYERS = {"embedding.linear": "pos_embed.proj", "modulation": "proj_out_1", "output": "proj_out_2"}
 BLOCK_LAYERS = {
@@ -117,6 +118,13 @@ def from_transformer(transformer: Any, model: Any, classes: int) -> dict[str, Te
     return weights
 
 
+def _fits_pipeline(autoencoder: Path, space: Space) -> bool:
+    """DiTPipeline ignores an autoencoder's shift, and has room for 1,000 classes."""
+    config = files.read_json(autoencoder / "config.json") if autoencoder.is_dir() else {}
+    plain = not any(config.get(key) for key in ("shift_factor", "latents_mean", "latents_std"))
+    return config.get("_class_name") == "AutoencoderKL" and plain and space.num_classes <= NULL_CLASS
+
+
 def export(source: str, out: Path) -> None:
     import diffusers
 
@@ -133,8 +141,9 @@ def export(source: str, out: Path) -> None:
             f"{source} has no counterpart in diffusers. Only a train_dit.py run on pictures with --recipe paper has."
         )
     if (divisor := getattr(cfg, "time_divisor", 127)) != 127:
-        notice(
-            f"warning: diffusers' time embedding divides by 127, and this model's by {divisor}. Samples will differ."
+        raise UserError(
+            f"{source} has --time_divisor {divisor}, and diffusers' DiT has 127, so it would give other samples. "
+            "python -m common.export writes it exactly."
         )
     transformer = to_transformer(loaded.model.network, space)
     scheduler: Any = diffusers.DDIMScheduler(
@@ -143,13 +152,8 @@ def export(source: str, out: Path) -> None:
     )  # fmt: skip
     autoencoder = loaded.path / "autoencoder"
     with files.atomic(out) as partial:
-        if autoencoder.is_dir() and files.read_json(autoencoder / "config.json").get("_class_name") == "AutoencoderKL":
+        if _fits_pipeline(autoencoder, space):
             vae = diffusers.AutoencoderKL.from_pretrained(autoencoder, use_safetensors=True)
-            if vae.config.get("shift_factor") or vae.config.get("latents_mean") or space.num_classes > NULL_CLASS:
-                notice(
-                    "warning: DiTPipeline ignores a VAE's shift and fixes the null class at 1000. "
-                    "Sample with your own loop."
-                )
             diffusers.DiTPipeline(transformer, vae, scheduler).save_pretrained(partial)
             index = files.read_json(partial / "model_index.json") | {"id2label": dict(enumerate(space.classes))}
             files.write_json(partial / "model_index.json", index)
@@ -158,11 +162,12 @@ def export(source: str, out: Path) -> None:
             scheduler.save_pretrained(partial / "scheduler")
             if not autoencoder.is_dir():
                 (partial / "README.md").write_text(CARD)
-            for name, file in space.codec.files().items():
-                files.link(file, partial / name)
-        files.write_json(
-            partial / NOTES, {"format_version": 1, "space": checkpoint.describe_space(space), "time_divisor": divisor}
-        )
+            files.stage(partial, space.codec.files())
+        described = privacy.public_space(checkpoint.describe_space(space))
+        files.write_json(partial / NOTES, {"format_version": 1, "space": described, "time_divisor": divisor})
+        for path in [*partial.rglob("*config.json"), *partial.glob("model_index.json")]:
+            if isinstance(text := publishable(path), bytes):
+                path.write_bytes(text)
 
 
 def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
@@ -205,7 +210,7 @@ def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
     index = files.read_json(folder / "model_index.json") if (folder / "model_index.json").is_file() else {}
     space = Space(codec, [(index.get("id2label") or {}).get(str(i), str(i)) for i in range(config.num_embeds_ada_norm)])
     if notes := files.read_json(folder / NOTES) if (folder / NOTES).is_file() else {}:
-        ours = notes["space"]
+        ours = migration.space(notes["space"])
         codec = codec if (folder / "vae").is_dir() else checkpoint.restore_space(ours, folder, (), "cpu").codec
         space = Space(codec, ours["classes"], ours["class_counts"], ours["source"])
 

@@ -50,6 +50,7 @@ def open_validation(cfg: ImageConfig, val_data: str, like: Data) -> tuple[Data, 
     channels, height, width = like.space.codec.image_shape
     cfg = dataclasses.replace(cfg, data=val_data or cfg.data, resolution=f"{height}x{width}", channels=channels)
     cfg.data_config, cfg.metadata = ("", "") if val_data else (cfg.data_config, cfg.metadata)
+    cfg.known_classes = like.space.classes
     flag = "--val_data" if val_data else "--data"
     held_out = open_held_out(cfg, flag)
     if not (held_out or val_data):
@@ -71,6 +72,7 @@ def adopt_codec(data: Data, codec: Codec, flag: str) -> None:
 
 def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) -> Data | None:
     cfg = from_dict(DataConfig, vars(given))
+    cfg.known_classes = given.known_classes
     if isinstance(given, ConditionConfig) and (given.text_encoder or given.condition_data):
         cfg.conditional = False
     cfg.data = os.path.expanduser(cfg.data)
@@ -80,6 +82,7 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
     data = _read(cfg, split, train, flag)
     if data is None:
         return None
+    data.max_skipped = cfg.max_skipped
     if cfg.metadata and not hasattr(data, "folder_notes"):
         raise UserError(f"--metadata describes a folder or zip of pictures, and {data.name} is not one.")
     given.value_range = cfg.value_range  # so that validation, scores and a resume keep this scale
@@ -92,11 +95,11 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
     local = not files.is_url(cfg.data) and (os.path.exists(cfg.data) or files.is_pattern(cfg.data))
     data.space.source = dataclasses.asdict(cfg) | {"data": os.path.abspath(cfg.data) if local else cfg.data}
 
-    space, count = data.space, f"{data.size:,}" if data.size else "a stream of"
+    space, count = data.space, "a stream of " * data.is_stream + (f"{data.size:,} " if data.size else "")
     shape = f"{space.shape[1]} points" if space.kind == "beatmaps" else size_text(space.codec.image_shape)
     some = printable(", ".join(space.classes[:3])) + ", ..." * (space.num_classes > 3)
     classes = f"{space.num_classes:,} classes ({some})" if space.classes else "no classes"
-    notice(f"{data.name}: {count} {data.noun} of {shape}, {classes}, {data.reasons().total():,} skipped.")
+    notice(f"{data.name}: {count}{data.noun} of {shape}, {classes}, {data.reasons().total():,} skipped.")
     return data
 
 

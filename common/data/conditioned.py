@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,13 @@ from common.config import ConditionConfig
 from common.data.annotations.columns import caption_in
 from common.data.annotations.conditioning import Partners
 from common.data.decoding.decoder import Decoder, probe
-from common.data.decoding.depth import Range
+from common.data.readers.census import KEPT
 from common.errors import UserError, notice
-from common.interfaces import Batch, Condition, Data, Example, Space, Unreadable, collate
+from common.interfaces import Batch, Condition, Data, Example, Space, Unreadable, collate, too_many
 from common.rng import Rng
 from common.text import TextEncoder
 
 _SURVEYED = 10_000  # captions that are looked at before the start
-_POOLED = 4096  # a stream's first conditions, which stand for all where they are drawn at random
 _NONE: Any = np.zeros(0, np.float32)
 
 
@@ -42,6 +41,10 @@ def _encode(raw: Condition, space: Space, device: torch.device) -> Condition:
     return Condition(text, partner, pixels)
 
 
+def _partner_decoding(source: Mapping[str, Any]) -> dict[str, Any]:
+    return {"value_range": source.get("partner_range"), "kind": source.get("condition_kind", "picture")}
+
+
 class Conditioned(Data):
     """`reader` gives each record's caption and name, and `samples` its sample: itself, or its latents.
 
@@ -53,7 +56,7 @@ class Conditioned(Data):
         self.reader: Any = reader  # with conditioning images, it also has a `decoder`
         self.samples = reader
         self.column, self.partners = column, partners
-        self.name, self.parts, self.skipped = reader.name, reader.parts, reader.skipped
+        self.name, self.skipped = reader.name, reader.skipped
         self.size, self.is_stream, self.holds_pictures = reader.size, reader.is_stream, reader.holds_pictures
         self.in_memory = reader.in_memory and not partners
         self.rows: Sequence[int] = range(self.size or 0)
@@ -84,14 +87,15 @@ class Conditioned(Data):
     def _partner(self, partners: Partners, record: Any) -> str | None:
         """The path that a table gives, if that lies within --condition_data, or else the one of the same name."""
         names, notes = self.reader.names(record), getattr(self.reader, "folder_notes", None)
-        listed = notes.partners.get(names[0], "") if notes and self.reader.decoder.rules.any_table else ""
+        listed = notes.partners.get(names[0], "") if notes else ""
         return listed if Path(listed).is_relative_to(os.path.abspath(partners.folder)) else partners.find(names)
 
-    def settle(self, text: TextEncoder | None, partner: tuple[int, ...], partner_range: Range | None) -> None:
+    def settle(self, text: TextEncoder | None, partner: tuple[int, ...]) -> None:
         self.space = dataclasses.replace(self.samples.space, classes=[], class_counts=[], text=text, partner=partner)
         self._has_text, self._decoder = bool(text), None
         if partner:
-            self._decoder = dataclasses.replace(self.reader.decoder, shape=partner, value_range=partner_range)
+            how = _partner_decoding(self.space.source or {})
+            self._decoder = dataclasses.replace(self.reader.decoder, shape=partner, only_gray=False, **how)
 
     def use(self, samples: Data) -> None:
         """Take the samples, and their codec, from another view of the reader's records."""
@@ -99,8 +103,8 @@ class Conditioned(Data):
         self.space = dataclasses.replace(self.space, codec=samples.space.codec)
 
     def survey(self) -> list[str | None]:
-        """The captions of an even spread of the records."""
-        count = min(_SURVEYED, self.size or _POOLED)
+        """The captions of a random part of the records."""
+        count = min(KEPT if self.is_stream else _SURVEYED, self.size or KEPT)
         try:
             return [caption_in(self.reader.notes(self._own(each)), self.column) for each in self.selection(count, True)]
         except Unreadable as error:  # one that is met later is skipped by name
@@ -113,28 +117,29 @@ class Conditioned(Data):
         return self.reader.records() if self.is_stream else super().records()
 
     def selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
-        if spread and limit and self.size and limit > self.size and not self.is_stream:  # a caption can serve twice
-            return (i % self.size for i in range(limit))
-        return super().selection(limit, spread)
+        if spread and limit and self.size and limit > self.size:  # a caption can serve twice
+            return itertools.islice(itertools.chain.from_iterable(self.records() for _ in itertools.count()), limit)
+        return self.reader.selection(limit, spread) if self.is_stream else super().selection(limit, spread)
 
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Any]:
         return self.reader.endless(seed, reader, readers)
 
-    def peek(self, index: int) -> bytes:
-        name = str(self.parts[index])
-        path = self.partners.find([name, name]) if self.partners else None
-        return self.reader.peek(index) + (files.excerpt(path) if path else b"")
-
     def underlying(self) -> Data:
         return self.reader
 
-    def annotations(self, record: Any) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        if self._has_text:
-            found["captions"] = caption_in(self.reader.notes(record), self.column)
-        if self.partners and (path := self._partner(self.partners, record)):
-            found["conditioning images"] = files.excerpt(path)
-        return found
+    def identify(self) -> files.Fingerprint:
+        return self.reader.fingerprint()
+
+    def annotated(self) -> files.Fingerprint:
+        whole = self.fingerprint()
+        if self._has_text:  # the files, and what a part of the records take from them
+            notes = getattr(self.reader, "folder_notes", None)
+            texts = files.fingerprint("captions", notes.text_files() if notes else [])
+            whole |= texts._replace(contents={"captions": files.digest(texts.contents, self.survey())})
+        if partners := self.partners:
+            paths = partners.paths if self.is_stream else [self._partner(partners, row) or "" for row in self.rows]
+            whole |= files.fingerprint("conditioning images", paths)
+        return whole
 
     def _condition(self, record: Any, chance: np.ndarray | None) -> Condition:
         caption = caption_in(self.reader.notes(record), self.column) if self._has_text else None
@@ -160,7 +165,7 @@ class Conditioned(Data):
 
     @functools.cached_property
     def _pool(self) -> Sequence[Any]:
-        return list(itertools.islice(self.records(), _POOLED)) if self.is_stream else self.rows
+        return list(self.reader.selection(KEPT, spread=True)) if self.is_stream else self.rows
 
     def draw(self, rng: Rng) -> Condition:
         """The condition of a random record for each of `rng`'s positions, on its device. No sample is read."""
@@ -191,21 +196,51 @@ def add_conditions(reader: Data, cfg: ConditionConfig) -> Data:
     if cfg.text_encoder:
         captions = require_captions(data, "Name their column with --caption_column.")
         text = TextEncoder.fit(cfg.text_encoder, list({*filter(None, captions)}), cfg.caption_length)
-        text.warn_of_unknown(captions)
-        cfg.caption_length, cut = text.length, sum(_flaw(each or "", text) == "captions_cut" for each in captions)
+        _refuse_lost_captions(data, text, captions, cfg)
+        cfg.caption_length, cut = text.length, len(_cut(captions, text))
         notice(
             f"Of {len(captions):,} captions, {captions.count(None):,} are missing and {captions.count(''):,} empty, "
             f"which train as no caption, and {cut:,} are cut to --caption_length {text.length}."
         )
-    partner_folder = cfg.condition_data and os.path.abspath(os.path.expanduser(cfg.condition_data))
-    channels, scale = partners.survey() if partners else (0, None)
+    channels, scale = 0, None
+    if partners:
+        cfg.condition_kind, channels, scale = partners.survey(cfg.condition_kind)  # type: ignore[assignment]
     reader.space.source = (reader.space.source or {}) | {
         "partner_range": scale,
+        "condition_kind": cfg.condition_kind,
         "caption_column": cfg.caption_column,
-        "partners": partner_folder,
+        "partners": cfg.condition_data and os.path.abspath(os.path.expanduser(cfg.condition_data)),
     }
-    data.settle(text, (channels, *reader.space.codec.image_shape[1:]) if partners else (), scale)
+    data.settle(text, (channels, *reader.space.codec.image_shape[1:]) if partners else ())
     return data
+
+
+def _cut(captions: Sequence[str | None], text: TextEncoder) -> list[str]:
+    return [each for each in captions if each and _flaw(each, text) == "captions_cut"]
+
+
+def _refuse_lost_captions(data: Data, text: TextEncoder, captions: list[str | None], cfg: ConditionConfig) -> None:
+    data.refuse_losses(captions.count(None), len(captions), "They have no caption, and would train without one")
+    if unknown := text.unknown(captions):
+        why = f"--text_encoder {text.source} does not know most words of their captions, as of {unknown[0]!r}"
+        data.refuse_losses(len(unknown), len(captions), why)
+    if not cfg.caption_length and too_many(len(cut := _cut(captions, text)), len(captions), 0.05):
+        raise UserError(
+            f"{len(cut):,} of {len(captions):,} captions are longer than {text.length} tokens, and the longest has "
+            f"{max(map(text.count_tokens, cut)):,}. Say how many to keep with --caption_length."
+        )
+
+
+def refuse_misread(prompts: Sequence[str | None], text: TextEncoder, may_cut: bool, share: float = 0) -> None:
+    """Refuse prompts that a model would not read whole, if they are more than that share."""
+    if too_many(len(unknown := text.unknown(prompts)), len(prompts), share):
+        raise UserError(f"The model's text encoder does not know most words of {unknown[0]!r}. Reword that prompt.")
+    if not may_cut and too_many(len(cut := _cut(prompts, text)), len(prompts), share):
+        raise UserError(
+            f"{len(cut):,} prompt(s) are longer than the {text.length} tokens that this model reads: {cut[0]!r} "
+            f"would become {text.as_read(cut[0])!r}. Shorten them, train with a larger --caption_length, or add "
+            "--cut_prompts."
+        )
 
 
 def require_captions(data: Conditioned, remedy: str) -> list[str | None]:
@@ -229,13 +264,10 @@ class Inputs(Data):
         super().__init__()
         self.name, self.space, self.prompts, self.partners = "the inputs", space, prompts, partners
         self.size = max(len(prompts), len(partners))
-        if text := space.text:
-            text.warn_of_unknown(prompts)
-        if text and (long := [each for each in prompts if _flaw(each, text) == "captions_cut"]):
-            notice(f"warning: {len(long)} prompt(s) are cut to the model's {text.length} tokens, such as {long[0]!r}.")
 
-    def fingerprint(self) -> str:
-        return files.digest(self.prompts, files.digest_listing(self.partners))
+    def identify(self) -> files.Fingerprint:
+        prompts = files.Fingerprint({"captions": files.digest(self.prompts)})
+        return prompts | files.fingerprint("conditioning images", self.partners)
 
     def selection(self, limit: int | None, spread: bool) -> Iterable[int]:
         return range(limit or self.size or 0)
@@ -246,8 +278,7 @@ class Inputs(Data):
         if self.partners:
             path, (channels, height, width) = self.partners[record % len(self.partners)], self.space.partner
             try:
-                scale = (self.space.source or {}).get("partner_range")
-                partner = Decoder((channels, height, width), value_range=scale)(path, path)
+                partner = Decoder((channels, height, width), **_partner_decoding(self.space.source or {}))(path, path)
             except Unreadable as error:  # to skip it would put the outputs out of step with the inputs
                 raise UserError(f"--condition_data: {path} is unreadable ({error.args[1]}). Remove it.") from None
         return Example(np.zeros(self.space.shape, np.float32), 0, Condition(prompt, partner, _NONE))

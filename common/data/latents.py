@@ -3,14 +3,13 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from common import backend, files, pretrained
+from common import backend, files, migration, pretrained
 from common.checkpoint import open_autoencoder
 from common.data import adopt_codec
 from common.data.conditioned import Conditioned
@@ -40,26 +39,36 @@ def encode_data(
     adopt_codec(data, codec, "--vae")
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
     data.keeps_pixels, data.draws = keep_pixels, draw and data.holds_pictures and hasattr(codec.model, "moments")
-    if isinstance(data, Images) and data.decoder.crop == "center" and (cached := _Cached(data)).complete():
-        return cached
+    if isinstance(data, Images) and data.decoder.crop == "center" and (key := backend.on_main(data.cache_key)):
+        return cached if (cached := _Cached(data, key)).complete() else data
     return data
 
 
 class _Cached(Data):
     holds_pictures = False
 
-    def __init__(self, pictures: Images) -> None:
+    def __init__(self, pictures: Images, key: str) -> None:
         super().__init__()
         self.name, self.size, self.space, self.skipped = pictures.name, pictures.size, pictures.space, pictures.skipped
-        self.flip, self.parts, self.pictures = pictures.decoder.flip, pictures.parts, pictures
+        self.flip, self.pictures = pictures.decoder.flip, pictures
         self.draws = pictures.draws
         per_shard = rows_per_shard(math.prod(self.space.shape) * (1 + self.flip) * (1 + self.draws))
         self.manifest = {
-            "format_version": FORMAT_VERSION, "data": backend.on_main(pictures.fingerprint), "flip": self.flip,
+            "format_version": FORMAT_VERSION, "data": key, "flip": self.flip,
             "classes": files.digest(self.space.classes), "codec": self.space.codec.describe(), "count": self.size,
             "rows_per_shard": per_shard, **({"moments": True} if self.draws else {}),
         }  # fmt: skip
-        self.store = Store(files.cache_folder("latents") / files.digest(self.manifest), self.size or 0, per_shard)
+        self.store = Store(files.cache_folder("latents") / backend.on_main(self._name), self.size or 0, per_shard)
+
+    def _name(self) -> str:
+        cache, name = files.cache_folder("latents"), files.digest(self.manifest)
+        if (cache / name).is_dir():
+            return name
+        former = (
+            files.digest(self.manifest | {"data": key})
+            for key in migration.cache_keys(self.pictures, backend.is_resuming())
+        )
+        return next((each for each in former if (cache / each).is_dir()), name)
 
     def complete(self) -> bool:
         """Encode what the cache lacks, or return False if it cannot be written."""
@@ -87,11 +96,8 @@ class _Cached(Data):
     def underlying(self) -> Images:
         return self.pictures
 
-    def annotations(self, record: int) -> dict[str, Any]:
-        return self.pictures.annotations(record)
-
-    def peek(self, index: int) -> bytes:
-        return self.pictures.peek(index)
+    def annotated(self) -> files.Fingerprint:
+        return self.pictures.annotated()
 
     def _encode(self, rows: range, readable: dict[int, Example]) -> dict[str, Tensor]:
         """'latents' is (rows, views, C, H, W), the mirrored view second, 2 C if it draws. -1 labels a bad file."""

@@ -23,14 +23,14 @@ def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | Non
     if files.is_url(name):
         urls = shards.list_remote(name, flag)
         folder = os.path.commonprefix(urls).partition("?")[0].rpartition("/")[0] + "/"
-        return _open_shards(name.partition("?")[0], folder, [url[len(folder) :] for url in urls], split, cfg, train)
+        return _open_shards(name, folder, [url[len(folder) :] for url in urls], split, cfg, train)
     if hub.is_dataset(name):
         return hub.open_dataset(name, [], split, cfg, train, flag)
     tree, names = list_files(name, flag)
     pictures = [file for file in names if file.lower().endswith(EXTENSIONS)]
     rest = [file for file in names if not file.lower().endswith(EXTENSIONS)] if len(pictures) < len(names) else []
-    tables = pictures and cfg.rules.any_table  # one of those in Parquet holds no samples
-    holders = [file for file in rest if not (tables and (cfg.metadata or OTHER_TABLE.fullmatch(file)))]
+    # Beside pictures, a table in Parquet holds no samples.
+    holders = [file for file in rest if not (pictures and (cfg.metadata or OTHER_TABLE.fullmatch(file)))]
     data, used = _open_containers(tree.root, [] if tree.zipped else holders, len(pictures), split, cfg, train, flag)
     passed = unread.by_reason(sorted(set(rest) - set(used)))
     if used and pictures and data and data.holds_pictures:
@@ -41,11 +41,11 @@ def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | Non
         raise UserError(f"{flag} {name} holds no {kinds}.{why}")
     if not used:
         notes = FolderNotes(tree, pictures, rest, cfg)
-        masks = (
-            unread.masks_among(pictures) | (notes.listed_partners() & {*pictures}) if cfg.rules.masks_apart else set()
-        )
+        masks = unread.masks_among(pictures) | (notes.listed_partners() & {*pictures})
         passed[unread.MASKS] = sorted(masks)
         data = _open_pictures(tree, [file for file in pictures if file not in masks], notes, split, cfg, train)
+        if data and split == "train" and (lost := unread.lost_pictures(rest, pictures)):
+            data.refuse_losses(len(lost), len(lost) + len(pictures), f"For example, {lost[0]}: {unread.why(lost[0])}")
     for reason, found in passed.items() if data and split == "train" else ():
         data.leave_out(found, reason)  # type: ignore[union-attr]
     return data
@@ -98,13 +98,10 @@ def _choose(
     root: Path, names: list[str], split: str, cfg: DataConfig, notes: FolderNotes | None = None
 ) -> tuple[Path, list[str], set[str]]:
     """The folder of a split, its files, and the names of the other splits."""
-    if not cfg.rules.split_words:
-        inner, found = root, splits.first_rule(names)
-    else:
-        inner, unwrapped = unwrap(root, names)
-        found = splits.of_pictures(unwrapped, cfg)
-        if len(found) == 1 and not cfg.data_config:
-            inner, found = root, (notes and notes.splits(names)) or {"train": names}
+    inner, unwrapped = unwrap(root, names)
+    found = splits.of_pictures(unwrapped, cfg)
+    if len(found) == 1 and not cfg.data_config:
+        inner, found = root, (notes and notes.splits(names)) or {"train": names}
     if not (kind := splits.pick(found, split)):
         return root, [], set()
     whole = len(found[kind]) == len(names)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,15 +81,22 @@ class Loader:
         self._workers = Workers(data, _Steps(data, cfg, steps.start), steps, count, pin)
         self._data, self._step = data, steps.start - 1  # the last that was read
         self._shares: dict[int, Batch] = {}
+        self._known, self._read = len(data.skipped), 0
 
     def share(self, step: int) -> Batch:
         """Steps come in order, though the last two may be asked for again."""
         while self._step < step:
             self._shares[self._step + 1] = batch = next(self._workers)
             self._data.count_flaws(batch)
+            self._read += len(batch.x)
+            self._refuse_losses()
             self._shares.pop(self._step - 1, None)
             self._step += 1
         return self._shares[step]
+
+    def _refuse_losses(self) -> None:
+        lost = len(self._data.skipped) - self._known
+        self._data.refuse_losses(lost, min(self._read + lost, self._data.size or sys.maxsize))
 
     def close(self) -> None:
         self._workers.close()

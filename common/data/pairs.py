@@ -13,14 +13,15 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from common import backend, files, generate
+from common import backend, files, generate, migration
 from common.checkpoint import check_space, describe_space, restore_space
+from common.config import publishable
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, brief, notice
 from common.interfaces import Data, Example, Sampling, Space
 from common.interfaces.codecs import Pixels
 from common.pretrained import Pretrained
-from common.rng import Rng
+from common.rng import Rng, part
 
 FORMAT_VERSION = 1
 _DEFAULT_COUNT = 20_000
@@ -77,11 +78,12 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
         if (folder / "pairs.json").exists():
             manifest = _read_manifest(folder)
         else:
-            files.stage(folder, space.codec.files())
+            files.stage(folder, {name: publishable(path) for name, path in space.codec.files().items()})
             manifest = {
                 "format_version": FORMAT_VERSION, **wanted, "seed": seed, "count": 0, "space": describe_space(space),
                 "rows_per_shard": rows_per_shard(math.prod(space.shape)),
                 "noise_check": _noise(seed, range(1), [8])[0].tolist(), "held_out": [0, 2560, 10],
+                "trained_against": space.trained_against,
             }  # fmt: skip
         before = manifest["count"]
         if count and count != before:  # only a count that was reached binds, so a mistyped one can be taken back
@@ -102,10 +104,10 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
         labels = space.labels_at(Rng(seed, "pair label", positions=rows).uniform())
         samples = []
         for first in range(0, len(rows), batch_size):
-            part = slice(first, first + batch_size)
-            batch = space.blank(len(rows[part]), device)._replace(labels=labels[part].to(device))
-            noise = _noise(seed, rows[part], space.shape).to(device)
-            rng = Rng(seed, positions=rows[part], device=device)
+            some = slice(first, first + batch_size)
+            batch = space.blank(len(rows[some]), device)._replace(labels=labels[some].to(device))
+            noise = _noise(seed, rows[some], space.shape).to(device)
+            rng = Rng(seed, positions=rows[some], device=device)
             with backend.inference():
                 samples.append(generator.generate(noise, batch, rng, sampling).cpu().half())
         if not all(sample.isfinite().all() for sample in samples):
@@ -164,10 +166,6 @@ class _Part(Data):
         early = len(self.early)
         return self.reader.read(self.early[record] if record < early else self.rest[record - early])
 
-    def fingerprint(self) -> str:
-        """That of the teacher who made the pairs, so it stays the same when more are made."""
-        return self.reader.teacher
-
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest = files.read_json(folder / "pairs.json")
@@ -177,13 +175,14 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     check_space(manifest["space"], folder / "pairs.json")
     if not torch.allclose(_noise(manifest["seed"], range(1), [8])[0], torch.tensor(manifest["noise_check"]), atol=1e-4):
         raise UserError(f"The noise of the pairs in {folder} cannot be made again here: pairs.json's check fails.")
-    return manifest
+    return manifest | {"space": migration.space(manifest["space"])}
 
 
 class _Ours:
     def __init__(self, folder: Path, count: int | None, script: Sequence[str], space: Space | None) -> None:
         manifest = _read_manifest(folder)
         self.space = space or restore_space(manifest["space"], folder, script, PartialState().device)
+        self.space.trained_against = sorted({*self.space.trained_against, *manifest.get("trained_against", [])})
         self.folder, self.seed, self.count, self.shape = folder, manifest["seed"], manifest["count"], self.space.shape
         self.store = Store(folder, min(count or self.count, self.count), manifest["rows_per_shard"])
         self.teacher, self.held_out = manifest["teacher"], range(*manifest.get("held_out", [0]))
@@ -226,8 +225,8 @@ class _Published:
         self.firsts = np.cumsum([0, *self._counts()])
         self.count = int(self.firsts[-1])
         self.space = Space(Pixels(self.shape), [str(label) for label in range(self.classes)])
-        for row in np.linspace(0, self.count - 1, min(64, len(latents)), dtype=int):
-            self.read(int(row))  # the rest are checked as they are read
+        for row in part(self.count, min(64, len(latents))):
+            self.read(row)  # the rest are checked as they are read
 
     def _counts(self) -> list[int]:
         """Each file's. Where there are very many, files of one size are taken to have one count."""
@@ -270,7 +269,7 @@ def _load_tensors(path: Path) -> list[Tensor]:
     except Exception as error:  # the restricted unpickler raises many unrelated types
         reason = "holds more than tensors" if "eights only" in str(error) else f"cannot be read ({brief(error)})"
         raise UserError(f"{path} {reason}. Nothing in it was run. Remove that pair of files.") from None
-    parts = [part for part in (value if isinstance(value, list | tuple) else [value]) if part is not None]
+    parts = [each for each in (value if isinstance(value, list | tuple) else [value]) if each is not None]
     if not 1 <= len(parts) <= 2 or not all(isinstance(part, Tensor) for part in parts):
         raise UserError(f"{path} must hold a tensor, or a list of noise and one-hot labels. Remove that pair of files.")
     return [part.detach() for part in parts]

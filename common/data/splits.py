@@ -4,7 +4,7 @@ import fnmatch
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ _WORD = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|eval(?:uation)?|dev)|(?P<test>test(?:ing)?))"
     r"(?:set|data|images)?(?![a-z])"
 )
-_FIRST_NAMES = ("train", "val", "valid", "validation", "test")
 _SPARE = ("extra", "unlabeled", "unlabelled")  # beside train/, these are splits and not classes
 
 
@@ -65,8 +64,6 @@ def pick(available: Collection[str], split: str) -> str | None:
 
 def of_files(names: list[str], cfg: ImageConfig) -> Splits:
     """For files that hold many samples each, such as shards."""
-    if not cfg.rules.split_words:
-        return first_rule(names)
     found = {name: _read(name.partition("?")[0], is_file=True) for name in names}
     has_train = any(named and named.kind == "train" for named in found.values())
     if not any(found.values()):
@@ -126,25 +123,3 @@ def enter(root: Path, names: list[str]) -> tuple[Path, list[str]]:
     depth = next((index + 1 for index, part in enumerate(shared) if kind_of(part)), 0)
     prefix = "".join(f"{part}/" for part in shared[:depth])
     return root / prefix, [name[len(prefix) :] for name in names] if prefix else names
-
-
-# ---------------------------------------------------------------------------------------------- without `split_words`
-
-
-def first_rule(names: list[str]) -> Splits:
-    """Only top folders with exactly these names."""
-    groups = defaultdict(list)
-    for name in names:
-        groups[name.partition("/")[0].lower() if "/" in name else ""].append(name)
-    if "train" not in groups or not groups.keys() <= {"", *_FIRST_NAMES}:
-        return {"train": names}
-    return {kind: groups[top] for kind, top in by_kind(groups.keys() - {""}).items()}
-
-
-def first_rule_for_parquet(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    """A word of the file's name, or else of its folder's. The rest is training data."""
-    found = defaultdict(list)
-    for path in paths:
-        words = re.split(r"[^a-z]+", f"{path.stem} {path.parent.name}".lower())
-        found[next((word for word in words if word in _FIRST_NAMES), "train")].append(path)
-    return found

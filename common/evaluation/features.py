@@ -13,8 +13,8 @@ _NAMED = {"dinov2": "facebook/dinov2-large"}
 
 def load_features(name: str, inception_file: str = "", flag: str = "--features") -> Features:
     network: Features
-    if name in ("inception", "inception-tf"):
-        network = Inception(inception_file, clean=name == "inception")
+    if name in ("inception", "inception-clean", "inception-tf"):
+        network = Inception(inception_file, clean=name != "inception-tf")
     else:
         try:
             folder = pretrained.locate_input(_NAMED.get(name, name), flag)

@@ -1,7 +1,5 @@
 """Samples beside the training pictures that are nearest to them: FID rewards a model that has memorised its data."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from common.logs import grid
 SHOWN, _NEIGHBOURS = 16, 5
 
 
-def write_nearest(samples: Tensor, data: Data, features: Features, batch_size: int, path: Path) -> None:
+def write_nearest(samples: Tensor, data: Data, features: Features, batch_size: int, output: files.Output) -> None:
     """A row for each uint8 sample: itself, then its neighbours in the features, from the nearest."""
 
     def vectors(images: Tensor) -> Tensor:
@@ -38,9 +36,4 @@ def write_nearest(samples: Tensor, data: Data, features: Features, batch_size: i
                 bar.update(len(images))
     neighbours = keep([each for share in backend.gather(best) for each in share])[1]
     rows = torch.cat([samples[:, None].expand(-1, -1, neighbours.shape[2], -1, -1), neighbours], dim=1)
-
-    def write() -> None:
-        with files.atomic(path) as partial:
-            grid(rows.flatten(0, 1), rows.shape[1]).save(partial, "PNG")
-
-    backend.on_main(write)
+    backend.on_main(lambda: output.save_picture(grid(rows.flatten(0, 1), rows.shape[1])))

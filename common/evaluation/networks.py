@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -190,10 +190,6 @@ class VisionModel(Features):
         self.weights = files.digest_contents(weights)
         self.fingerprint = files.digest(self.weights, processor)
 
-    @property
-    def is_dinov2(self) -> bool:
-        return self.network.config.model_type == "dinov2" and not self.classifies
-
     def follow_edm2(self) -> None:
         """FD-DINOv2 as published: no clamp, and Meta's way of shrinking the position table, not transformers'."""
         embeddings, side = self.network.embeddings, self.size // self.network.config.patch_size
@@ -231,3 +227,9 @@ class VisionModel(Features):
         with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             logits = self.network(pixel_values=pixels).logits
         return seen[0].flatten(1), logits
+
+
+def is_dinov2(features: Features) -> TypeGuard[VisionModel]:
+    return (
+        isinstance(features, VisionModel) and features.network.config.model_type == "dinov2" and not features.classifies
+    )

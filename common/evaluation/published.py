@@ -1,21 +1,15 @@
 """Setting up a score as a protocol has it, and saying where one departs from that."""
 
-from typing import TypeGuard
-
 from common.config import DataConfig
 from common.data import open_data
 from common.errors import notice
 from common.evaluation.features import Features, load_features
 from common.evaluation.inception import Spatial
 from common.evaluation.metrics import Statistics
-from common.evaluation.networks import VisionModel
+from common.evaluation.networks import is_dinov2
 from common.evaluation.protocols import SAMPLES, Protocol
 from common.evaluation.scoring import Scorer
 from common.interfaces import Data
-
-
-def is_dinov2(network: Features) -> TypeGuard[VisionModel]:
-    return isinstance(network, VisionModel) and network.is_dinov2
 
 
 def load_network(name: str, inception_file: str, protocol: str | None) -> Features:
@@ -50,11 +44,11 @@ def make_scorer(protocol: Protocol, features: Features, reference: Data | Statis
 
 def departures(scorer: Scorer, count: int) -> list[str]:
     protocol, network = scorer.protocol, scorer.features.name
-    allowed = (protocol.features, "dinov2", "facebook/dinov2-large") if protocol.name == "edm" else (protocol.features,)
+    others = {"edm": ("dinov2", "facebook/dinov2-large"), "clean": ("inception-clean",)}
+    allowed = (protocol.features, *others.get(str(protocol.name), ()))
     found = {
         f"--features {network}, not {protocol.features}": network not in allowed,
         f"--num {count}, not {SAMPLES}": count != SAMPLES,
         "a --ref that is not one of ADM's files": protocol.name == "adm" and not scorer.reference.has_pictures,
-        "a --ref in ADM's layout": protocol.name == "clean" and scorer.reference.has_pictures,
     }
     return [text for text, departs in found.items() if departs]

@@ -60,6 +60,7 @@ def _read_pickle(path: Path) -> Statistics:
         }
         statistics = found.pop("fid") if "fid" in found else found.pop("fd_dinov2")
         statistics.count, statistics.others = int(held.get("num_images", 0)) or None, found
+        statistics.layout = "edm"
     except UserError:
         raise
     except Exception as error:  # a damaged pickle can raise anything
@@ -79,6 +80,7 @@ def _read_npz(path: Path) -> Statistics | None:
             if f"mu{suffix}" in arrays and f"sigma{suffix}" in arrays:
                 statistics.others[figure] = _gaussian(path, arrays[f"mu{suffix}"], arrays[f"sigma{suffix}"])
         statistics.has_pictures = "arr_0" in arrays
+        statistics.layout = "adm" if "arr_0" in arrays or "mu_s" in arrays else ""
         if "fingerprint" in arrays and "format_version" in arrays:
             files.check_version(int(arrays["format_version"]), FORMAT_VERSION, path)
             statistics.made_by = str(arrays["features"]), str(arrays["fingerprint"])
@@ -97,18 +99,9 @@ def read_statistics(name: str) -> Statistics | None:
         raise UserError(f"{path} cannot be read: {brief(error)}.") from None
 
 
-def check_target(path: Path) -> None:
-    """A published reference or a file of samples would be hard to get back."""
-    if path.suffix.lower() != ".npz":
-        raise UserError(f"--save_ref {path} must end in .npz.")
-    if path.exists() and not getattr(read_statistics(str(path)), "made_by", None):
-        raise UserError(f"--save_ref {path} exists, and was not written by that flag. Choose another name.")
-
-
-def write_statistics(statistics: Statistics, path: Path, features: str, fingerprint: str) -> None:
+def write_statistics(statistics: Statistics, output: files.Output, features: str, fingerprint: str) -> None:
     arrays: dict[str, Any] = {"feats": statistics.kept, "num_images": statistics.count}
     for figure, each in {"": statistics, **statistics.others}.items():
         arrays |= {f"mu{_SUFFIXES.get(figure, '')}": each.mean, f"sigma{_SUFFIXES.get(figure, '')}": each.covariance}
     arrays |= {"features": features, "fingerprint": fingerprint, "format_version": FORMAT_VERSION}
-    with files.atomic(path) as partial, open(partial, "wb") as file:
-        np.savez(file, **arrays)
+    output.save_arrays(**arrays)

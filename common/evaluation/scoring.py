@@ -2,20 +2,21 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
 
-from common import backend, files, generate
+from common import backend, files, generate, migration, privacy
 from common.config import RunConfig
 from common.data.conditioned import Conditioned
-from common.errors import UserError, notice, progress
+from common.errors import UserError, notice, progress, redact
 from common.evaluation import metrics
 from common.evaluation.features import Features, load_features
 from common.evaluation.metrics import Statistics
+from common.evaluation.networks import is_dinov2
 from common.evaluation.protocols import PROTOCOLS, Protocol
 from common.evaluation.references import read_statistics
 from common.generate.journal import Journal, Round, resumable
@@ -33,7 +34,7 @@ def default_count() -> int:
 class Scorer:
     """A feature network and a reference, against which pictures are scored.
 
-    `others` are further networks, each for the Fréchet distance of that name. A score with a `key`, which stands for
+    `others` are further networks, each for the Fréchet distance of that name. A score with `keys`, which stand for
     its pictures, can be killed and taken up again. Its work stays on disk until `forget`.
     """
 
@@ -49,11 +50,20 @@ class Scorer:
         protocol: Protocol = PROTOCOLS[None],
         others: Mapping[str, Features] | None = None,
     ) -> None:
-        self.features, self.name, self.num, self.batch_size = features, name, num, batch_size
+        self.features, self.name, self.num, self.batch_size = features, redact(name), num, batch_size
         self.protocol, self.others = protocol, dict(others or {})
         self._journals: list[Path] = []
-        self.reference = self._fitting(reference) if isinstance(reference, Statistics) else self.statistics(reference)
-        self.description = f"FID of {num} samples against {name} in the features of {features.name}"
+        if isinstance(reference, Statistics):
+            self.reference, known = self._fitting(reference), files.checksum({"mu": reference.mean})
+        else:
+            self.reference = self.statistics(reference)
+            known = files.digest(backend.on_main(reference.fingerprint).contents, reference.space.codec.image_shape)
+        self.measure = files.digest(features.fingerprint, known)[:8]  # scores compare only if this is the same
+
+    def describe(self, cfg: RunConfig) -> str:
+        """For a card."""
+        reference, features = privacy.public("fid_ref", cfg.fid_ref), privacy.public("features", cfg.features)
+        return f"FID of {self.num} samples against {reference or 'the training data'} in the features of {features}"
 
     def _fitting(self, file: Statistics) -> Statistics:
         """The part of a file that is in our network's features. Samples are slow to make, so this comes first."""
@@ -61,7 +71,7 @@ class Scorer:
             blank = torch.zeros(1, 3, 32, 32, dtype=torch.uint8)
             width, *widths = (each.measure(blank)[0].shape[1] for each in (self.features, *self.others.values()))
         if len(file.mean) != width and "fd_dinov2" in file.others and not (file.made_by or self.others):
-            file = dataclasses.replace(file.others["fd_dinov2"], count=file.count)
+            file = dataclasses.replace(file.others["fd_dinov2"], count=file.count, layout=file.layout)
         pairs = [
             (self.features, width, file),
             *zip(self.others.values(), widths, map(file.others.__getitem__, self.others), strict=True),
@@ -73,13 +83,27 @@ class Scorer:
                     "Use the network that made those statistics."
                 )
         if not file.made_by:
-            notice(
-                f"warning: {self.name} does not say what made it, and the score is wrong unless that was "
-                f"{self.features.name}. Statistics of ADM, EDM and clean-fid each need their own --protocol."
-            )
+            self._refuse_other_protocol(file)
         elif file.made_by[1] != self.features.fingerprint:
             raise UserError(f"{self.name} was made with {file.made_by[0]}, and these features differ. Use those flags.")
         return file
+
+    def _refuse_other_protocol(self, file: Statistics) -> None:
+        """TensorFlow's and clean-fid's resizing both give 2,048 features, and a published file names neither."""
+        name = self.features.name
+        if file.layout and (
+            name in ("inception", "inception-clean") or (is_dinov2(self.features) and self.features.clamps)
+        ):
+            raise UserError(
+                f"{self.name} has the layout of --protocol {file.layout}, whose pictures are resized in another way. "
+                "Give that flag, or in training, --features inception-tf."
+            )
+        if name == "inception" and not self.protocol.name:
+            raise UserError(
+                f"{self.name} does not say which Inception made it, and the score would be wrong with the other. Give "
+                "--protocol adm or edm (in training, --features inception-tf), or for clean-fid's --protocol clean "
+                "(--features inception-clean)."
+            )
 
     @classmethod
     def for_training(cls, cfg: RunConfig, space: Space) -> "Scorer":
@@ -93,11 +117,13 @@ class Scorer:
         return cls(features, reference, reference.name if isinstance(reference, Data) else str(cfg.fid_ref), num)
 
     def of_data(self, data: Data) -> dict[str, Any]:
-        fingerprint = data.fingerprint()
-        key = files.digest(fingerprint, data.space.codec.image_shape, self.num) if fingerprint else ""
-        return self._score(self._read(data, self.num), min(self.num, data.size or self.num), self.batch_size, key)
+        known = backend.on_main(data.cache_key)
+        keys = [files.digest(known, data.space.codec.image_shape, self.num)] if known else []
+        return self._score(self._read(data, self.num), min(self.num, data.size or self.num), self.batch_size, keys)
 
-    def of_generator(self, request: Request, data: Data | None, batch_size: int, key: str = "") -> dict[str, Any]:
+    def of_generator(
+        self, request: Request, data: Data | None, batch_size: int, keys: Sequence[str] = ()
+    ) -> dict[str, Any]:
         generator, space, sampling, seed, labels = request
         if labels is None and not generator.reads_data:
             request = request._replace(labels=space.labels_at((torch.arange(self.num) + 0.5) / self.num))
@@ -117,26 +143,33 @@ class Scorer:
                     own["errors"] = (difference / 127.5).square().flatten(1).mean(dim=1)
                 yield own
 
-        return self._score(work, total, batch_size, key) | dataclasses.asdict(sampling) | {"seed": seed}
+        return self._score(work, total, batch_size, keys) | dataclasses.asdict(sampling) | {"seed": seed}
 
     def statistics(self, data: Data) -> Statistics:
         """Of all of `data`, from the cache if it has them."""
-        fingerprint, shape = data.fingerprint(), data.space.codec.image_shape
-        keys = {
-            name: files.digest(FORMAT_VERSION, each.fingerprint, fingerprint, shape)
-            for name, each in self._networks.items()
-        }
-        paths = {name: files.cache_folder("statistics") / f"{key}.safetensors" for name, key in keys.items()}
-        reads = fingerprint and PartialState().is_main_process  # only that one computes scores
-        found = {name: each for name, path in paths.items() if reads and (each := _restore(path, data.size))}
-        if not backend.gather(len(found) == len(paths))[0]:
-            key = keys["fid"] if fingerprint else ""
-            found, _ = self._accumulate(self._read(data, None), data.size, self.batch_size, key, "reference")
+        known, cache = backend.on_main(data.cache_key), files.cache_folder("statistics")
+
+        def key(network: Features, of_data: str | None) -> str:
+            return files.digest(FORMAT_VERSION, network.fingerprint, of_data, data.space.codec.image_shape)
+
+        def restore(of_data: str) -> dict[str, Statistics]:
+            paths = {name: cache / f"{key(each, of_data)}.safetensors" for name, each in self._networks.items()}
+            restored = {name: each for name, path in paths.items() if (each := _restore(path, data.size))}
+            return restored if len(restored) == len(paths) else {}
+
+        found: dict[str, Statistics] = {}
+        former: list[str] = []
+        if known and PartialState().is_main_process and not (found := restore(known)):  # only that one computes scores
+            former = migration.cache_keys(data)
+            found = next(filter(None, map(restore, former)), {})
+        if not backend.gather(bool(found))[0]:
+            keys = [key(self.features, each) for each in (known, *former) if each]
+            found, _ = self._accumulate(self._read(data, None), data.size, self.batch_size, keys, "reference")
             if any(backend.gather(may_pass(data.skipped.values()))):
                 notice("warning: the reference statistics are not cached, since some files could not be opened.")
-            elif fingerprint:
+            elif known:
                 for name, each in found.items():
-                    _store(each, paths[name])
+                    _store(each, cache / f"{key(self._networks[name], known)}.safetensors")
             self.forget()
         return dataclasses.replace(found.pop("fid", Statistics(torch.empty(0), torch.empty(0))), others=found)
 
@@ -149,10 +182,8 @@ class Scorer:
         return {"fid": self.features} | self.others
 
     def _read(self, data: Data, limit: int | None) -> Work:
-        rows = _spread(data.size, limit) if limit and data.size and limit < data.size and not data.is_stream else []
-
         def work(begin: int) -> Iterator[Round | None]:
-            for _, batch in data.shares(self.batch_size, limit, spread=True, begin=begin, rows=rows):
+            for _, batch in data.shares(self.batch_size, limit, spread=True, begin=begin):
                 drawn = batch and (batch.x if batch.x.dtype == torch.uint8 else data.space.codec.draw(*batch[::2]))
                 yield None if drawn is None else {"images": drawn}
 
@@ -168,13 +199,14 @@ class Scorer:
         return {name: value.cpu() for name, value in own.items()}
 
     def _accumulate(
-        self, work: Work, total: int | None, batch_size: int, key: str, what: str
+        self, work: Work, total: int | None, batch_size: int, keys: Sequence[str], what: str
     ) -> tuple[dict[str, Statistics], dict[str, Any]]:
         """Each network's statistics, and the scores that need no reference, on the main process."""
         of_samples, journal = what == "samples", None
-        if key:
-            key = files.digest(key, what, [each.fingerprint for each in self._networks.values()])
-            journal = Journal(files.cache_or_scratch(files.cache_folder("unfinished")) / key, key)
+        if keys:
+            keys = [files.digest(key, what, [each.fingerprint for each in self._networks.values()]) for key in keys]
+            cache = files.cache_or_scratch(files.cache_folder("unfinished"))
+            journal = Journal(next((cache / key for key in keys if (cache / key).is_dir()), cache / keys[0]), keys)
             self._journals += [journal.folder] * PartialState().is_main_process
         split = self.protocol.split if of_samples else None  # ADM's precision and recall take all samples too
         accumulators = {name: metrics.Accumulator() for name in self.others}
@@ -203,8 +235,8 @@ class Scorer:
         } | ({"psnr": psnr(sums["errors"] / count)} if "errors" in sums else {})
         return {name: each.result() for name, each in accumulators.items() if each.count}, extras
 
-    def _score(self, work: Work, total: int, batch_size: int, key: str) -> dict[str, Any]:
-        found, extras = self._accumulate(work, total, batch_size, key, "samples")
+    def _score(self, work: Work, total: int, batch_size: int, keys: Sequence[str]) -> dict[str, Any]:
+        found, extras = self._accumulate(work, total, batch_size, keys, "samples")
 
         def compare() -> dict[str, Any]:
             ours, theirs, figures = found["fid"], self.reference, self.protocol.figures
@@ -228,7 +260,8 @@ class Scorer:
             if theirs.kept is not None and "precision" in figures and min(len(ours.kept), len(theirs.kept)) > 3:
                 result["precision"], result["recall"] = metrics.precision_recall(ours.kept, theirs.kept)
             counts = {"num_samples": ours.count, "num_reference": theirs.count}
-            return result | extras | counts | {"reference": self.name, "features": self.features.name}
+            names = {"reference": self.name, "features": self.features.name, "measure": self.measure}
+            return result | extras | counts | names
 
         return backend.on_main(compare)
 
@@ -248,10 +281,3 @@ def _store(statistics: Statistics, path: Path) -> None:
         files.write_sealed(path, tensors, format_version=str(FORMAT_VERSION))
     except UserError as error:
         notice(f"warning: the reference statistics are not cached. {error}")
-
-
-def _spread(size: int, count: int) -> list[int]:
-    """A row from each of `count` equal parts. Its place there moves by the golden ratio, as classes may take turns."""
-    if 2 * count > size:  # neighbouring parts could give the same row
-        return sorted(set(range(size)) - set(_spread(size, size - count)))
-    return [int((part + part * 0.6180339887 % 1) * size / count) for part in range(count)]

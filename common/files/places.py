@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from common.errors import UserError, brief, notice
+from common.files.reading import read_json
 from common.files.writing import can_write, remove
 
 
@@ -51,14 +52,24 @@ def is_pattern(name: str) -> bool:
 
 
 def is_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name.split("/")[0]).exists()
+    owner = name.split("/")[0]
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and owner != "runs" and not os.path.exists(owner)
+
+
+def is_stored(folder: Path) -> bool:
+    """Whether a folder is one of our runs or checkpoints."""
+    try:
+        keys = read_json(folder / "config.json").keys() if (folder / "config.json").is_file() else set()
+    except UserError:
+        return False
+    return keys >= {"num_processes", "stop_at", "keep_every"} or keys >= {"format_version", "script", "space"}
 
 
 def locate(source: str, flag: str) -> Path:
     """The folder that a path or a Hub id stands for."""
     path = Path(source).expanduser()
     if not source or not path.exists():
-        if not is_hub_id(source) or source.startswith("runs/"):
+        if not is_hub_id(source):
             raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
         path = _download(source, flag)
     if path.is_file() and path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):

@@ -92,11 +92,14 @@ def link(source: Path, target: Path) -> None:
         copy(source, target)
 
 
-def stage(folder: Path, carried: Mapping[str, Path]) -> dict[str, Path]:
+def stage(folder: Path, carried: Mapping[str, Path | bytes]) -> dict[str, Path]:
     """Copy files into `folder` under the given names, since the originals may go while they are still needed."""
     for name, source in carried.items():
         with atomic(folder / name) as partial:
-            copy(source, partial)
+            if isinstance(source, bytes):
+                partial.write_bytes(source)
+            else:
+                copy(source, partial)
     return {name: folder / name for name in carried}
 
 

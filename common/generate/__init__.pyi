@@ -5,6 +5,7 @@ from .asking import (
     resolve as resolve,
     source_conditions as source_conditions,
     source_data as source_data,
+    with_readable_captions as with_readable_captions,
 )
 from .editing import edit as edit
 from .previews import preview as preview, side_by_side as side_by_side

@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
@@ -10,13 +12,13 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from common import backend
+from common import backend, privacy
 from common.config import DataConfig, from_dict
 from common.data import adopt_codec, open_data, open_held_out
 from common.data.annotations.conditioning import Partners
-from common.data.conditioned import Conditioned, Inputs, require_captions
+from common.data.conditioned import Conditioned, Inputs, refuse_misread, require_captions
 from common.errors import UserError, notice
-from common.interfaces import Batch, Data, Generator, Sampling, Space
+from common.interfaces import Batch, Data, Generator, LabelError, Sampling, Space
 from common.rng import Rng
 
 
@@ -71,29 +73,66 @@ def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor 
     return torch.tensor(list(itertools.islice(itertools.cycle(indices), num)))
 
 
-def source_data(space: Space, data: str | None, flag: str = "--data", split: str | None = None) -> Data:
-    """The model's training data, or other `data`, opened as the model needs it and without augmentation."""
-    if data is None and space.source is None:
-        raise UserError(f"This model does not record its training data. Name the data with {flag}.")
-    cfg = from_dict(DataConfig, space.source or {})
-    if data is not None:
-        cfg = DataConfig(
-            data=data, kspace=cfg.kspace, seq_len=cfg.seq_len, stride=cfg.stride, value_range=cfg.value_range
-        )
-        cfg.data_config = (space.source or {}).get("reference_config", "")
-    cfg.metadata = (space.source or {}).get("reference_metadata", cfg.metadata)
-    channels, height, width = space.codec.image_shape
-    cfg.resolution, cfg.channels = f"{height}x{width}", channels
+def source_data(
+    space: Space,
+    data: str | None,
+    flag: str = "--data",
+    split: str | None = None,
+    *,
+    labels: bool = False,
+    unchanged: bool = True,
+) -> Data:
+    """The model's training data, or other `data`, opened as the model needs it and without augmentation.
+
+    Other data may do without `labels`. The training data must be `unchanged` since the model learned from it.
+    """
+    cfg = _reading(space, data, flag, labels)
+    check = data is None and unchanged and (space.source or {}).get("fingerprint")
+
+    def read(held_out: bool) -> Data | None:
+        return open_held_out(cfg, flag) if held_out else open_data(cfg, train=False, flag=flag)
+
     try:
-        opened = open_held_out(cfg, flag) if split == "val" else open_data(cfg, train=False, flag=flag)
+        opened = read(split == "val")
+        trained_on = read(False) if check and split == "val" else opened
     except UserError as error:
         if data is None:
             raise UserError(f"The training data cannot be opened, so name it with {flag}. ({error})") from None
-        raise
-    if opened is None:
+        if labels or not isinstance(error, LabelError):
+            raise
+        cfg.conditional = False
+        opened = trained_on = read(split == "val")
+    if opened is None or trained_on is None:
         raise UserError(f"--split val: {cfg.data} has no validation or test split.")
+    if check and backend.on_main(trained_on.fingerprint).contents.get("samples") != check:
+        raise UserError(
+            f"The files of {trained_on.name} have changed since this model was trained on them. Name the data with "
+            f"{flag}: where the old files are now, or to take today's, {flag} {shlex.quote(cfg.data)}."
+        )
     adopt_codec(opened, space.codec, flag)
     return opened
+
+
+def _reading(space: Space, data: str | None, flag: str, labels: bool) -> DataConfig:
+    """The data flags of the model's training, or for other `data`, those of them that the model itself depends on."""
+    source = space.source or {}
+    cfg = from_dict(DataConfig, source)
+    if data is not None:
+        kept = ("kspace", "seq_len", "stride", "value_range", *["label_column"] * labels)
+        cfg = DataConfig(data=data, **{name: getattr(cfg, name) for name in kept})
+        cfg.data_config = source.get("reference_config", "")
+    cfg.metadata = source.get("reference_metadata", cfg.metadata)
+    cfg.max_skipped = source.get("reference_max_skipped", cfg.max_skipped)
+    if data is None and not space.source:
+        raise UserError(f"This model does not record its training data. Name the data with {flag}.")
+    if privacy.is_withheld(cfg.data) or privacy.is_withheld(cfg.metadata):
+        raise UserError(
+            f"Name the training data with {flag}. Only the run's own folder knows where it lies, and of a URL, "
+            "not its password or query."
+        )
+    channels, height, width = space.codec.image_shape
+    cfg.resolution, cfg.channels, cfg.known_classes = f"{height}x{width}", channels, space.classes
+    return cfg
 
 
 def _refuse_unusable(partners: str | None, space: Space) -> None:
@@ -109,36 +148,66 @@ def source_conditions(
     split: str | None = None,
     *,
     metadata: str = "",
+    unchanged: bool = True,
 ) -> Data:
     """`source_data`, with any conditions that the model needs. Unset, the `partners` are those of its training."""
     source = (space.source or {}) | ({"reference_metadata": metadata} if metadata else {})
     _refuse_unusable(partners, space)
-    reader = source_data(dataclasses.replace(space, source=source), data, flag, split)
-    backend.declare("data", reader)
-    if not space.conditioned:
-        return reader
-    folder = Partners(partners or source["partners"], split or "train", reader) if space.partner else None
-    opened = Conditioned(reader, source["caption_column"], folder, strict=False)
-    opened.settle(space.text, space.partner, (space.source or {}).get("partner_range"))
-    if space.text:
-        require_captions(opened, f"Name other data with {flag}.")
+    unchanged = unchanged and not (backend.is_resuming() or backend.job.new_data)  # a run compares it with its own
+    reading = dataclasses.replace(space, source=source)
+    opened = source_data(reading, data, flag, split, labels=bool(space.classes), unchanged=unchanged)
+    if space.conditioned:
+        partners = os.path.abspath(os.path.expanduser(partners)) if partners else source["partners"]
+        if privacy.is_withheld(partners):
+            raise UserError("Name the conditioning images with --condition_data. Only a run's folder knows of them.")
+        how = {name: source[name] for name in ("caption_column", "partner_range", "condition_kind") if name in source}
+        opened.space.source = (opened.space.source or {}) | how | {"partners": partners, "conditional": False}
+        folder = Partners(str(partners), split or "train", opened) if space.partner else None
+        opened = Conditioned(opened, source["caption_column"], folder, strict=False)
+        opened.settle(space.text, space.partner)
+        if space.text:
+            require_captions(opened, f"Name other data with {flag}.")
     backend.declare("data", opened)
     return opened
 
 
+def _class_numbers(data: Data, space: Space) -> Tensor | None:
+    """The model's number for each class of `data`. Names that are only numbers or synsets are taken in their order."""
+    ours, theirs = space.classes, data.space.classes
+    if not ours:
+        return None
+    numbers = [ours.index(name) for name in theirs] if set(theirs) <= set(ours) else None
+    nameless = all(re.fullmatch(r"n\d{8}", name) for name in theirs) or any(map(_only_numbered, (ours, theirs)))
+    if numbers is None and nameless and len(ours) == len(theirs):
+        notice(f"The classes of {data.name} are taken for the model's, in order: {theirs[0]!r} for {ours[0]!r}.")
+        numbers = list(range(len(ours)))
+    if numbers is None:
+        raise UserError(
+            f"--match: {data.name} has the class {min(set(theirs) - set(ours))!r}, and the model has none of that "
+            f"name among its {len(ours)}, such as {ours[0]!r}. Give --data pictures of just the model's classes."
+        )
+    present = {number for number, count in zip(numbers, data.space.class_counts, strict=True) if count}
+    drawn = (number for number, count in enumerate(space.class_counts or [1] * len(ours)) if count)
+    if missing := [ours[number] for number in drawn if number not in present]:
+        raise UserError(
+            f"--match: {data.name} has no picture of {len(missing)} of the model's {len(ours)} classes, such as "
+            f"{missing[0]!r}, so nothing would keep those samples to their class. Give --data that has every class."
+        )
+    return torch.tensor(numbers)
+
+
+def _only_numbered(classes: list[str]) -> bool:
+    return classes == list(map(str, range(len(classes))))
+
+
 def real_pictures(data: Data, space: Space, count: int, seed: int) -> Iterator[tuple[Tensor, Batch, Rng]]:
-    """This process's share of an even spread of `data`: pictures in [-1, 1], and batches with `space`'s labels."""
-    ours, theirs, device = space.classes, data.space.classes, PartialState().device
+    """This process's share of a random part of `data`: pictures in [-1, 1], and batches with `space`'s labels."""
     if space.kind == "arrays":
         raise UserError("--match needs a model of pictures, and this one is of arrays.")
-    if ours and len(ours) != len(theirs):
-        notice(f"warning: {data.name} lacks the model's {len(ours)} classes, so nothing keeps a sample to its class.")
-    elif set(ours) != set(theirs) and ours:
-        notice(f"The classes of {data.name} are taken for the model's, in order: {theirs[0]!r} for {ours[0]!r}.")
-    numbers = torch.tensor([ours.index(name) for name in theirs]) if ours and set(ours) == set(theirs) else None
+    numbers, device = _class_numbers(data, space), PartialState().device
 
     def read() -> Iterator[tuple[Tensor, Batch, Rng]]:
-        for rows, raw in data.shares(32, count | 1, spread=True):  # an odd count keeps out of step with the classes
+        for rows, raw in data.shares(32, min(count, data.size or count), spread=True):
             if raw:
                 batch = data.prepare(raw if numbers is None else raw._replace(labels=numbers[raw.labels]), device)
                 images = raw.x.to(device) / 127.5 - 1 if data.holds_pictures else space.codec.decode(batch.x)
@@ -148,9 +217,12 @@ def real_pictures(data: Data, space: Space, count: int, seed: int) -> Iterator[t
 
 
 def choose_inputs(
-    generator: Generator, space: Space, data: str | None, prompts: Sequence[str], partners: str | None
+    generator: Generator, space: Space, data: str | None, prompts: Sequence[str], partners: str | None, cut: bool
 ) -> Data | None:
-    """What a command's samples are made for: its own prompts and partners, or else `data`, if the model needs any."""
+    """What a command's samples are made for: its own prompts and partners, or else `data`, if the model needs any.
+
+    With `cut`, a prompt that is too long for the model may be cut.
+    """
     if prompts and not space.text:
         raise UserError("--prompts: this model was trained without --text_encoder, and cannot read them.")
     if broken := [prompt for prompt in prompts if re.search("[\ud800-\udfff]", prompt)]:
@@ -159,10 +231,20 @@ def choose_inputs(
     if prompts or partners:
         if (space.text and not prompts) or (space.partner and not partners):
             raise UserError("This model takes both --prompts and --condition_data. Give both, or neither.")
+        if space.text:
+            refuse_misread(prompts, space.text, cut)
         return Inputs(space, prompts, Partners(partners).paths if partners else [])
     if not space.conditioned:
-        return source_data(space, data) if generator.reads_data else None
+        return source_data(space, data, unchanged=False) if generator.reads_data else None
     try:
-        return source_conditions(space, data)
+        opened = source_conditions(space, data, unchanged=False)
     except UserError as error:
         raise UserError(f"Give {'--prompts' if space.text else '--condition_data'}. Without that: {error}") from None
+    return opened if data is None else with_readable_captions(opened, cut)
+
+
+def with_readable_captions(data: Data, cut: bool) -> Data:
+    """For data that the model was not trained on: all but a few of its captions must be read whole."""
+    if isinstance(data, Conditioned) and data.space.text:
+        refuse_misread(data.survey(), data.space.text, cut, share=0.05)
+    return data

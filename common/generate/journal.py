@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +22,11 @@ class Journal(NamedTuple):
     """A chain of files, each named for the position at which it begins. Delete `folder` once the result is safe."""
 
     folder: Path
-    key: str  # a digest of all that decides the rounds
+    keys: Sequence[str]  # a digest of all that decides the rounds, and then any that it went by before
 
     def _stored(self, first: int) -> tuple[list[Round], int] | None:
         tensors, notes = files.read_sealed(self.folder / f"{first}.safetensors") or ({}, {})
-        if (notes.get("key"), notes.get("format_version")) != (self.key, str(_FORMAT_VERSION)):
+        if notes.get("key") not in self.keys or notes.get("format_version") != str(_FORMAT_VERSION):
             return None
         rounds: dict[int, Round] = defaultdict(dict)
         for name, value in tensors.items():
@@ -35,7 +35,7 @@ class Journal(NamedTuple):
 
     def _store(self, rounds: list[Round], first: int, end: int) -> bool:
         tensors = {f"{index}/{name}": value for index, each in enumerate(rounds) for name, value in each.items()}
-        notes = {"key": self.key, "end": str(end), "format_version": str(_FORMAT_VERSION)}
+        notes = {"key": self.keys[0], "end": str(end), "format_version": str(_FORMAT_VERSION)}
         try:
             files.write_sealed(self.folder / f"{first}.safetensors", tensors, **notes)
         except UserError as error:

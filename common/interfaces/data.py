@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import os
+import math
 import re
 import sys
 from collections import Counter
@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from tqdm import tqdm
 
-from common import files
 from common.backend import autocast, loader_workers, to_device
-from common.errors import UserError, brief, notice, printable
+from common.errors import UserError, brief, notice, printable, redact
+from common.files import Fingerprint, digest, fingerprint
 from common.interfaces.models import Batch, Condition, Space
 from common.interfaces.workers import Workers
-from common.rng import Rng
+from common.rng import Rng, part
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
 _WORTH_WORKERS = 512  # samples in one pass
@@ -29,6 +29,10 @@ _WORTH_WORKERS = 512  # samples in one pass
 
 class Unreadable(Exception):
     """(name, reason) of one bad file or sample, which is skipped."""
+
+
+class LabelError(UserError):
+    """The data's labels are lacking or unclear. Its pictures could be read without them."""
 
 
 class Example(NamedTuple):
@@ -49,9 +53,9 @@ class Data:
     holds_pictures = True  # `read` gives uint8
     keeps_pixels = False  # `prepare` puts the pictures that it encodes in the batch's context
     draws = False  # training draws its latents from a posterior, so `prepare` also takes an `Rng`
-    root = ""
     other_splits: Sequence[str] = ()  # those that its source has beside it
-    parts: Sequence[str | int] = ()  # its files within `root`, or its rows: names that survive a move
+    max_skipped = 0.05  # as the flag has it
+    _fingerprint: Fingerprint | None = None
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
@@ -70,9 +74,32 @@ class Data:
         """A stream's shuffled records, for one of several readers."""
         raise NotImplementedError
 
-    def fingerprint(self) -> str | None:
-        """Changes when the data does. None if that cannot be known, so that nothing is cached."""
-        return None
+    def files(self) -> Sequence[Any]:
+        """The paths of all files that hold its samples."""
+        return ()
+
+    def identify(self) -> Fingerprint:
+        """What `fingerprint` remembers."""
+        return fingerprint("samples", paths) if (paths := self.files()) else Fingerprint({}, None)
+
+    def fingerprint(self) -> Fingerprint:
+        """By this a resume, a cache, a journal and a default reference know the samples again."""
+        self._fingerprint = self._fingerprint or self.identify()
+        return self._fingerprint
+
+    def annotated(self) -> Fingerprint:
+        """The fingerprint, with that of whichever labels, captions and conditioning images come with the samples."""
+        labels = self.labels_digest()
+        return self.fingerprint() | Fingerprint({"labels": labels} if labels else {})
+
+    def labels_digest(self) -> str:
+        return ""
+
+    def cache_key(self) -> str | None:
+        """Follows all that `read` gives. None if a change could go unseen, so that nothing is cached."""
+        decoder = getattr(self.underlying(), "decoder", None)
+        whole = self.annotated()
+        return None if whole.times is None else digest(whole, self.size, decoder and decoder.describe())
 
     def notes(self, record: Any) -> Mapping[str, Any]:
         """What came with a record beside its picture, by column: its caption may be among them."""
@@ -90,14 +117,6 @@ class Data:
         """A record's path, bytes or pixels, and its name in messages."""
         return b"", self.name
 
-    def annotations(self, record: Any) -> dict[str, Any]:
-        """Whichever of 'labels', 'captions' and 'conditioning images' training takes of an underlying record."""
-        return {}
-
-    def peek(self, index: int) -> bytes:
-        """Enough of one of `parts` to know it again."""
-        return files.excerpt(os.path.join(self.root, str(self.parts[index])))
-
     def count_flaws(self, batch: Batch) -> None:
         """Add to `tally` what is amiss in a training batch, though not enough to skip a sample."""
 
@@ -109,7 +128,7 @@ class Data:
             message = printable(f"warning: skipped {name}: {reason}")
             message += "\nFurther skipped files are only counted." * (len(self.skipped) == _NAMED)
             if hasattr(self, "space"):  # found while reading, perhaps by this process alone
-                tqdm.write(message, file=sys.stderr)
+                tqdm.write(redact(message), file=sys.stderr)
             else:
                 notice(message)
 
@@ -122,20 +141,28 @@ class Data:
         """How many things are not used, for each reason."""
         return self.left_out + Counter(self.skipped.values())
 
+    def refuse_losses(self, lost: int, among: int, why: str = "", error: type[UserError] = UserError) -> None:
+        """A few samples may be skipped, and much of a set may not. Unset, `why` is the last reason for a skip."""
+        if too_many(lost, among, self.underlying().max_skipped):
+            why = why or "For example, {}: {}".format(*next(reversed(self.skipped.items())))
+            raise error(
+                f"{self.name}: {lost:,} of {among:,} cannot be used. {printable(why)}. "
+                "Mend or remove those, or raise --max_skipped to go on without them."
+            )
+
     def nothing_readable(self) -> UserError:
         example = "".join(f" For example, {name}: {reason}." for name, reason in list(self.skipped.items())[:1])
         return UserError(f"{self.name} holds no readable {self.noun}.{example}")
 
     def shares(
-        self, batch_size: int, limit: int | None = None, spread: bool = False, *, begin: int = 0, rows: Iterable = ()
+        self, batch_size: int, limit: int | None = None, spread: bool = False, *, begin: int = 0
     ) -> Iterator[tuple[Sequence[int], Batch | None]]:
         """One pass in order: this process's (positions, batch) in each round. All get the same number of rounds.
 
-        `limit` takes the first samples, or with `spread` an even selection, as a set sorted by class needs.
-        `rows` names them outright.
+        `limit` takes the first samples, or with `spread` a seeded random part, which stands for the whole set.
         """
         state = PartialState()
-        records = itertools.islice(enumerate(rows or self.selection(limit, spread)), begin, None)
+        records = itertools.islice(enumerate(self.selection(limit, spread)), begin, None)
         rounds = iter(lambda: list(itertools.islice(records, batch_size * state.num_processes)), [])
         own = (each[state.process_index * batch_size :][:batch_size] for each in rounds)
         for examples in self.read_ahead(own, limit or self.size):
@@ -146,19 +173,28 @@ class Data:
     ) -> Generator[dict[int, Example], None, None]:
         """For each chunk of (position, record), the readable examples by position. Workers read a large `total`."""
         few = self.in_memory or (total is not None and total < _WORTH_WORKERS)
-        with contextlib.closing(Workers(self, self._readable, chunks, 0 if few else loader_workers())) as workers:
-            yield from workers
+        with contextlib.closing(Workers(self, self._read_chunk, chunks, 0 if few else loader_workers())) as workers:
+            known, read = len(self.skipped), 0
+            for examples, asked in workers:
+                read += asked
+                self.refuse_losses(len(self.skipped) - known, max(read, total or 0))
+                yield examples
 
-    def batches(self, batch_size: int, limit: int | None = None, spread: bool = False) -> Iterator[Batch]:
-        """This process's part of one ordered pass, on the device and in the model's space."""
+    def _read_chunk(self, records: Sequence[tuple[int, Any]]) -> tuple[dict[int, Example], int]:
+        return self._readable(records), len(records)
+
+    def batches(self, batch_size: int, limit: int | None = None, spread: bool = True) -> Iterator[Batch]:
+        """This process's share of one ordered pass, on the device and in the model's space."""
         for _, batch in self.shares(batch_size, limit, spread):
             if batch is not None:
                 yield self.prepare(batch, PartialState().device)
 
     def head(self, count: int, spread: bool = False) -> Batch:
-        """The first samples, or with `spread` an even selection: the same on every process, and ready for the model."""
-        if not (examples := self._readable(enumerate(self.selection(count, spread)))):
+        """The first samples, or with `spread` a random part: the same on every process, and ready for the model."""
+        records = list(enumerate(self.selection(count, spread)))
+        if not (examples := self._readable(records)):
             raise UserError(f"{self.name}: none of {count} samples could be read. Is the data still there?")
+        self.refuse_losses(len(records) - len(examples), len(records))
         return self.prepare(collate(list(examples.values())), PartialState().device)
 
     def _readable(self, records: Iterable[tuple[int, Any]]) -> dict[int, Example]:
@@ -171,12 +207,13 @@ class Data:
         return examples
 
     def selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
-        if spread and limit and self.size and self.size > limit and not self.is_stream:
-            return (i * self.size // limit for i in range(limit))
+        """The first `limit` records, or with `spread` a random part of that many, in their order."""
+        if spread and limit and self.size:
+            return part(self.size, limit)
         return itertools.islice(self.records(), limit)
 
     def prepare(self, batch: Batch, device: torch.device, rng: Rng | None = None) -> Batch:
-        x, labels, context = (to_device(part, device) for part in batch)
+        x, labels, context = (to_device(each, device) for each in batch)
         if x.dtype == torch.uint8:
             x, context = self.encode(x), x if self.keeps_pixels else context
         if self.draws:
@@ -189,6 +226,11 @@ class Data:
         codec: Any = self.space.codec
         with torch.no_grad(), autocast():
             return (codec.model.moments if self.draws else codec.encode)(pictures / 127.5 - 1)
+
+
+def too_many(lost: int, among: int, share: float) -> bool:
+    """Whether `lost` is above that share by more than chance, which forgives a small set its few."""
+    return lost > share * among + 3 * math.sqrt(share * among)
 
 
 class _Refusal(str):

@@ -105,6 +105,7 @@ class Space:
     source: dict[str, Any] | None = None  # the data flags that open the training data again
     text: "TextEncoder | None" = None
     partner: tuple[int, ...] = ()  # the (C, H, W) that conditioning images are decoded to, if there are any
+    trained_against: list[str] = field(default_factory=list)  # feature networks in the loss of the model that has it
 
     @property
     def kind(self) -> Kind:

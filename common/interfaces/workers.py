@@ -1,20 +1,37 @@
 """Processes that read ahead."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing.connection
+import os
+import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
 import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader
 
 from common.errors import UserError, brief
 
+_SHARED_MEMORY, _SPARE = "/dev/shm", 1 << 24  # bytes that are left there for others
+
+
+def _send(tensor: Tensor) -> Any:
+    """Through shared memory if that has room, and else through the pipe. torch would lose the batch, and we wait."""
+    with contextlib.suppress(RuntimeError):  # another worker has taken the room
+        if not os.path.isdir(_SHARED_MEMORY) or shutil.disk_usage(_SHARED_MEMORY).free > 2 * tensor.nbytes + _SPARE:
+            return reduce_tensor(tensor.share_memory_())
+    return torch.from_numpy, (tensor.numpy(),)
+
 
 def _start(_: int) -> None:
+    ForkingPickler.register(Tensor, _send)
     gc.freeze()  # a collection would write to every object that a fork shares, and so copy it
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer needs its workers until it has saved
         signal.signal(number, signal.SIG_IGN)

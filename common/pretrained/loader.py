@@ -53,6 +53,7 @@ class Pretrained:
         init_image: Picture = None,
         strength: float | None = None,
         mask: Picture = None,
+        cut_prompts: bool = False,
     ) -> list[Image.Image]:
         """The pictures that `python -m common.sample` gives for the same flags."""
         generator = self.generator()
@@ -62,7 +63,7 @@ class Pretrained:
         with tempfile.TemporaryDirectory() as folder:
             given = {"data": data, "condition_data": condition_data, "init_image": init_image, "mask": mask}
             source, partners, original, hole = (_as_path(each, f"{folder}/{name}") for name, each in given.items())
-            inputs = generate.choose_inputs(generator, self.space, source, prompts, partners)
+            inputs = generate.choose_inputs(generator, self.space, source, prompts, partners, cut_prompts)
             rounds = generate.pictures(generate.edit(request, original, strength, hole), num, inputs)
             return [generate.to_pil(image) for images, _ in rounds for image in images]
 

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from common import privacy
+
 
 def _fence(text: str, least: int) -> str:
     """More backticks than `text` has in a row, so that nothing in it can end the code and be rendered."""
@@ -28,7 +30,8 @@ def model_card(script: str, settings: Mapping[str, Any], step: int, scores: Mapp
         rows = (f"| {name} | {_cell(value)} |\n" for name, value in values.items() if value != "")
         return f"| {heading} | value |\n|---|---|\n" + "".join(rows)
 
-    command = shlex.join([script, *sys.argv[1:]])
+    command = shlex.join([script, *privacy.public_command(sys.argv[1:])])
+    settings = privacy.public_settings(settings)
     sections = [
         "---\ntags:\n- generative-scripts\n- pytorch\n- safetensors\n---\n",
         f"# {_code(settings.get('model') or script)}\n\nTrained by {_code(script)} for {step:,} steps.\n",

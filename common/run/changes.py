@@ -1,6 +1,5 @@
 """Whether a command continues the same run. Every input is compared here, before anything is written."""
 
-import contextlib
 import dataclasses
 import json
 import shlex
@@ -8,12 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from common import backend, checkpoint, files, pretrained
+from common import checkpoint, files, pretrained, privacy
 from common.checkpoint import Checkpoint, scripts
-from common.config import LAUNCH, DataConfig, RunConfig, former, from_dict
-from common.data import identity, open_data
+from common.config import LAUNCH, RunConfig, former
 from common.errors import UserError
-from common.interfaces import Data
 from common.interfaces.fields import Fields
 from common.run.origin import Origin
 
@@ -37,14 +34,24 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def check(cfg: RunConfig, origin: Origin, script: Path, saved: Checkpoint) -> list[str]:
-    """Refuse a change that would make this another run, and return the other changes in words."""
-    before, now = _as_json(former(type(cfg))) | saved.config["settings"], _as_json(dataclasses.asdict(cfg))
+def settings_of(cfg: RunConfig) -> dict[str, Any]:
+    """As a run's folder stores them."""
+    return privacy.without_secrets(_as_json(dataclasses.asdict(cfg)))
+
+
+def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that decide a run's weights."""
+    return {name: value for name, value in settings.items() if name not in (*LAUNCH, *_REPORTS, "num_processes")}
+
+
+def check(cfg: RunConfig, origin: Origin, script: Path, saved: Checkpoint) -> tuple[list[str], bool]:
+    """Refuse a change that would make this another run. Returns the others in words, and whether the data is new."""
+    before, now = _as_json(former(type(cfg))) | saved.config["settings"], settings_of(cfg)
     changed = {n: f"--{n} {before[n]!r} -> {now[n]!r}" for n in now if before.get(n, now[n]) != now[n]}
     _keep_units(origin, saved)
     refused = [changed[name] for name in cfg.FIXED if name in changed] + _space_changes(origin, saved, changed)
 
-    old, new = saved.config["identity"] or _teacher_of_pairs(saved), origin.described["identity"]
+    old, new = saved.config["identity"], origin.described["identity"]
     for flag in sorted({name.split()[0] for name in new if old.get(name, new[name]) != new[name]}):
         refused.append(f"what --{flag} holds" + _aside(changed, *{flag, "pairs", "guidance", "teacher_steps"}))
     for flag in (old.keys() ^ new.keys()) & changed.keys() - {"teacher", "pairs"}:  # either may stand for the other
@@ -55,7 +62,7 @@ def check(cfg: RunConfig, origin: Origin, script: Path, saved: Checkpoint) -> li
     if refused:
         raise refusal(saved, "; ".join(refused))
 
-    other_data, slight = _data_changes(origin, saved, changed) if origin.data else ("", "")
+    other_data = _other_data(origin, saved, changed) if origin.data else ""
     if other_data and not cfg.new_data:
         raise refusal(saved, other_data, "If this is the data that the run should go on with, add --new_data. ")
     if scripts.edited_since(saved.config, script):
@@ -67,7 +74,7 @@ def check(cfg: RunConfig, origin: Origin, script: Path, saved: Checkpoint) -> li
             "touched. For a new run, give another --output_dir. To extend this one, raise --max_steps."
         )
     told = [text for name, text in changed.items() if name not in ("stop_at", "output_dir", "config", "new_data")]
-    return [*told, *filter(None, (other_data, slight))]
+    return [*told, *filter(None, [other_data])], bool(other_data)
 
 
 def _keep_units(origin: Origin, saved: Checkpoint) -> None:
@@ -106,36 +113,22 @@ def _same_start(cfg: RunConfig, saved: Checkpoint) -> bool:
     return files.digest_contents([source.weights_file]) == saved.config["state"]["init_from"]
 
 
-def _data_changes(origin: Origin, saved: Checkpoint, changed: Mapping[str, str]) -> tuple[str, str]:
-    """In words: what makes it other data, and what differs in the same data."""
-    data: Data = origin.data
-    before, now, space = saved.config.get("data", {}), origin.described["data"], saved.config["space"]
-    if not before and "data" in changed and space["source"] and not data.space.conditioned:
-        with contextlib.suppress(UserError):  # it stored no marks: make them now, if its data is still there
-            before = identity.describe(open_data(from_dict(DataConfig, space["source"])))
-
-    def compare() -> str:
-        if not identity.recognises(before, now, data):
-            return f"what --data{' or --condition_data' * bool(data.space.partner)} holds"
-        if "statistics" in now and now["statistics"] != before.get("statistics", files.digest(space["codec"])):
-            return "the mean or the deviation of what --data holds"
-        kinds = " and ".join(identity.reannotated(before, now, data))
-        return kinds and f"the {kinds} of --{'condition_data' if kinds.startswith('conditioning') else 'data'}"
-
-    other = backend.on_main(compare) if before else ""
-    other += _aside(changed, "data", "condition_data", "caption_column", "label_column", "metadata") if other else ""
-    for key, noun in (("size", "samples"), ("parts", "files")):
-        if before.get(key) and now[key] and before[key] != now[key]:
-            return other, f"the data, from {before[key]:,} {noun} to {now[key]:,}, and so the order of samples"
-    if not other and any(before.get(key, now[key]) != now[key] for key in ("marks", "summed")):
-        return "", "some of the files or annotations of --data"
-    return other, ""
-
-
-def _teacher_of_pairs(saved: Checkpoint) -> dict[str, str]:
-    """For a checkpoint that was trained on pairs, and does not record their teacher."""
-    manifest = Path(saved.config["settings"].get("pairs") or saved.path.parents[1] / "pairs") / "pairs.json"
-    return {"teacher": files.read_json(manifest).get("teacher", "")} if manifest.is_file() else {}
+def _other_data(origin: Origin, saved: Checkpoint, changed: Mapping[str, str]) -> str:
+    """In words, what makes it other data than the run had."""
+    before, now = saved.config.get("data", {}), origin.described["data"]
+    old, new = before.get("fingerprint", {}), now["fingerprint"]
+    flags = _aside(changed, "data", "condition_data", "caption_column", "label_column", "metadata")
+    if before.get("size") and now["size"] and before["size"] != now["size"]:
+        return f"what --data holds, from {before['size']:,} samples to {now['size']:,}{flags}"
+    if old.get("samples", new.get("samples")) != new.get("samples"):
+        return f"what --data holds{flags}"
+    if kinds := [kind for kind in new if old.get(kind, new[kind]) != new[kind]]:
+        return (
+            f"the {' and '.join(kinds)} of --{'condition_data' if kinds == ['conditioning images'] else 'data'}{flags}"
+        )
+    if new and not old and "data" in changed:
+        return f"{changed['data']}, and the checkpoint has no fingerprint to tell whether it is the same data"
+    return "; ".join(changed[flag] for flag in ("value_range", "condition_kind") if flag in changed)
 
 
 def _aside(changed: Mapping[str, str], *flags: str) -> str:

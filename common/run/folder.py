@@ -1,23 +1,23 @@
 """The run folder: who may use it, and clearing it for a start."""
 
-import contextlib
-import errno
-import fcntl
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from common import backend, checkpoint, files
-from common.checkpoint import Checkpoint
-from common.errors import UserError, brief, notice
+from common import backend, checkpoint, files, migration, privacy
+from common.checkpoint import Checkpoint, is_ours
+from common.errors import UserError, brief
+from common.run.changes import decisive
 
-_WRITTEN = ("config.json", "checkpoints", "log.jsonl", "loss.png", "samples")
+_WRITTEN = ("config.json", "checkpoints", "log.jsonl", "loss.png", "samples", privacy.PATHS)
 _CARRIED = ("autoencoder", "teacher", "inputs", "text_encoder", "frozen")
 
 
-def claim(folder: Path, script: str) -> Checkpoint | None:
+def claim(folder: Path, script: str, settings: Mapping[str, Any]) -> Checkpoint | None:
     """Lock the folder for this job, and find the checkpoint that all its processes resume from."""
     backend.on_main(lambda: _refuse_foreign(folder, script))
-    backend.on_main(lambda: _lock(folder))
+    backend.on_main(lambda: backend.at_exit(files.lock(folder, "--output_dir")))
     views = backend.gather(checkpoint.saved_steps(folder))
     if any(view != views[0] for view in views):
         raise UserError(
@@ -25,18 +25,15 @@ def claim(folder: Path, script: str) -> Checkpoint | None:
             "Give --output_dir a folder that all machines share."
         )
     newest = backend.on_main(lambda: checkpoint.latest(folder, resuming=True))
+    if not newest:
+        backend.on_main(lambda: _refuse_other_log(folder, settings))
     return Checkpoint(folder / "checkpoints" / newest.name) if newest else None
 
 
 def _refuse_foreign(folder: Path, script: str) -> None:
     """A folder may hold other things, but unless it is a run's, none that a run would write over."""
-    for config in folder.glob("checkpoints/*/config.json"):
-        with contextlib.suppress(UserError):
-            if {"format_version", "script", "space"} <= files.read_json(config).keys():
-                return
-    with contextlib.suppress(UserError):
-        if {"num_processes", "stop_at", "keep_every"} <= files.read_json(folder / "config.json").keys():
-            return
+    if any(map(files.is_stored, folder.glob("checkpoints/*"))) or (files.is_stored(folder) and not is_ours(folder)):
+        return
     for path in (folder / name for name in (*_WRITTEN, *_CARRIED, script)):
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
             raise UserError(
@@ -45,20 +42,18 @@ def _refuse_foreign(folder: Path, script: str) -> None:
             )
 
 
-def _lock(folder: Path) -> None:
-    """Hold the folder until the command ends. A POSIX lock dies with its process, workers or not."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise UserError(f"--output_dir {folder} cannot be written: {brief(error)}. Choose another folder.") from None
-    backend.at_exit(lambda: os.close(descriptor))
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            raise UserError(f"{folder} is in use by another run. Stop it, or choose another --output_dir.") from None
-        notice(f"warning: {folder} is on a file system without locks. Do not start a second run in it.")
+def _refuse_other_log(folder: Path, settings: Mapping[str, Any]) -> None:
+    """With no checkpoint, a start clears the log. That is for the run itself to do, if it was killed before a save."""
+    logs = [path for path in (folder / "log.jsonl", folder / "scores.jsonl") if path.is_file() and path.stat().st_size]
+    if not logs:
+        return
+    same = decisive(migration.settings(files.read_json(folder / "config.json"))) == decisive(settings)
+    saved_once = logs[-1].name == "scores.jsonl" or (folder / "loss.png").exists()  # that is drawn after a save
+    if saved_once or not same:
+        raise UserError(
+            f"--output_dir {folder} holds the log of another run, with no checkpoint to go on from. "
+            "Choose another folder, or delete that one."
+        )
 
 
 def check_renaming(folder: Path) -> None:
@@ -99,6 +94,7 @@ def copy_inputs() -> None:
         source = Checkpoint(folder)
         nested = [name for name in source.config["files"] if "/" in name or name.endswith(".py")]
         with files.atomic(copy) as partial:
-            for name in ("config.json", source.weights_file.name, *nested):
+            files.write_json(partial / "config.json", source.config)  # with its paths, which its own run knew
+            for name in (source.weights_file.name, *nested):
                 if (folder / name).is_file():
                     files.copy(folder / name, partial / name)

@@ -1,6 +1,7 @@
 """The step counter, and when to log, save and stop."""
 
 import contextlib
+import dataclasses
 import math
 import operator
 import time
@@ -64,19 +65,22 @@ class Run:
             from common.run.trackers import check_trackers
 
             check_trackers(cfg.log_with)
+        for flag, each in {**(identity or {}), **({"data": data} if self._data else {})}.items():
+            backend.declare(flag, each)
+        real = backend.job.identities.get("data")  # a student may have some too
+        self._has_real_data = real is not None
         self._scorer = None
         if cfg.fid_every:
             from common.evaluation.scoring import Scorer
 
-            self._scorer = Scorer.for_training(cfg, self.space)
+            source = real.space.source if real else self.space.source
+            self._scorer = Scorer.for_training(cfg, dataclasses.replace(self.space, source=source))
 
         self._parts = Parts(parts, accelerator)
-        for flag, each in {**(identity or {}), **({"data": data} if self._data else {})}.items():
-            backend.declare(flag, each)
         self._saver = Saver(cfg, accelerator, self.space, self._parts)
         self.step, state = self._saver.resume(), self._saver.state
         networks = [trained_against] if isinstance(trained_against, str) else trained_against
-        inherited = getattr(self.space.codec, "trained_against", ())  # an autoencoder's decoder draws these pictures
+        inherited = [*self.space.trained_against, *getattr(self.space.codec, "trained_against", ())]  # as of a teacher
         state["trained_against"] = sorted({*state["trained_against"], *networks, *inherited} - {""})
         if self._scorer:
             self._scorer.features.refuse_among(state["trained_against"])
@@ -84,7 +88,8 @@ class Run:
             backend.broadcast_weights(module)
         self._saved_step = self.step
         # A step whose reports were cut short is taken again, with its stored weights in place of its own result.
-        self._retaking = state.pop("unreported", False)
+        self._retaking = state.pop("unreported", False) and not self._saver.has_new_data
+        self.data_is_new = not self.step or self._saver.has_new_data
         self.step -= self._retaking
         self._reporter = Reporter(cfg, accelerator, state, self.step, flops)
         if self.step < cfg.max_steps:  # a finished run's folder is left as it is
@@ -210,14 +215,16 @@ class Run:
         scores = {name: value if value is not None and math.isfinite(value) else None for name, value in scores.items()}
         self._reporter.add_scores(self.step, scores)
         if best and (value := scores[best]) is not None and (best == "fid" or not self.cfg.fid_every):
-            named = (self._scorer.description, "fid_ref", "features") if self._scorer else (best, "val_data")
+            named = (
+                (f"FID of {self._scorer.num} samples", "fid_ref", "features") if self._scorer else (best, "val_data")
+            )
             measure, known = self._saver.measure(*named), self._saver.state["best"]
             if known is None or known["measure"] != measure or value < known["value"]:
                 self._saver.state["best"] = {"step": self.step, "measure": measure, "value": value}
 
     def log_images(self, images: Tensor, columns: int = 8) -> None:
         """Save uint8 (N, C, H, W) pictures as this step's grid. Every process must call it."""
-        self._reporter.add_picture(self.step, images, columns)
+        self._reporter.add_picture(self.step, images, columns, public=not self._has_real_data)
 
     def log_panels(self, *panels: Tensor) -> None:
         """Save batches in the model's space, side by side, as this step's grid. Every process must call it."""
@@ -228,7 +235,9 @@ class Run:
     def preview(self, *generators: Generator | tuple[Generator, Sampling], data: Data | None = None) -> None:
         """A grid from fixed seeds. Several generators stand side by side, with the same noise."""
         began = time.perf_counter()
-        self.log_images(*preview(generators, self.space, data or self._data, self.inference_batch))
+        images, columns = preview(generators, self.space, data or self._data, self.inference_batch)
+        reads_data = any((each[0] if isinstance(each, tuple) else each).reads_data for each in generators)
+        self._reporter.add_picture(self.step, images, columns, public=not (reads_data or self.space.conditioned))
         self._reporter.pending["sampling_seconds"] = time.perf_counter() - began
 
     def score(self, generator: Generator, data: Data | None = None) -> None:
@@ -237,7 +246,7 @@ class Run:
         request = Request(generator, self.space, generator.defaults)
         result = self._scorer.of_generator(request, data or self._data, self.inference_batch)
         self.report("fid", **{name: result[name] for name in ("fid", "kid", "precision", "recall")})
-        self._saver.state["scores"]["fid_method"] = self._scorer.description
+        self._saver.state["scores"]["fid_method"] = self._scorer.describe(self.cfg)
 
     # ---- after the loop's body
 
@@ -269,7 +278,8 @@ class Run:
         signalled = bool(self._signals.agreed)
         backend.on_main(lambda: self._saver.check(wait=saving and not signalled))  # one snapshot in memory at a time
         if saving:  # while updates fail, the weights just saved may be the cause, so the way back is kept
-            snapshot, self._saved_step = self._saver.snapshot(self.step, reporter.picture, self._unreported), self.step
+            snapshot = self._saver.snapshot(self.step, reporter.public_picture, self._unreported)
+            self._saved_step = self.step
             prune = not (failing or self._unreported)
             if last:
                 backend.on_main(lambda: self._saver.write(snapshot, prune, hurried=signalled))
@@ -318,7 +328,7 @@ class Run:
                 unreported = step == self.step and self._phase.reports_last and not logged
                 if not signals.heard:
                     self._saver.outlast()
-                if snapshot := self._saver.snapshot(step, self._reporter.picture, unreported):
+                if snapshot := self._saver.snapshot(step, self._reporter.public_picture, unreported):
                     self._saver.write(snapshot, prune=False, hurried=bool(signals.heard))
                 notice(f"Step {step:,} is saved in {self.folder}. To go on, run the same command again.")
             except UserError as error:

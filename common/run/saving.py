@@ -1,6 +1,5 @@
 """Between a run and its checkpoints. All processes take a snapshot, and one writes it as training goes on."""
 
-import dataclasses
 import inspect
 import uuid
 from collections.abc import Callable, Mapping
@@ -10,15 +9,16 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from common import backend, checkpoint, files, pretrained
+from common import backend, checkpoint, files, pretrained, privacy
 from common.backend.sharding import whole
 from common.checkpoint import Snapshot, scripts
-from common.config import RunConfig
+from common.config import RunConfig, publishable
 from common.errors import UserError, notice
 from common.interfaces import Space
 from common.run import folder
 from common.run.card import model_card
-from common.run.origin import REPORTED, Origin
+from common.run.changes import check, settings_of
+from common.run.origin import Origin
 from common.run.parts import Parts
 
 
@@ -29,7 +29,8 @@ class Saver:
         self.cfg, self.accelerator, self.parts = cfg, accelerator, parts
         self.folder, self._script = Path(cfg.output_dir), Path(inspect.getfile(type(cfg)))
         self._script_name, self._script_text = scripts.recorded_name(self._script), files.read_bytes(self._script)
-        self._origin = Origin(space)
+        self._origin, self.has_new_data = Origin(space), False
+        self.space = self._origin.space
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
         self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": [], "first_reported": {}}
         self._thread = ThreadPoolExecutor(1)
@@ -38,7 +39,7 @@ class Saver:
     def resume(self) -> int:
         """Load the newest checkpoint, or else --init_from, and return the step."""
         cfg = self.cfg
-        if not (saved := folder.claim(self.folder, self._script.name)):
+        if not (saved := folder.claim(self.folder, self._script.name, settings_of(cfg))):
             if cfg.init_from:
                 from common.run.restoring import initialize
 
@@ -49,14 +50,11 @@ class Saver:
             elif self.parts.frozen:
                 raise UserError("--lora adapts a trained model. Name it with --init_from.")
             return 0
-        from common.run.changes import check
         from common.run.restoring import restore_modules
 
-        self._resumed, changes = saved, check(cfg, self._origin, self._script, saved)
+        self._resumed = saved
+        changes, self.has_new_data = check(cfg, self._origin, self._script, saved)
         self.state |= saved.config["state"]
-        if "first_reported" not in saved.config["state"] and self.state["best"]:  # then only the settings tell
-            moved = (name for name in REPORTED if saved.config["settings"].get(name) != getattr(cfg, name, None))
-            self.state["first_reported"] = dict.fromkeys(moved, "")
         if saved.step >= cfg.max_steps and not self.state.get("unreported"):
             restore_modules(self.parts, saved)
             backend.on_main(lambda: self._mark_best(self.state))  # a kill may have come just before it
@@ -93,17 +91,19 @@ class Saver:
 
     def open(self, step: int, carry: Mapping[str, Path]) -> dict[str, Any]:
         """The first writes to the folder, once nothing can refuse the run any more. Returns its settings."""
-        settings = dataclasses.asdict(self.cfg) | {"num_processes": self.accelerator.num_processes}
+        settings = settings_of(self.cfg) | {"num_processes": self.accelerator.num_processes}
 
         def write() -> dict[str, Path]:
             folder.check_renaming(self.folder)
             files.write_json(self.folder / "config.json", settings)
+            privacy.remember_paths(self.folder, self.state["id"], settings, self.space.source)
             folder.tidy(self.folder, self._resumed if step else None)
             self._mark_best(self.state)
             with files.atomic(self.folder / self._script.name) as partial:
                 partial.write_bytes(self._script_text)
             folder.copy_inputs()
-            carried = files.stage(self.folder, {**self._origin.space.files(), **carry})
+            carrying = {**self.space.files(), **carry}
+            carried = files.stage(self.folder, {name: publishable(path) for name, path in carrying.items()})
             if self.parts.frozen:  # checkpoints link to this one copy
                 weights, path = self.parts.modules["model"].state_dict(), self.folder / checkpoint.FROZEN
                 if not (step and files.read_sealed(path)):
@@ -115,13 +115,16 @@ class Saver:
         return settings
 
     def snapshot(self, step: int, picture: Path | None, unreported: bool) -> Snapshot | None:
-        """The main process gets the copy. `unreported` says that the step's reports and log line are still owed."""
+        """The main process gets the copy. `unreported` says that the step's reports and log line are still owed.
+
+        `picture` goes on the card, so it must show nothing of the data.
+        """
         tensors, texts = self.parts.pack()
         if not self.accelerator.is_main_process:
             for value in (value for part in tensors.values() for value in part.values()):
                 whole(value.detach())  # this process's rows, if it is sharded
             return None
-        settings, scaler = dataclasses.asdict(self.cfg), self.accelerator.scaler
+        settings, scaler = settings_of(self.cfg), self.accelerator.scaler
         self._keep_for_good(step, settings)
         extras: dict[str, Path | bytes] = {**self._carried, **texts, self._script.name: self._script_text}
         if step == self.cfg.max_steps:

@@ -1,14 +1,16 @@
 """--log_with: a run's numbers and pictures, sent to Accelerate's trackers too."""
 
+import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from accelerate import Accelerator
 from accelerate.tracking import filter_trackers
 from PIL import Image
 
-from common.errors import UserError, brief, require
+from common.errors import UserError, brief, redact, require
 
 
 def check_trackers(names: tuple[str, ...]) -> None:
@@ -35,7 +37,8 @@ class Trackers:
             "wandb": {"id": run_id, "resume": "allow", "dir": str(folder), "name": folder.resolve().name},
         }
         plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
-        accelerator.init_trackers("generative-scripts", plain, options)
+        with mock.patch.object(sys, "argv", list(map(redact, sys.argv))):  # W&B records the command
+            accelerator.init_trackers("generative-scripts", plain, options)
         self._trackers = list(accelerator.trackers)
         for tracker in self._trackers:
             if tracker.name == "wandb":  # its own step cannot go back, so it would drop those that a resume takes again

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from common.config import Rules
 from common.errors import UserError
 from common.interfaces import Unreadable
 
 LABEL_COLUMNS = ("label", "labels", "cls", "class", "class_name", "class_id", "category", "target")
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
+UNLABELLED = "They have no label. --no_conditional takes all pictures, without classes"
 
 
 def plain(column: str) -> str:
@@ -34,13 +34,14 @@ def caption_in(notes: Mapping[str, Any], column: str = "") -> str | None:
     return None
 
 
-def in_order(names: Iterable[str], rules: Rules) -> list[str]:
-    """Numbers within names count as numbers, so that 9 comes before 10."""
+def in_order(names: Iterable[str], known: Sequence[str]) -> list[str]:
+    """That of a model which has just these classes. Or else by name, with numbers as numbers, so 9 is before 10."""
 
     def key(name: str) -> tuple[list[Any], str]:
         return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
 
-    return sorted(set(names), key=key if rules.natural_order else None)
+    names = set(names)
+    return list(known) if names == set(known) and len(names) == len(known) else sorted(names, key=key)
 
 
 def label_in(notes: Mapping[str, Any], column: str, where: str) -> str | None:
@@ -55,11 +56,11 @@ def label_in(notes: Mapping[str, Any], column: str, where: str) -> str | None:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) or None
 
 
-def numbered(labels: Sequence[str | None], rules: Rules) -> tuple[np.ndarray, list[str]]:
+def numbered(labels: Sequence[str | None], known: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     """Each label's class, or -1 if it has none, and the classes. Spellings that differ only in case are one."""
     spellings: dict[str, str] = {}
     for label, _ in Counter(filter(None, labels)).most_common():
         spellings.setdefault(label.casefold(), label)
-    classes = in_order(spellings.values(), rules)
+    classes = in_order(spellings.values(), known)
     numbers = {name.casefold(): number for number, name in enumerate(classes)}
     return np.array([numbers[label.casefold()] if label else -1 for label in labels], np.int64), classes

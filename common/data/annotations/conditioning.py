@@ -10,14 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from common.config import ImageConfig
-from common.data import splits
-from common.data.decoding.decoder import EXTENSIONS, Decoder, probe
+from common.data import decoding, splits
+from common.data.decoding.decoder import EXTENSIONS
 from common.data.decoding.depth import Range, choose_range
+from common.data.decoding.survey import ALL, SOME, look_at
 from common.data.readers import tree
 from common.data.readers.folder import ImageFolder
-from common.data.readers.indexed import PROBES
 from common.errors import UserError, notice
 from common.interfaces import Data, Unreadable
+from common.rng import part
 
 
 def _shared_suffix(names: Collection[str]) -> str:
@@ -34,14 +35,13 @@ class Partners:
         if not root.exists():
             raise UserError(f"--condition_data {folder} does not exist. Give a folder of pictures.")
         root, names = (root, tree.walk(root)) if root.is_dir() else (root.parent, [root.name])
-        careful = isinstance(pictures, ImageFolder) and pictures.decoder.rules.checked_values
-        own = {os.path.abspath(f"{pictures.root}/{name}") for name in pictures.parts} if pictures and careful else ()
+        own = set(map(os.path.abspath, pictures.files())) if isinstance(pictures, ImageFolder) else set()
         names = [
             name for name in names if name.lower().endswith(EXTENSIONS) and os.path.abspath(root / name) not in own
         ]
         if not names:
             raise UserError(f"--condition_data {folder} holds no pictures, other than any of --data itself.")
-        self._suffix, suffix = _shared_suffix(own), _shared_suffix(names) if careful else ""
+        self._suffix, suffix = _shared_suffix(own), _shared_suffix(names)
         inner, chosen = tree.unwrap(root, names)
         found = splits.of_pictures(chosen, ImageConfig(data=folder)) if split else {}
         if kind := next((kind for kind in (("val", "test") if split == "val" else (split,)) if kind in found), None):
@@ -64,16 +64,50 @@ class Partners:
                 return found[0]
         return None
 
-    def survey(self) -> tuple[int, Range | None]:
-        """Their channels, and if they are deep, their scale."""
+    def survey(self, kind: str) -> tuple[str, int, Range | None]:
+        """Their --condition_kind, their channels, and if they are deep, their scale."""
+        if kind == "auto":
+            kind = self._kind()
+        if kind != "picture":
+            notice(f"The conditioning images are read as maps of {kind}. --condition_kind picture would blend them.")
+            return kind, 3, None
+        count = len(self.paths)
+        found = look_at(part(count, count if count <= ALL else SOME), self._picture)
+        if found.count < count and (found.extremes or found.channels == 1):  # any other could differ
+            found = look_at(range(count), self._picture)
+        for name, reason in found.skipped.items():
+            raise UserError(f"--condition_data: {name} is unreadable ({reason}).")
+        whole = found.extremes[:2] * 2  # no flag sets their scale, so a hot pixel counts as any other
+        return kind, found.channels, choose_range(whole, found.kinds, str(self.folder), True) if whole else None
+
+    def _picture(self, index: int) -> tuple[str, str]:
+        return self.paths[index], self.paths[index]
+
+    def _kind(self) -> str:
+        """A map has a few values, in flat areas. Black and white alone are a mask or a drawing, which may blend."""
         try:
-            spread = np.unique(np.linspace(0, len(self.paths) - 1, PROBES, dtype=int))
-            headers = [probe(self.paths[index], os.path.basename(self.paths[index]), True, True) for index in spread]
-            some = np.stack([Decoder((1, 64, 64))(self.paths[index], self.paths[index]) for index in spread[::8]])
+            stored = [decoding.pillow.stored_values(*self._picture(index)) for index in part(len(self.paths), 32)]
         except Unreadable as error:
             raise UserError("--condition_data: {} is unreadable ({}).".format(*error.args)) from None
-        seen = [each.extremes for each in headers if each.extremes is not None]
-        if not seen and (some.max() < 40 or some.min() > 250):
-            remedy = "Save label maps with a palette or in 16 bits, and white strokes on black, without transparency."
-            notice(f"warning: images in {self.folder} are nearly {'black' if some.max() < 40 else 'blank'}. {remedy}")
-        return max(each.channels for each in headers), choose_range(seen, str(self.folder), "") if seen else None
+        images = [image for image, _ in stored]
+        values = [np.unique(image if image.ndim == 2 else image @ [1 << 16, 1 << 8, 1]) for image in images]
+        few = np.mean([len(own) <= max(4, min(64, image.size / 16)) for own, image in zip(values, images, strict=True)])
+        flat = np.mean([(image[:, 1:] == image[:, :-1]).mean() for image in images if image.shape[1] > 1] or [0])
+        every = set(np.concatenate(values).tolist())
+        if few >= 0.9 and flat > 0.4 and len(every) > 1 and every not in ({0, 255}, {0, 65535}):
+            if (
+                all(image.ndim == 2 and image.dtype.kind != "f" for image in images)
+                and 0 <= min(every) <= max(every) < 4096
+            ):
+                return "labels"
+            if all(has_palette for _, has_palette in stored):
+                return "colours"
+        shades = np.concatenate([np.unique(image) for image in images])
+        shades = shades[shades < 255] if len(every) > 2 else shades  # 255 often stands for no label
+        if shades.dtype == np.uint8 and len(shades) and np.ptp(shades) < 40:
+            raise UserError(
+                f"The images in --condition_data {self.folder} have nearly one shade, from {shades.min()} to "
+                f"{shades.max()}. If they are maps of class numbers, add --condition_kind labels. White strokes need a "
+                "black ground, not a clear one. To use them as they are, add --condition_kind picture."
+            )
+        return "picture"

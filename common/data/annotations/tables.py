@@ -29,7 +29,7 @@ def as_text(content: bytes, name: object) -> str:
         raise Unreadable(str(name), f"it is not UTF-8 text ({brief(error)}). Save it as that") from None
 
 
-def _csv_rows(text: str, keys: str, least: int, careful: bool) -> Rows:
+def _csv_rows(text: str, keys: str, least: int) -> Rows:
     """The header is the first line with `least` cells and one of `keys`, by whichever separator gives it the most."""
     lines = list(io.StringIO(text, newline=""))
     for skipped, line in enumerate(lines):  # noqa: B007
@@ -39,11 +39,11 @@ def _csv_rows(text: str, keys: str, least: int, careful: bool) -> Rows:
     else:
         raise ValueError("it has no header with " + ("file_name, or --image_column" if least > 1 else "prompt"))
     separator = max(fitting, key=lambda each: len(cells[each]))
-    rows = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True, strict=careful)
+    rows = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True, strict=True)
     header, number = [*map(plain, next(rows))], skipped + 2
     try:
         for row in rows:
-            if "".join(row[len(header) :]).strip() or (careful and any(map(_LATER_ROW.search, row))):
+            if "".join(row[len(header) :]).strip() or any(map(_LATER_ROW.search, row)):
                 raise csv.Error("it has more cells than the header, or a cell that holds later rows")
             if "".join(row).strip():
                 yield number, dict(zip(header, row, strict=False))
@@ -61,10 +61,10 @@ def _json_lines(text: str) -> Rows:
             raise ValueError(f"line {number} is not one JSON object: {line.strip()[:60]!r}") from None
 
 
-def _json_list(held: Any, careful: bool) -> list[dict[str, Any]]:
+def _json_list(held: Any) -> list[dict[str, Any]]:
     if isinstance(held, list):
-        return [{"text": each} if isinstance(each, str) else each | {} for each in held if careful]
-    if "labels" in held or not careful:  # StyleGAN's
+        return [{"text": each} if isinstance(each, str) else each | {} for each in held]
+    if "labels" in held:  # StyleGAN's
         return [{"file_name": name, "label": label} for name, label in held.get("labels") or ()]
     if "annotations" not in held:
         raise ValueError("it is no list of rows, nor COCO's captions or StyleGAN's labels")
@@ -80,18 +80,18 @@ def _meant(cell: Any) -> Any:
     return None if cell != cell or cell in ("nan", "NaN") else cell
 
 
-def read_table(path: Path, content: bytes, keys: str, least: int, careful: bool = True) -> Rows:
+def read_table(path: Path, content: bytes, keys: str, least: int) -> Rows:
     """Each row's cells by their plain column. `keys` is a pattern for the columns of which a CSV must have one."""
     try:
         if (kind := path.suffix.lower()) == ".parquet":
             parquet = require("pyarrow.parquet", str(path), "pyarrow")
             rows: Rows = enumerate(parquet.read_table(io.BytesIO(content)).to_pylist(), 1)
         elif kind not in (".json", ".jsonl"):
-            rows = _csv_rows(as_text(content, path), keys, least, careful)
+            rows = _csv_rows(as_text(content, path), keys, least)
         else:  # ControlNet's prompt.json has lines too
             lines = re.match(r"\s*\{.*\}\s*\n\s*\{", text := as_text(content, path)) or kind == ".jsonl"
-            rows = _json_lines(text) if lines else enumerate(_json_list(json.loads(text), careful), 1)
-        return [(n, {plain(key): _meant(cell) if careful else cell for key, cell in row.items()}) for n, row in rows]
+            rows = _json_lines(text) if lines else enumerate(_json_list(json.loads(text)), 1)
+        return [(n, {plain(key): _meant(cell) for key, cell in row.items()}) for n, row in rows]
     except (ValueError, TypeError, LookupError, OSError, csv.Error, Unreadable) as error:
         raise UserError(f"{path} cannot be read as a table: {error.args[-1]}.") from None
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from common import files
-from common.config import Rules
 from common.data import decoding
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif")
@@ -19,7 +18,7 @@ class Header(NamedTuple):
     channels: int
     height: int
     width: int
-    pages: int = 1  # or frames, of which only the first is read
+    pages: int = 1  # of a TIFF
     extremes: np.ndarray | None = None  # of a deep picture's values, if they were asked for
 
 
@@ -38,7 +37,8 @@ class Decoder:
     flip: bool = False
     quick: bool = False  # let a large JPEG decode at a reduced size; never for evaluation
     value_range: tuple[float, float] | None = None
-    rules: Rules = Rules()
+    only_gray: bool = False  # the set was taken for gray, so a picture in colour is not made gray unasked
+    kind: str = "picture"  # or a map of 'labels' or 'colours', as --condition_kind has them
 
     def __call__(
         self, source: Source, name: str, chance: np.ndarray | None = None, frame: Size | None = None
@@ -53,8 +53,7 @@ class Decoder:
 
     def describe(self) -> list[object]:
         """What decides its output, for the keys of caches."""
-        scale = [self.value_range, min(2, self.rules.version)] if self.value_range or self.rules.one_scale else []
-        return [self.shape, self.quick, *scale]
+        return [self.shape, self.quick, self.value_range]
 
     def mirror(self, pixels: np.ndarray, chance: np.ndarray | None) -> np.ndarray:
         return pixels[..., ::-1] if self.flip and chance is not None and chance[0] < 0.5 else pixels

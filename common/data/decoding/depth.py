@@ -1,15 +1,16 @@
 """Pictures of more than 8 bits: their values, and one scale for a whole set."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
 
-from common.config import Rules
 from common.errors import UserError, notice
 
 Range = tuple[float, float]  # the values that are black and white
 _USUAL: list[Range] = [(0, 1), (-1, 1), *((0, 2**bits - 1) for bits in range(8, 17, 2)), (-32768, 32767)]
+NOT_FINITE = "it holds NaN or infinity"
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B"}
 
 
@@ -35,41 +36,68 @@ def values(image: Image.Image, reopen: Callable[[], Image.Image]) -> np.ndarray:
 
 
 def extremes(array: np.ndarray) -> np.ndarray:
-    """The least and the greatest finite value, in the array's type."""
-    finite = array[np.isfinite(array)]
-    return np.array([finite.min(), finite.max()] if finite.size else [0, 0], array.dtype)
+    """The least and the greatest value, and the same without the outermost thousandth, in the array's type."""
+    if not np.isfinite(array).all():
+        raise ValueError(NOT_FINITE)
+    some = np.sort(array.flat[:: 1 + array.size // 16_411])
+    outliers = math.ceil(len(some) / 1000) if len(some) > 2 else 0
+    return np.array([array.min(), array.max(), some[outliers], some[-1 - outliers]], array.dtype)
+
+
+def widest(known: Sequence[float], more: np.ndarray) -> list[float]:
+    """The `extremes` of some pictures and one more."""
+    pairs = zip((min, max, min, max), known or more, more, strict=True)
+    return [float(pick(a, b)) for pick, a, b in pairs]
 
 
 def refuse_fill(array: np.ndarray, where: str) -> None:
     """A usual mark for missing data, far from all other values, would flatten them on any scale."""
-    for value in map(float, extremes(array)):
-        if abs(value) >= 1e19 or int(abs(value)) in (999, 9999, 99999, 32767, 32768):
-            low, high = map(float, extremes(array[array != value]))
+    for value in (float(array.min()), float(array.max())):
+        if (abs(value) >= 1e19 or int(abs(value)) in (999, 9999, 99999, 32767, 32768)) and (array != value).any():
+            others = array[array != value]
+            low, high = float(others.min()), float(others.max())
             if low < high and min(abs(value - low), abs(value - high)) > 10 * (high - low):
                 raise UserError(f"{where} holds {value:g}, which looks like a fill value. Replace it, as by the mean.")
 
 
-def choose_range(
-    seen: Sequence[np.ndarray], name: str, remedy: str = " --value_range LOW HIGH sets another scale."
-) -> Range | None:
-    """From each picture's `extremes`. A usual range is taken if the values nearly fill it. None is by their type."""
-    low, high = float(min(each[0] for each in seen)), float(max(each[1] for each in seen))
-    if low == high or len({each.dtype.kind == "f" for each in seen}) > 1:
-        notice(f"{name}: white is taken to be 65,535 in integers and 1 in floats.{remedy}")
+def _range_of_type(floats: bool, low: float, high: float) -> Range | None:
+    """0 to 1 for floats and to 65,535 for integers, if the values are plainly on that scale."""
+    white = 1 if floats else 65535
+    return (0, white) if 0 <= low <= high <= white and (floats or high > 4095 or not high) else None
+
+
+def choose_range(seen: Sequence[float], kinds: Sequence[str], name: str, stretch: bool) -> Range | None:
+    """From a set's `extremes`: a usual range that the values nearly fill, or with `stretch` their own.
+
+    Pictures that are scored are not stretched, since the other side's would not be alike. None goes by each one's type.
+    """
+    low, high, usual_low, usual_high = seen
+    if len(kinds) > 1:
         return None
-    fitting = (
+    found = f"{name}: its deep pictures have values from {low:g} to {high:g}"
+    remedy = "Say what is black and white with --value_range LOW HIGH."
+    if 0 < 8 * (usual_high - usual_low) < high - low:
+        raise UserError(f"{found}, but nearly all lie from {usual_low:g} to {usual_high:g}. {remedy}")
+    fitting = [
         each for each in _USUAL if each[0] <= low and high <= each[1] and high - low >= 0.8 * (each[1] - each[0])
-    )
-    black, white = next(fitting, (low, high))
-    notice(
-        f"{name}: {len(seen):,} deep pictures have values from {low:g} to {high:g}. In all of them, {black:g} is "
-        f"black and {white:g} white.{remedy}"
-    )
-    return float(black), float(white)
+    ]
+    own = (low, high) if stretch and low < high else _range_of_type("floats" in kinds, low, high)
+    if not (scale := fitting[0] if fitting else own):
+        raise UserError(f"{found}, which is no usual scale. {remedy}")
+    notice(f"{found}. In all of them, {scale[0]:g} is black and {scale[1]:g} white.")
+    return float(scale[0]), float(scale[1])
 
 
-def to_bytes(array: np.ndarray, scale: Range | None, rules: Rules) -> np.ndarray:
-    floats, array = array.dtype.kind == "f", np.nan_to_num(array.astype(np.float64))
-    by_type = (255 if not rules.one_scale and array.max() > 1 else 1) if floats else 65535
-    black, white = scale or (0, by_type)
-    return ((array - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
+def to_bytes(array: np.ndarray, scale: Range | None) -> np.ndarray:
+    low, high = extremes(array)[:2].tolist()
+    if not (scale := scale or _range_of_type(array.dtype.kind == "f", low, high)):
+        raise ValueError(f"it has values from {low:g} to {high:g}, unlike the others. Set --value_range")
+    return ((array.astype(np.float64) - scale[0]) * (255 / (scale[1] - scale[0]))).round().clip(0, 255).astype(np.uint8)
+
+
+def coloured(labels: np.ndarray) -> np.ndarray:
+    """A colour for each number up to 4,095, as (H, W, 3). The lowest bits decide the most, so neighbours differ."""
+    if labels.dtype.kind == "f" or not 0 <= labels.min() <= labels.max() < 4096:
+        raise ValueError("it is no map of labels, which are whole numbers from 0 to 4,095")
+    bits = np.arange(4096)[:, None, None] >> np.arange(12).reshape(4, 3) & 1
+    return (17 * np.array([8, 4, 2, 1]) @ bits).astype(np.uint8)[labels.astype(np.int64)]

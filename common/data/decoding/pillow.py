@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageSequence
 
 from common.data.decoding import depth
 from common.interfaces import Unreadable, reason_for
@@ -16,7 +16,8 @@ from common.interfaces import Unreadable, reason_for
 Source = str | bytes | np.ndarray
 PIXEL_LIMIT = 150_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # never those that run another program
-_PAGED = ("TIFF", "GIF", "WEBP", "PNG", "AVIF")
+_ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")
+_SUBFILE = 254  # a TIFF's tag, whose first bit marks a preview
 _GRAY = ("1", "L", "LA", "La", "I", "I;16", "I;16L", "I;16B", "I;16N", "F")
 _T = Image.Transpose
 _UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE, 6: _T.ROTATE_270,
@@ -58,14 +59,28 @@ def _upright_size(image: Image.Image, turn: Image.Transpose | None) -> tuple[int
     return (image.width, image.height) if sideways else (image.height, image.width)
 
 
+def _is_gray(image: Image.Image) -> bool:
+    palette = (image.getpalette() or []) if image.mode == "P" else None
+    return image.mode in _GRAY if palette is None else palette[0::3] == palette[1::3] == palette[2::3]
+
+
+def _pages(image: Any) -> int:
+    """Of a TIFF, without its smaller previews. An animation is no picture."""
+    if image.format in _ANIMATED and getattr(image, "is_animated", False):
+        raise ValueError("it is an animation. Save its frames as files of their own")
+    if image.format != "TIFF" or not image.is_animated:
+        return 1
+    size, count = image.size, sum(not page.getexif().get(_SUBFILE, 0) & 1 for page in ImageSequence.Iterator(image))
+    smaller = image.width < size[0] and image.height < size[1]  # the last level of a pyramid
+    image.seek(0)
+    return 1 if smaller else count
+
+
 def probe(source: Source, name: str, measure: bool, hasty: bool) -> tuple[Any, ...]:
     """The fields of a `Header`."""
     try:
         with _open(source) as image:
-            gray, pages = image.mode in _GRAY, getattr(image, "n_frames", 1) if image.format in _PAGED else 1
-            if image.mode == "P":
-                palette = image.getpalette() or []
-                gray = palette[0::3] == palette[1::3] == palette[2::3]
+            gray, pages = _is_gray(image), _pages(image)
             extremes = depth.extremes(_deep_values(source, image)) if measure and depth.is_deep(image) else None
             turn = _turn(image, image.width == image.height or (hasty and max(image.size) > 256))
             return 1 if gray else 3, *_upright_size(image, turn), pages, extremes
@@ -95,17 +110,37 @@ def _plain(image: Image.Image, mode: str, profile: bytes | None) -> Image.Image:
     return image if image.mode == mode else image.convert("RGB").convert(mode)
 
 
+def stored_values(source: Source, name: str) -> tuple[np.ndarray, bool]:
+    """A picture's own values, as (H, W) if they are gray, and whether it has a palette. Transparency is over white."""
+    try:
+        with _open(source) as image:
+            if depth.is_deep(image):
+                return _deep_values(source, image), False
+            values = np.asarray(_plain(image, "RGB", None))
+            return values[..., 0] if (values == values[..., :1]).all() else values, image.mode == "P"
+    except Exception as error:
+        raise Unreadable(name, reason_for(error)) from None
+
+
 def decode(how: Any, source: Source, name: str, chance: np.ndarray | None, frame: tuple[int, int] | None) -> np.ndarray:
     """As the `Decoder` `how` says."""
     channels, height, width = how.shape
     try:
         if isinstance(source, np.ndarray) and source.dtype != np.uint8:
-            source = depth.to_bytes(source, how.value_range, how.rules)
+            source = depth.to_bytes(source, how.value_range)
         with _open(source) as opened:
-            image, profile = opened, opened.info.get("icc_profile") if how.rules.true_colours else None
-            if depth.is_deep(opened) and (how.rules.true_colours or opened.mode != "RGB"):
-                image = Image.fromarray(depth.to_bytes(_deep_values(source, opened), how.value_range, how.rules))
-            turn = _turn(opened, from_header=not how.rules.true_colours)
+            image, profile = opened, opened.info.get("icc_profile") if how.kind == "picture" else None
+            if _pages(opened) > 1:
+                raise ValueError("it is a stack of pages. Save each as a file of its own")
+            if how.only_gray and not _is_gray(opened):
+                raise ValueError("it is in colour, and the others are gray. Set --channels")
+            if how.kind == "labels":
+                if (labels := stored_values(source, name)[0]).ndim > 2:
+                    raise ValueError("it is in colour, and a map of labels has one number for each pixel")
+                image = Image.fromarray(depth.coloured(labels))
+            elif depth.is_deep(opened):
+                image = Image.fromarray(depth.to_bytes(_deep_values(source, opened), how.value_range))
+            turn = _turn(opened)
             full_height, full_width = _upright_size(image, turn)
             box = how.box(*(frame or (full_height, full_width)), chance)
             if frame:
@@ -118,7 +153,8 @@ def decode(how: Any, source: Source, name: str, chance: np.ndarray | None, frame
             plain = _plain(image, "L" if channels == 1 else "RGB", profile)
             plain = plain if turn is None else plain.transpose(turn)
             edges = (box[0], box[1], min(box[2], plain.width), min(box[3], plain.height))
-            pixels = np.asarray(plain.resize((width, height), Image.Resampling.BICUBIC, edges))
+            blending = Image.Resampling.BICUBIC if how.kind == "picture" else Image.Resampling.NEAREST
+            pixels = np.asarray(plain.resize((width, height), blending, edges))
     except Exception as error:
         raise Unreadable(name, reason_for(error)) from None
     return how.mirror(pixels.reshape(height, width, channels).transpose(2, 0, 1), chance)

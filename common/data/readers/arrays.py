@@ -5,16 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from common import files
 from common.config import ImageConfig
 from common.data import annotations
-from common.data.decoding.decoder import Header, Source
+from common.data.decoding.decoder import Source
+from common.data.decoding.survey import Survey, look_at
 from common.data.readers.indexed import Images
 from common.errors import UserError
+from common.files import Fingerprint, digest
 
 
 class Arrays(Images):
-    keys: Sequence[str | None] = ()  # which of an .npz's arrays, unless they are the usual ones
+    key = label_key = ""  # which of an .npz's arrays hold the pictures and the labels
 
     def __init__(
         self,
@@ -34,7 +35,7 @@ class Arrays(Images):
                 f"{paths[0]} holds {pixels.dtype} {pixels.shape}. Images are N x H x W, with 1, 3 or 4 channels. "
                 "Save other arrays as an .npy."
             )
-        self.array, self.parts = pixels if pixels.ndim == 4 else pixels[..., None], range(len(pixels))
+        self.array = pixels if pixels.ndim == 4 else pixels[..., None]
         numbers, classes = (None, []) if labels is None or not cfg.conditional else self._classes(labels, cfg)
         self.open(len(pixels), numbers, classes, cfg, train)
 
@@ -45,7 +46,7 @@ class Arrays(Images):
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
         if labels.shape == self.array.shape[:1] and labels.dtype.kind in "US":
             return annotations.columns.numbered(
-                [label.strip() or "?" for label in labels.astype(str).tolist()], cfg.rules
+                [label.strip() or "?" for label in labels.astype(str).tolist()], cfg.known_classes
             )
         if labels.shape != self.array.shape[:1] or not ((labels >= 0) & (labels < 10**6) & (labels % 1 == 0)).all():
             raise UserError(
@@ -57,20 +58,17 @@ class Arrays(Images):
     def source(self, index: int) -> tuple[Source, str]:
         return np.asarray(self.array[index]), f"{self.name}[{index}]"
 
-    def peek(self, index: int) -> bytes:
-        return self.array[index].tobytes()
+    def files(self) -> Sequence[Path]:
+        return self.paths
 
-    def listing(self) -> str:
-        listing = files.digest_listing(self.paths)
-        return files.digest(listing, self.keys) if self.keys else listing
+    def identify(self) -> Fingerprint:
+        whole = super().identify()  # one file may hold several splits
+        return whole._replace(contents={"samples": digest(whole.contents, self.key)})
 
-    def fingerprint(self) -> str:
-        if self.array.dtype != np.uint8:
-            return super().fingerprint()
-        return files.digest(self.listing(), self.decoder.shape, self.decoder.quick)  # bytes are read by any rules alike
-
-    def _probe(self, count: int, cfg: ImageConfig) -> list[Header]:
-        return super()._probe(min(count, 1) if self.array.dtype == np.uint8 else count, cfg) if self.array.size else []
+    def _survey(self, cfg: ImageConfig) -> Survey:
+        """All rows have one shape, so only the scale of deep ones needs a look at each."""
+        deep = self.array.dtype != np.uint8 and not cfg.value_range
+        return look_at(range((len(self.array) if deep else 1) if self.array.size else 0), self.source, deep)
 
     def _as_stored(self) -> np.ndarray | None:
         pixels = self.array.transpose(0, 3, 1, 2)

@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from common import files
-from common.config import ImageConfig, Rules
+from common.config import ImageConfig
 from common.data.annotations import columns
 from common.data.annotations.folder import FolderNotes
 from common.data.decoding.decoder import Source
 from common.data.readers.indexed import Images
 from common.data.readers.tree import Tree, top_folders, unwrap
 from common.errors import UserError, notice
+from common.files import Fingerprint, digest
+from common.interfaces import LabelError
 
 _STORAGE = re.compile(
     r"0\d+|\d{4,}|\d{4}[_-]\d\d([_-]\d\d)?|(part|batch|chunk|shard|folder|images?)[_ -]?\d+", re.IGNORECASE
 )
-_OF_LABELS = re.compile(r"(labels?|dataset)\.\w+$", re.IGNORECASE)  # other tables may well hold none
+_NO_LABELS = "Or add --label_column folders to take the classes from the folders, or --no_conditional for none."
 
 
 class ImageFolder(Images):
@@ -33,15 +34,24 @@ class ImageFolder(Images):
         self.root, self._prefix = str(root), "".join(f"{folder}/" for folder in root.relative_to(tree.root).parts)
         numbers: np.ndarray | None = None
         classes: list[str] = []
-        if cfg.conditional and cfg.rules.listed_labels and (listed := self._listed(names, cfg)):
-            self.leave_out([name for name, label in zip(names, listed, strict=True) if not label], "they have no label")
-            names = [name for name, label in zip(names, listed, strict=True) if label]
-            numbers, classes = columns.numbered(list(filter(None, listed)), cfg.rules)
-        elif cfg.conditional and (classes := self._folders(names, cfg.rules)):
+        self.max_skipped = cfg.max_skipped
+        if cfg.conditional and cfg.label_column != "folders" and (listed := self._listed(names, cfg)):
+            names = self._labelled(names, listed, "they have no label")
+            numbers, classes = columns.numbered(list(filter(None, listed)), cfg.known_classes)
+        elif cfg.conditional and (classes := self._folders(names, cfg)):
+            tops = [name.partition("/")[0] if "/" in name else None for name in names]
+            names = self._labelled(names, tops, "they lie in no class's folder")
             by_name = {name: number for number, name in enumerate(classes)}
-            numbers = np.array([by_name[name.partition("/")[0]] for name in names])
+            numbers = np.array([by_name[top] for top in tops if top])
         self.parts = names
         self.open(len(names), numbers, classes, cfg, train)
+
+    def _labelled(self, names: list[str], labels: list[str | None], reason: str) -> list[str]:
+        if lost := [name for name, label in zip(names, labels, strict=True) if not label]:
+            why = f"Among them is {lost[0]}: {reason}. --no_conditional takes all pictures, without classes"
+            self.refuse_losses(len(lost), len(names), why, LabelError)
+            self.leave_out(lost, reason)
+        return [name for name, label in zip(names, labels, strict=True) if label]
 
     def _listed(self, names: list[str], cfg: ImageConfig) -> list[str | None] | None:
         """Each picture's label in the tables, if they give any."""
@@ -49,40 +59,41 @@ class ImageFolder(Images):
         try:
             rows = notes.rows
         except UserError as error:
-            if column or cfg.metadata or any(map(_OF_LABELS.search, notes.tables)):
-                raise
-            notice(f"warning: no labels are taken from the table. {error}")
-            return None
+            raise LabelError(f"{error} {_NO_LABELS}") from None
         found = [columns.label_in(rows.get(self._prefix + name, {}), column, name) for name in names] if rows else []
-        if column and not any(columns.label_in(row, column, name) for name, row in rows.items()):
-            has = f"Its rows have {[*next(iter(rows.values()))]}" if rows else f"Give --metadata one of {notes.unread}"
-            raise UserError(f"--label_column {column} is in no table of {self.name}. {has}.")
-        if not any(found) and (table := next((name for name in notes.tables if "label" in name.lower()), None)):
-            notice(f"warning: {table} gives no label for {self.name}. If it has some, set --label_column.")
-        return found if any(found) else None
-
-    def _folders(self, names: list[str], rules: Rules) -> list[str]:
-        """Each top folder is a class, if no picture lies beside them and they are more than storage."""
-        tops = columns.in_order(top_folders(names), rules)
-        if "" in tops:
-            if len(tops) > 1:
-                notice(f"{self.root} has images beside its folders, so the folders are not taken as classes.")
-            return []
-        if rules.storage_folders and all(map(_STORAGE.fullmatch, tops)):
-            if _hold_their_own_numbers(tops, names):
-                notice(f"The folders of {self.root} only group its numbered files, so they are not taken as classes.")
-                return []
-            notice(
-                f"warning: the folders of {self.root}, such as {tops[-1]}, are taken as classes. If they are only "
-                "storage, add --no_conditional."
+        if any(found):
+            return found
+        if any(columns.label_in(row, column, name) for name, row in rows.items()) and self._prefix:
+            return None  # a test split often has none
+        cells = [*next(iter(rows.values()), {})]
+        if column:
+            has = f"Its rows have {cells}" if rows else f"Give --metadata one of {notes.unread}"
+            raise LabelError(f"--label_column {column} is in no table of {self.name}. {has}.")
+        meant = cfg.metadata or "label" in "".join(notes.tables[:1]).lower().rpartition("/")[2]
+        if rows and "split" not in cells and (meant or not (notes.has_conditions() or len(top_folders(names)) > 1)):
+            raise LabelError(
+                f"{notes.path(notes.tables[0])} gives no label, for its rows have {cells}. "
+                f"Name the column with --label_column. {_NO_LABELS}"
             )
-        return tops
+        return None
+
+    def _folders(self, names: list[str], cfg: ImageConfig) -> list[str]:
+        """Each top folder is a class, if there are several and they are more than storage."""
+        tops = columns.in_order(top_folders(names) - {""}, cfg.known_classes)
+        if len(tops) < 2:
+            return []
+        if cfg.label_column == "folders" or tops == list(cfg.known_classes) or not all(map(_STORAGE.fullmatch, tops)):
+            return tops
+        if not _hold_their_own_numbers(tops, [name for name in names if "/" in name]):
+            raise LabelError(
+                f"The folders of {self.root}, such as {tops[-1]}, could be classes or only storage. "
+                "Add --label_column folders for classes, or --no_conditional for none."
+            )
+        notice(f"The folders of {self.root} only group its numbered files, so they are not taken as classes.")
+        return []
 
     def source(self, index: int) -> tuple[Source, str]:
         return self._tree.source(f"{self._prefix}{self.parts[index]}"), f"{self.root}/{self.parts[index]}"
-
-    def peek(self, index: int) -> bytes:
-        return self._tree.read(f"{self._prefix}{self.parts[index]}") if self._tree.zipped else super().peek(index)
 
     def names(self, record: int) -> tuple[str, str]:
         name = str(self.parts[self.index_of(record)])
@@ -91,10 +102,12 @@ class ImageFolder(Images):
     def notes(self, record: int) -> dict[str, Any]:
         return self.folder_notes(self.names(record)[0])
 
-    def listing(self) -> str:
-        if self._tree.zipped:
-            return files.digest(files.digest_listing([self._tree.root]), self._prefix, self.parts)
-        return files.digest_listing(f"{self.root}/{name}" for name in self.parts)
+    def files(self) -> list[str]:
+        return [str(self._tree.root)] if self._tree.zipped else [f"{self.root}/{name}" for name in self.parts]
+
+    def identify(self) -> Fingerprint:
+        whole = super().identify()  # a zip may hold several splits
+        return whole._replace(contents={"samples": digest(whole.contents, self.parts)}) if self._tree.zipped else whole
 
 
 def _hold_their_own_numbers(tops: list[str], names: list[str]) -> bool:

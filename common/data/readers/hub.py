@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from common import files
 from common.config import ImageConfig
 from common.data import splits
-from common.data.annotations.columns import in_order
+from common.data.annotations.columns import UNLABELLED, in_order
 from common.data.decoding.decoder import Source
+from common.data.readers.census import Record
 from common.data.readers.indexed import Images
-from common.data.readers.stream import LOOK_AHEAD, Record, Stream
+from common.data.readers.stream import Stream
 from common.errors import UserError, brief, require
-from common.interfaces import Data
-from common.rng import mix
+from common.files import Fingerprint, digest
+from common.interfaces import Data, LabelError
 
 
 def is_dataset(name: str) -> bool:
@@ -27,8 +29,6 @@ def is_dataset(name: str) -> bool:
 
 
 def _parquet_splits(paths: Sequence[Path], cfg: ImageConfig) -> dict[str, list[Path]]:
-    if not cfg.rules.split_words:
-        return splits.first_rule_for_parquet(paths)
     root = Path(os.path.commonpath([path.parent for path in paths]))
     named = splits.of_files([path.relative_to(root).as_posix() for path in paths], cfg)
     return {kind: [root / name for name in names] for kind, names in named.items()}
@@ -113,7 +113,7 @@ class _Split(NamedTuple):
     paths: list[Path]
 
 
-def _source(cell: Any) -> Source:
+def _source(cell: Any) -> str | bytes:
     if isinstance(cell, dict):
         return cell.get("bytes") or cell.get("path") or b""
     return cell or b""
@@ -124,18 +124,22 @@ def _path(cell: Any) -> str:
 
 
 class _Rows(Data):
-    """Streamed or not, a split's parts are its files, or for a Hub id its first rows."""
-
     def __init__(self, split: _Split) -> None:
         super().__init__()
         self.name, self.rows, self.image, self.label, _, self.paths = split
-        self.parts = [path.name for path in self.paths] or ["the first rows"]
 
-    def peek(self, index: int) -> bytes:
-        if self.paths:
-            return files.excerpt(self.paths[index])
-        sources = (_source(row[self.image]) for row in itertools.islice(self.rows, 8))
-        return b"".join(files.excerpt(each) if isinstance(each, str) else bytes(each) for each in sources)
+    def files(self) -> list[Any]:
+        return self.paths or [entry["filename"] for entry in getattr(self.rows, "cache_files", ())]
+
+    def identify(self) -> Fingerprint:
+        """Streamed or not, the same files give the same. A Hub id's differ among machines, so its rows stand in."""
+        whole = super().identify()
+        held: Any = whole.contents
+        if not self.paths:
+            sources = (_source(row[self.image]) for row in itertools.islice(self.rows, 64))
+            splits = {name: (each.num_examples, each.num_bytes) for name, each in (self.rows.info.splits or {}).items()}
+            held = splits, [each if isinstance(each, str) else xxhash.xxh3_64_hexdigest(each) for each in sources]
+        return whole._replace(contents={"samples": digest(held, self.image)})
 
 
 class _Table(_Rows, Images):
@@ -149,14 +153,15 @@ class _Table(_Rows, Images):
                 raise UserError(
                     f"'{label}' in {name} is not one class per image. Set --label_column or --no_conditional."
                 )
-            if names := in_order((value for value in values if isinstance(value, str)), cfg.rules):
+            if names := in_order((value for value in values if isinstance(value, str)), cfg.known_classes):
                 classes, numbers = names, {name: number for number, name in enumerate(names)}
                 values = [numbers.get(value) for value in values]
             numbered = np.array([-1 if value is None else value for value in values], np.int64)
             if (numbered >= 0).any():  # test splits on the Hub often have -1 throughout
                 for index in np.flatnonzero(numbered < 0):
                     self.skip(f"{name} row {index}", "it has no label")
-                self.kept = np.flatnonzero(numbered >= 0)
+                self.kept, self.max_skipped = np.flatnonzero(numbered >= 0), cfg.max_skipped
+                self.refuse_losses(len(self.skipped), len(rows), UNLABELLED, LabelError)
                 labels, classes = numbered[self.kept], classes or [str(n) for n in range(numbered.max() + 1)]
         self.open(len(self.kept), labels, classes, cfg, train)
 
@@ -172,29 +177,15 @@ class _Table(_Rows, Images):
         path = _path(self.rows[int(self.kept[self.index_of(record)])][self.image])
         return [path] * 2 if path else ()
 
-    def listing(self) -> str:
-        stored = files.digest_listing(self.paths or [entry["filename"] for entry in self.rows.cache_files])
-        return files.digest(stored, self.name, [self.image, self.label] if self.label else [self.image])
-
 
 class _Streamed(_Rows, Stream):
     def __init__(self, split: _Split, cfg: ImageConfig, train: bool) -> None:
         super().__init__(split)
-        count = 256 if split.classes or not self.label else LOOK_AHEAD
-        self.open(itertools.islice(self.records(), count), split.classes, cfg, train)
+        self.num_shards, self.is_local = self.rows.num_shards, bool(self.paths)
+        self.open(split.classes, cfg, train)
 
-    def records(self) -> Iterable[Record]:
-        return self._convert(self.rows)
-
-    def shuffled_pass(self, seed: int, number: int, reader: int, readers: int) -> Iterable[Record]:
-        """One of the data set's files, drawn at random."""
-        return self._convert(self.rows.shard(self.rows.num_shards, mix(seed, number, reader) % self.rows.num_shards))
-
-    def fingerprint(self) -> str | None:
-        listing = files.digest_listing(self.paths)
-        return files.digest(listing, self.name, self.image, *self.decoder.describe()) if self.paths else None
-
-    def _convert(self, rows: Any) -> Iterable[Record]:
+    def read_shard(self, shard: int) -> Iterable[Record]:
+        rows = self.rows.shard(self.num_shards, shard)
         # `iter` reads every file it is given; plain iteration would split them among loader workers again.
         for chunk in files.resumed(lambda: rows.iter(batch_size=64), self.name):
             for row in (dict(zip(chunk, values, strict=True)) for values in zip(*chunk.values(), strict=True)):

@@ -66,9 +66,7 @@ class FieldSet(Data):
     def __init__(self, path: Path, axes: str, cfg: ImageConfig, train: bool) -> None:
         super().__init__()
         self.path, self.axes, self.name, self.flip = path, axes, str(path), cfg.flip
-        self.checked = cfg.rules.checked_values
         self.size, *shape = self.array.shape
-        self.parts = range(len(self.array))
         if cfg.resolution not in ("", "own") and list(choose_size(cfg.resolution, set(), train)) != shape[1:]:
             raise UserError(f"{path} is of {shape[1]}x{shape[2]}, not {cfg.resolution}. Arrays are not resized.")
         if train:
@@ -90,16 +88,16 @@ class FieldSet(Data):
             channel = np.argwhere(~np.isfinite(sample))[0, 0]
             count = sum(not np.isfinite(each).all() for each in self.array)
             raise UserError(f"{self.path}: sample {row} has NaN or inf in channel {channel}. Mend all {count:,} such.")
-        for channel in sample if self.checked else ():
+        for channel in sample:
             refuse_fill(channel, f"{self.path}: sample {row}")
         return sample
 
     def _moments(self) -> tuple[list[float], list[float]]:
-        """Over an even spread of the samples. They are rounded, so that every machine finds the same."""
+        """Over a random part of the samples. They are rounded, so that every machine finds the same."""
         count = min(len(self.array), max(16, _SURVEYED // self.array[0].size))
         origin = self._sample(0)[:, :1, :1]  # sums about a typical value lose no precision to a large mean
         sums = np.zeros((2, len(origin)))
-        for row in np.linspace(0, len(self.array) - 1, count, dtype=int):
+        for row in self.selection(count, spread=True):
             sample = self._sample(row) - origin
             sums += sample.mean(axis=(1, 2)), np.square(sample).mean(axis=(1, 2))
         offset, square = sums / count
@@ -118,5 +116,5 @@ class FieldSet(Data):
         with autocast():
             return batch._replace(x=self.space.codec.encode(batch.x))
 
-    def peek(self, index: int) -> bytes:
-        return self.array[index].tobytes()
+    def files(self) -> list[Path]:
+        return [self.path]

@@ -13,7 +13,7 @@ from common.config import ImageConfig
 from common.data import splits
 from common.data.decoding.depth import refuse_fill
 from common.data.readers.arrays import Arrays, are_pictures
-from common.errors import UserError, brief, notice
+from common.errors import UserError, brief
 
 _USUAL = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # names of its arrays
 
@@ -24,8 +24,7 @@ def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | 
         with zipfile.ZipFile(path) as archive, tempfile.NamedTemporaryFile(suffix=".npy") as unpacked:
             headers = {name[:-4]: _header(archive, name) for name in archive.namelist() if name.endswith(".npy")}
             pictures = [name for name, header in headers.items() if are_pictures(*header)]
-            named = cfg.rules.split_words and not cfg.image_column
-            available = sorted({splits.kind_of(name) or "train" for name in pictures}) if named else []
+            available = [] if cfg.image_column else sorted({splits.kind_of(name) or "train" for name in pictures})
             if not (chosen := splits.pick(available or ["train"], split)):
                 return None
             kind = splits.kind_of(cfg.image_column) or chosen
@@ -36,26 +35,30 @@ def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | 
             unpacked.flush()
             pixels = np.load(unpacked.name, mmap_mode="r", allow_pickle=False)
             beside = [name for name in own if name not in pictures and headers[name][1][:1] == pixels.shape[:1]]
-            beside = [name for name in own if name == "labels"] or beside * cfg.rules.listed_labels
+            beside = [name for name in own if name == "labels"] or beside
             labels = _choose(path, headers, beside, cfg, "label") if cfg.conditional else None
             values = np.load(archive.open(f"{labels}.npy"), allow_pickle=False) if labels else None
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{path} cannot be read as images: {brief(error)}.") from None
     usual = images in _USUAL["image"][:2] and labels in (None, "labels")
     name = str(path) if usual else f"{path} ({' and '.join(filter(None, (images, labels)))})"
-    if pixels.dtype != np.uint8 and cfg.rules.checked_values:
+    if pixels.dtype != np.uint8:
         _check_values(pixels, name)
     data = Arrays(name, [path], pixels, values, cfg, train)
-    data.other_splits, data.keys = [name for name in available if name != chosen], [] if usual else [images, labels]
+    data.other_splits = [name for name in available if name != chosen]
+    data.key, data.label_key = images, labels or ""
     return data
 
 
 def _check_values(pixels: np.ndarray, name: str) -> None:
     """Measurements and latents are often saved as pictures are."""
+    if broken := [index for index, sample in enumerate(pixels) if not np.isfinite(sample).all()]:
+        raise UserError(
+            f"{len(broken):,} of the {len(pixels):,} samples in {name} hold NaN or infinity, the first at index "
+            f"{broken[0]}. Remove or mend them."
+        )
     for index, sample in enumerate(pixels):
         refuse_fill(sample, f"{name}: sample {index}")
-    if broken := sum(not np.isfinite(sample).all() for sample in pixels):
-        notice(f"warning: {broken:,} samples in {name} hold NaN or infinity, which become flat areas. Remove them.")
     if pixels.dtype.kind == "f" and pixels.ndim == 4 and min(pixels.shape[1::2]) == 4:
         raise UserError(f"The fourth channel of {name} would be taken as alpha. Save uint8, or arrays as an .npy.")
 

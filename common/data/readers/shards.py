@@ -4,15 +4,15 @@ import contextlib
 import itertools
 import json
 import posixpath
-import random
 import re
 import tarfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import fsspec
-import numpy as np
+import xxhash
 
 from common import files
 from common.config import ImageConfig
@@ -20,11 +20,13 @@ from common.data.annotations.columns import label_in
 from common.data.annotations.tables import as_text
 from common.data.decoding.decoder import EXTENSIONS
 from common.data.readers import unread
-from common.data.readers.stream import LOOK_AHEAD, Record, Stream
+from common.data.readers.census import Record
+from common.data.readers.stream import Stream
 from common.data.readers.tree import expand_braces
-from common.errors import UserError, brief, require
+from common.errors import UserError, brief, redact, require
+from common.files import Fingerprint, digest
 from common.interfaces import Unreadable, reason_for
-from common.rng import mix
+from common.rng import part
 
 _BESIDE = (".cls", ".json", ".txt", ".caption")
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -34,15 +36,11 @@ def _is_http(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
-def _shown(shard: str) -> str:
-    return shard.partition("?")[0] if files.is_url(shard) else shard  # a query may hold a token
-
-
 def _file_system(url: str, **options: Any) -> Any:
     try:
         return fsspec.filesystem(url.partition("://")[0].lower(), **options)
     except (ImportError, ValueError) as error:  # fsspec says what to install
-        raise UserError(f"{_shown(url)} cannot be opened: {brief(error)}.") from None
+        raise UserError(f"{url} cannot be opened: {brief(error)}.") from None
 
 
 def list_remote(url: str, flag: str) -> list[str]:
@@ -65,25 +63,39 @@ def list_remote(url: str, flag: str) -> list[str]:
     return found
 
 
-def _open(shard: str) -> Any:
+def _system_of(shard: str) -> Any:
     if not _is_http(shard):
-        return _file_system(shard).open(shard, "rb") if files.is_url(shard) else open(shard, "rb")  # noqa: SIM115
+        return _file_system(shard)
     timeout = require("aiohttp", "Reading over HTTP").ClientTimeout(sock_connect=60, sock_read=60)  # and no total
     client = {"timeout": timeout, "trust_env": True, "raise_for_status": True}
-    system = _file_system(shard, client_kwargs=client, encoded=True)
-    return system.open(shard, "rb", block_size=0)  # as one stream, since not every server gives ranges
+    return _file_system(shard, client_kwargs=client, encoded=True)
 
 
-def _notes(fields: dict[str, bytes], name: str, careful: bool) -> dict[str, Any]:
+def _open(shard: str) -> Any:
+    if not files.is_url(shard):
+        return open(shard, "rb")  # noqa: SIM115
+    options = {"block_size": 0} if _is_http(shard) else {}  # as one stream, since not every server gives ranges
+    return _system_of(shard).open(shard, "rb", **options)
+
+
+def _remote_state(shard: str) -> dict[str, Any]:
+    """Its size, and whatever else its server tells of its version."""
+    with contextlib.suppress(OSError):  # the reader reports one that is gone
+        state = files.retried(_system_of(shard).info, shard, shard)
+        return {key: value for key, value in state.items() if key not in ("name", "url")}
+    return {}
+
+
+def _notes(fields: dict[str, bytes], name: str) -> dict[str, Any]:
     notes: dict[str, Any] = {}
     try:
-        for kind in sorted(fields.keys() & ({".caption", ".txt", ".json"} if careful else {".txt"})):
-            text = as_text(fields[kind], name + kind) if careful else fields[kind].decode("utf-8-sig", "replace")
+        for kind in sorted(fields.keys() & {".caption", ".txt", ".json"}):
+            text = as_text(fields[kind], name + kind)
             notes |= {} if kind == ".json" else {"txt": text}
     except Unreadable as error:
         notes["txt"] = error
     with contextlib.suppress(ValueError, TypeError):
-        listed = json.loads(fields.get(".json", b"{}"), parse_constant=(lambda _: None) if careful else None)
+        listed = json.loads(fields.get(".json", b"{}"), parse_constant=lambda _: None)
         notes = ({"label": listed} if isinstance(listed, int) else listed) | notes
     return notes
 
@@ -109,47 +121,39 @@ class Shards(Stream):
     def __init__(self, name: str, shards: list[str], cfg: ImageConfig, train: bool) -> None:
         super().__init__()
         require("webdataset", "Reading shards")
-        self.name, self.shards, self._cfg, self._train = name, shards, cfg, train
-        self.parts = [posixpath.basename(_shown(shard)) for shard in shards]
-        self.open(self._look_ahead(), [], cfg, train)
-        if cfg.label_column and cfg.conditional and train and cfg.rules.listed_labels and not self.space.classes:
-            raise UserError(f"--label_column {cfg.label_column} is not a key in the .json of most samples in {name}.")
+        self.name, self.shards, self._cfg = redact(name), shards, cfg
+        self.num_shards, self.is_local = len(shards), not files.is_url(shards[0])
+        self.open([], cfg, train)
+        if cfg.label_column and cfg.conditional and train and not self.space.classes:
+            raise UserError(f"--label_column {cfg.label_column} is not a key in the .json of the samples in {name}.")
 
-    def _look_ahead(self) -> Iterator[Record]:
-        """The start of a spread of shards. If that was all of them, the set's size is known too."""
-        chosen = np.unique(np.linspace(0, len(self.shards) - 1, 32, dtype=int))
-        total, whole = 0, len(chosen) == len(self.shards)
-        for done, index in enumerate(chosen):
-            quota, count = (LOOK_AHEAD - total) // (len(chosen) - done), 0
-            for record in itertools.islice(self._read_shard(self.shards[index]), quota):
-                count += 1
-                yield record
-            total, whole = total + count, whole and count < quota
-        self.size = total if whole else None
+    def files(self) -> list[str]:
+        return self.shards
 
-    def records(self) -> Iterable[Record]:
-        return itertools.chain.from_iterable(map(self._read_shard, self.shards))
+    def identify(self) -> Fingerprint:
+        """Over a network, the first pictures of a few shards stand for the blocks that are read of local files."""
+        if self.is_local:
+            return super().identify()
+        with ThreadPoolExecutor(16) as pool:
+            states = list(pool.map(_remote_state, self.shards))
+        names = [posixpath.basename(shard.partition("?")[0]) for shard in self.shards]
+        firsts = (
+            record for shard in part(self.num_shards, 16) for record in itertools.islice(self.read_shard(shard), 2)
+        )
+        pictures = [xxhash.xxh3_64_hexdigest(bytes(record.source)) for record in firsts]  # type: ignore[arg-type]
+        return Fingerprint(
+            {"samples": digest(names, [state.get("size") for state in states], pictures)}, digest(states)
+        )
 
-    def shuffled_pass(self, seed: int, number: int, reader: int, readers: int) -> Iterable[Record]:
-        """Each reader goes through all shards in an order of its own, drawn anew for each pass."""
-        order = random.Random(mix(seed, number, reader)).sample(self.shards, len(self.shards))
-        return itertools.chain.from_iterable(map(self._read_shard, order))
-
-    def fingerprint(self) -> str | None:
-        if any(map(files.is_url, self.shards)):
-            return None
-        return files.digest(files.digest_listing(self.shards), *self.decoder.describe())
-
-    def peek(self, index: int) -> bytes:
-        first = itertools.islice(self._read_shard(self.shards[index]), 2)
-        return b"".join(record.source for record in first if isinstance(record.source, bytes))
+    def read_shard(self, shard: int) -> Iterator[Record]:
+        return self._read_shard(self.shards[shard])
 
     def _read_shard(self, shard: str) -> Iterator[Record]:
         try:
-            yield from files.resumed(lambda: self._read_once(shard), _shown(shard))
+            yield from files.resumed(lambda: self._read_once(shard), redact(shard))
         except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
             words = brief(cause := error.__cause__ or error).partition(" @ ")[0]
-            self.skip(_shown(shard), reason_for(cause, f"the rest of this shard cannot be read ({words})"))
+            self.skip(redact(shard), reason_for(cause, f"the rest of this shard cannot be read ({words})"))
 
     def _read_once(self, shard: str) -> Iterator[Record]:
         from webdataset.tariterators import tar_file_iterator
@@ -162,7 +166,7 @@ class Shards(Stream):
             if passed_over > 5000:
                 raise ValueError("it has 5,000 members in a row that are not images")
             if posixpath.basename(member)[:1] != "." and (reason := unread.why(member)):
-                self.skip(f"{_shown(shard)}:{member}", reason)
+                self.skip(f"{redact(shard)}:{member}", reason)
             return posixpath.basename(member)[:1] != "." and member.lower().endswith((*EXTENSIONS, *_BESIDE))
 
         def key(member: dict[str, Any]) -> str:  # webdataset's rule: up to the first dot of the file's name
@@ -173,11 +177,11 @@ class Shards(Stream):
         with _open(shard) as raw:
             stream = _Tail(raw)
             for name, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
-                records = list(self._pair_up(_shown(shard), list(group)))
+                records = list(self._pair_up(redact(shard), list(group)))
                 apart = seen.setdefault(name, bool(records)) != bool(records)
-                if apart and self._train and self._cfg.rules.checked_layouts:
+                if apart and self._train:
                     raise UserError(
-                        f"{_shown(shard)} is not sorted: the files of {name} are apart, so its picture would lose its "
+                        f"{redact(shard)} is not sorted: the files of {name} are apart, so its picture would lose its "
                         "label or caption. Pack it again with `tar --sort=name`, or unpack it."
                     )
                 yield from records
@@ -187,7 +191,7 @@ class Shards(Stream):
     def _pair_up(self, shard: str, members: list[dict[str, Any]]) -> Iterator[Record]:
         """`a.v2.jpg` takes its label from `a.v2.cls`, or else from `a.cls`."""
         pictures = [member["fname"] for member in members if member["fname"].lower().endswith(EXTENSIONS)]
-        masks = unread.masks_among(pictures) if len(pictures) > 1 and self._cfg.rules.masks_apart else ()
+        masks = unread.masks_among(pictures) if len(pictures) > 1 else ()
         by_stem: dict[str, dict[str, bytes]] = {}
         for place, (name, content) in enumerate((member["fname"], member["data"]) for member in members):
             stem, extension = posixpath.splitext(name)
@@ -201,20 +205,19 @@ class Shards(Stream):
         shared = by_stem[min(by_stem, key=len)]
         for stem, fields in by_stem.items():
             if extension := next((extension for extension in fields if extension in EXTENSIONS), ""):
-                path, notes = stem + extension, _notes(shared | fields, f"{shard}:{stem}", self._cfg.rules.any_table)
+                path, notes = stem + extension, _notes(shared | fields, f"{shard}:{stem}")
                 label = self._label(shared | fields, notes, f"{shard}:{path}")
                 yield Record(fields[extension], f"{shard}:{path}", label, posixpath.normpath(path), notes)
 
     def _label(self, fields: dict[str, bytes], notes: dict[str, Any], name: str) -> int | str | None:
         """From `.cls` or the `.json`: a number, or a word. A negative number means none."""
-        cfg, former = self._cfg, not self._cfg.rules.listed_labels
-        column = "" if former else cfg.label_column
+        cfg, column = self._cfg, self._cfg.label_column
         if ".cls" in fields and not column:
             notes = {"cls": fields[".cls"].decode("utf-8-sig", "replace")}
-        elif former or not (cfg.conditional and self._train):
+        elif not (cfg.conditional and self._train):
             usual = ("label", "cls", "class", "class_id")
             notes = {key: notes[key] for key in usual if isinstance(notes.get(key), int | float | str)}
         text = label_in(notes, column, name) or "-1"
         if re.fullmatch(r"-?[0-9]+", text):
             return int(text) if int(text) >= 0 else None
-        return None if former else text
+        return text

@@ -1,86 +1,142 @@
-"""Sets of pictures that are read front to back."""
+"""Sets of pictures that are read front to back, a shard at a time."""
 
+import itertools
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from accelerate import PartialState
 
+from common import backend, files
 from common.config import ImageConfig
-from common.data.annotations.columns import numbered
-from common.data.decoding.decoder import Header, Source
-from common.data.readers.indexed import PROBES, make_decoder, survey
-from common.errors import UserError, notice
-from common.interfaces import Data, Example, Space, Unreadable
+from common.data.annotations.columns import UNLABELLED, numbered
+from common.data.decoding.decoder import Source
+from common.data.decoding.survey import make_decoder, survey
+from common.data.readers.census import FORMAT_VERSION, KEPT, Census, Label, Record
+from common.errors import UserError, notice, progress
+from common.interfaces import Data, Example, Space, Unreadable, may_pass
 from common.interfaces.codecs import Pixels
-from common.rng import mix
+from common.rng import mix, priorities
 
-LOOK_AHEAD = 8192  # samples read at the start, to find the shape and the classes
-
-
-class Record(NamedTuple):
-    source: Source
-    name: str
-    label: int | str | None
-    path: str = ""  # within the data, if it has one
-    notes: Mapping[str, Any] = {}
+_ENOUGH = 2**31  # bytes of random shards that may stand for a larger stream
+_BUFFER = 2**28  # bytes that a worker may hold to shuffle a sorted stream
 
 
 class Stream(Data):
-    """A subclass defines `records` and `shuffled_pass`, then calls `open`."""
+    """A subclass sets `num_shards` and `is_local`, defines `read_shard`, and then calls `open`."""
 
     is_stream = True
+    num_shards: int
+    is_local: bool
 
-    def shuffled_pass(self, seed: int, number: int, reader: int, readers: int) -> Iterable[Record]:
-        """Some records in an order that the arguments decide. The reader's buffer does the fine shuffling."""
+    def read_shard(self, shard: int) -> Iterable[Record]:
         raise NotImplementedError
 
-    def open(self, first: Iterable[Record], classes: Sequence[str], cfg: ImageConfig, train: bool) -> int:
-        """Learn the shape and the classes from some records, and return their number."""
-        headers: list[Header] = []
-        counts: Counter[int | str | None] = Counter()
-        for number, record in enumerate(first):
-            counts[record.label] += 1
-            if len(headers) < PROBES or number % 32 == 0:
-                try:
-                    headers.append(survey(self, record.source, record.name, cfg))
-                except Unreadable as error:
-                    self.skip(*error.args)
-        if not headers:
-            raise self.nothing_readable()
-        self._numbers: dict[str, int] = {}  # of classes that are named by words
-        if cfg.conditional and any(isinstance(label, str) for label in counts):
-            classes = numbered([str(label) for label in counts if label is not None], cfg.rules)[1]
-            self._numbers = {name.casefold(): number for number, name in enumerate(classes)}
-        counts = Counter(map(self._number, counts.elements()))
-        labels = [label for label in counts if isinstance(label, int)]
-        if not cfg.conditional or not labels:
-            classes = []
-        elif counts[None] > counts.total() / 2:
-            notice(f"Most samples in {self.name} have no label, so labels are not used.")
-            classes = []
-        elif not classes:
-            if max(labels) > 10**6:
-                raise UserError(
-                    f"{self.name} has the label {max(labels)}. Number classes from 0, or pass --no_conditional."
-                )
-            classes = [str(label) for label in range(cfg.num_classes or max(labels) + 1)]
-        self.decoder, self._buffer, self._train = (
-            make_decoder(self.name, headers, cfg, train),
-            cfg.shuffle_buffer,
-            train,
-        )
-        whole = counts.total() < LOOK_AHEAD and self.size == counts.total()  # else the frequencies are not known
-        frequencies = [counts[label] for label in range(len(classes))] if whole else []
-        self.space = Space(Pixels(self.decoder.shape), list(classes), frequencies)
-        return counts.total()
+    def records(self) -> Iterable[Record]:
+        return itertools.chain.from_iterable(map(self.read_shard, range(self.num_shards)))
 
-    def _number(self, label: int | str | None) -> int | None:
-        """A word that was not seen at the start gets a number beyond the classes."""
+    def _shuffled(self, *key: int | str) -> list[int]:
+        return np.argsort(priorities("shards", *key).random_raw(self.num_shards)).tolist()
+
+    def open(self, classes: Sequence[str], cfg: ImageConfig, train: bool) -> None:
+        """Learn the size, the shape and the classes. `classes` are the names of the numbers, if the data has them."""
+        self.max_skipped, self._train = cfg.max_skipped, train
+        self._numbers: dict[str, int] = {}  # of classes that are named by words
+        self._census = census = self._cached_census(cfg)
+        for name, reason in census.skipped.items():
+            self.skip(name, reason)
+        if not census.total:
+            raise self.nothing_readable()
+        empty = sum(not count for count in census.counts.values()) if self.skipped else 0
+        each = census.total / (len(census.counts) - empty)
+        self.refuse_losses(round(empty * each), round(len(census.counts) * each))
+        self.size = census.total if len(census.counts) == self.num_shards else None
+
+        classes = self._choose_classes(classes, cfg) if cfg.conditional and census.is_labelled else []
+        counts: Counter[int | None] = Counter()
+        for label, count in census.labels.items() if classes else ():
+            counts[self._number(label)] += count
+        self.decoder = make_decoder(self, survey(self, census.total, cfg), cfg, train)
+        self.space = Space(Pixels(self.decoder.shape), list(classes), [counts[i] for i in range(len(classes))])
+        self._buffer = cfg.shuffle_buffer
+        if train and census.is_sorted and census.total > self._buffer:
+            self._buffer = max(self._buffer, min(census.total, _BUFFER * census.total // census.size))
+            notice(f"{self.name} is sorted by class, so each reader shuffles {self._buffer:,} samples at a time.")
+
+    def _cached_census(self, cfg: ImageConfig) -> Census:
+        wants_labels = cfg.conditional or not self._train
+        asked = self.name, cfg.image_column, cfg.label_column, cfg.conditional, self._train
+        key = backend.on_main(lambda: files.digest(FORMAT_VERSION, self.fingerprint(), asked))
+        path = files.cache_folder("streams") / f"{key}.safetensors"
+        if all(backend.gather(bool(census := Census.restore(path)))) and census:
+            return census
+        census = self._take_census(wants_labels)
+        if census.total > KEPT and not may_pass(census.skipped.values()):
+            backend.on_main(lambda: census.store(path))
+        return census
+
+    def _take_census(self, wants_labels: bool) -> Census:
+        """Of all shards, if there are classes and the disk is near or they are sorted. Else of enough random ones."""
+        census, order, state = Census(), self._shuffled(), PartialState()
+        with progress("counting", self.num_shards, "shards", delay=2) as bar:
+            for first in range(0, len(order), state.num_processes):
+                own = order[first : first + state.num_processes][state.process_index :][:1]
+                for counted in backend.gather(self._count_shard(own[0], census.bound) if own else Census()):
+                    if isinstance(counted, UserError):
+                        raise counted
+                    census.add(counted)
+                    bar.update(len(counted.counts))
+                    needs_all = wants_labels and census.is_labelled and (self.is_local or census.is_sorted)
+                    if census.size >= _ENOUGH and not needs_all:
+                        return census
+        return census
+
+    def _count_shard(self, shard: int, bound: int) -> Census | UserError:
+        """An error is handed to the other processes, which are waiting."""
+        known = len(self.skipped)
+        try:
+            census = Census.of(shard, self.read_shard(shard), bound)
+        except UserError as error:
+            return error
+        census.skipped = dict(itertools.islice(self.skipped.items(), known, None))
+        return census
+
+    def _choose_classes(self, classes: Sequence[str], cfg: ImageConfig) -> Sequence[str]:
+        labels = [label for label in self._census.labels if label is not None]
+        if self._train:
+            self.refuse_losses(self._census.labels[None], self._census.total, UNLABELLED)
+        if any(isinstance(label, str) for label in labels):
+            classes = numbered(list(map(str, labels)), cfg.known_classes)[1]
+            self._numbers = {name.casefold(): number for number, name in enumerate(classes)}
+        if classes:
+            return classes
+        if (highest := max(map(int, labels))) > 10**6:
+            raise UserError(f"{self.name} has the label {highest}. Number classes from 0, or pass --no_conditional.")
+        return [str(label) for label in range(cfg.num_classes or highest + 1)]
+
+    def _number(self, label: Label) -> int | None:
+        """A word that the census did not see gets a number beyond the classes."""
         if label is None or (isinstance(label, int) and not self._numbers):
             return label
         return self._numbers.get(str(label).casefold(), 2**62)
+
+    def selection(self, limit: int | None, spread: bool) -> Iterable[Record]:
+        census = self._census
+        if not (spread and limit):
+            return itertools.islice(self.records(), limit)
+        if limit <= len(census.kept) or len(census.kept) == self.size:
+            return [each.record for each in sorted(census.kept[:limit], key=lambda each: (each.shard, each.row))]
+        return itertools.islice(self._large_part(census.highest_priority(min(limit, census.total))), limit)
+
+    def _large_part(self, highest: int) -> Iterator[Record]:
+        """Of the shards that were counted. Where those hold too few, the others follow."""
+        for shard in sorted(self._census.counts):
+            numbers = priorities(shard)
+            yield from (record for record in self.read_shard(shard) if numbers.random_raw() <= highest)
+        for shard in self._shuffled()[len(self._census.counts) :]:
+            yield from self.read_shard(shard)
 
     def read(self, record: Record, chance: np.ndarray | None = None) -> Example:
         label = self._number(record.label) if self.space.classes else 0
@@ -101,19 +157,20 @@ class Stream(Data):
     def names(self, record: Record) -> Sequence[str]:
         return [record.path] * 2 if record.path else ()
 
-    def annotations(self, record: Record) -> dict[str, Any]:
-        return {"labels": record.label} if self.space.classes else {}
-
     def notes(self, record: Record) -> Mapping[str, Any]:
         return record.notes
 
+    def labels_digest(self) -> str:
+        return files.digest([each.record.label for each in self._census.kept]) if self.space.classes else ""
+
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Record]:
+        """Each reader goes through all shards in an order of its own, drawn anew for each pass, and shuffles those."""
         chooser = random.Random(mix(seed, "buffer", reader))
         buffer: list[Record] = []
         number = barren = 0
         while barren < 50:
             barren += 1
-            for record in self.shuffled_pass(seed, number, reader, readers):
+            for record in itertools.chain.from_iterable(map(self.read_shard, self._shuffled(seed, number, reader))):
                 barren = 0
                 if len(buffer) < self._buffer:
                     buffer.append(record)

@@ -3,11 +3,12 @@
 import functools
 import glob
 import os
+import re
 import zipfile
 import zlib
 from pathlib import Path
 
-from common import files
+from common import backend, files
 from common.errors import UserError, brief, require
 from common.interfaces import Unreadable
 
@@ -53,6 +54,7 @@ def _opened(path: Path, *_: int) -> zipfile.ZipFile:
 def list_files(name: str, flag: str) -> tuple[Tree, list[str]]:
     """What a path or a pattern names, as sorted paths within one tree."""
     if Path(name).is_dir():
+        _refuse_run(Path(name), flag)
         root, names = Path(name), walk(Path(name))
     elif Path(name).is_file():
         root, names = Path(name).parent, [Path(name).name]
@@ -61,6 +63,15 @@ def list_files(name: str, flag: str) -> tuple[Tree, list[str]]:
     if len(names) == 1 and names[0].lower().endswith(".zip"):
         return (tree := Tree(root / names[0], zipped=True)), tree.members()
     return Tree(root), names
+
+
+def _refuse_run(folder: Path, flag: str) -> None:
+    """A run's previews and plots are no data, and what it will write must not hide any."""
+    folder, run = folder.resolve(), backend.job.folder and backend.job.folder.resolve()
+    if files.is_stored(folder) or (folder.name in ("samples", "checkpoints") and files.is_stored(folder.parent)):
+        raise UserError(f"{flag} {folder} holds a run's own files, which are no data. Name a folder of pictures.")
+    if run and run.is_relative_to(folder) and not files.is_stored(run) and (run == folder or walk(run)):
+        raise UserError(f"--output_dir {run} holds files of {flag}, and a run's folder is never data. Choose another.")
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -80,12 +91,21 @@ def _matches(name: str, flag: str) -> tuple[Path, list[str]]:
         if not (matches := [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))):
             raise UserError(f"{flag} {name}: nothing matches {pattern}.")
         found += matches
+    start = Path(os.path.abspath(re.split(r"[*?\[{]", name)[0] + "x")).parent  # the folder that was typed
+    _refuse_run(start, flag)
+
+    @functools.cache
+    def is_in_run(folder: Path) -> bool:
+        return start in folder.parents and (files.is_stored(folder) or is_in_run(folder.parent))
+
+    if not (found := [match for match in found if not is_in_run(Path(os.path.abspath(match)).parent)]):
+        raise UserError(f"{flag} {name} matches only a run's own files, which are no data.")
     root = Path(os.path.commonpath([os.path.dirname(os.path.abspath(match)) for match in found]))
     return root, [os.path.relpath(match, root) for match in found]
 
 
 def walk(root: Path) -> list[str]:
-    """Every file below `root` that is not hidden, as sorted relative paths. A linked folder is entered once."""
+    """Every file below `root` that is neither hidden nor a run's, as sorted paths. A linked folder is entered once."""
     return files.retried(_walk, root, root)
 
 
@@ -98,7 +118,8 @@ def _walk(root: Path) -> list[str]:
     found, seen = [], set()
     for folder, subfolders, names in os.walk(root, onerror=_raise_faults, followlinks=True):
         info = os.stat(folder)
-        if (info.st_dev, info.st_ino) in seen:
+        is_run = "config.json" in names and folder != str(root) and files.is_stored(Path(folder))
+        if is_run or (info.st_dev, info.st_ino) in seen:
             subfolders.clear()
             continue
         seen.add((info.st_dev, info.st_ino))

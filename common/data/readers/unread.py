@@ -19,6 +19,7 @@ _REMEDIES = {
 _REASONS = {
     f".{kind}": f"{kind.upper()} files {remedy}" for kinds, remedy in _REMEDIES.items() for kind in kinds.split()
 }
+_PICTURES = tuple(f".{kind}" for kinds in list(_REMEDIES)[:3] for kind in kinds.split())  # the first three rows
 _CIFAR = re.compile(r"(data_batch_\d|test_batch)(\.bin)?|train|test")
 _MASK = r"(?:masks?|labels?|annotations?|seg(?:mentations?)?(?:class|object)?|gt|ground_?truths?|trimaps?|depths?)"
 _MASK_FOLDER = re.compile(rf"(?<![a-z]){_MASK}(?![a-z])")
@@ -32,6 +33,13 @@ def why(name: str) -> str | None:
     if _CIFAR.fullmatch(posixpath.basename(name)):
         return "they are CIFAR's own batches, which are not read. Use --data uoft-cs/cifar10, or save them as an .npz"
     return _REASONS.get(posixpath.splitext(stem)[1] + extension) or _REASONS.get(extension)
+
+
+def lost_pictures(others: Iterable[str], pictures: Iterable[str]) -> list[str]:
+    """Those of `others` that are pictures of a kind that is not read, and have no readable twin of the same name."""
+    unread = [name for name in others if name.lower().endswith(_PICTURES)]
+    stems = {posixpath.splitext(name)[0] for name in pictures} if unread else set()
+    return [name for name in unread if posixpath.splitext(name)[0] not in stems]
 
 
 def by_reason(names: Iterable[str]) -> dict[str, list[str]]:

@@ -13,6 +13,7 @@ import numpy as np
 from common.domains.beatmaps import paths
 from common.errors import brief, require
 
+OTHER_MODE = "not osu!standard"
 PLAYFIELD = np.array([512.0, 384.0])
 
 
@@ -51,11 +52,11 @@ def curve_kind(line: str) -> str:
     return fields(line)[5][:1]
 
 
-def parse(content: bytes, lenient: bool = True) -> Beatmap:
+def parse(content: bytes) -> Beatmap:
     """Raises ValueError, with the reason, for anything but a whole osu!standard map."""
     slider = require("slider", "Reading beatmaps").beatmap
     lines = re.split(r"\r+\n|\r|\n", content.decode(json.detect_encoding(content), "surrogateescape"))
-    start = r"osu file format v\d+" + r"|\[General\]" * lenient  # the game does without the first line
+    start = r"osu file format v\d+|\[General\]"  # the game does without the first line
     if not re.match(start, "\n".join(lines[:50]).lstrip("\ufeff \t\n")):
         raise ValueError("it does not start with 'osu file format v...'")
     beatmap, section = Beatmap(lines, {}, [], [], np.zeros(0)), ""
@@ -66,7 +67,7 @@ def parse(content: bytes, lenient: bool = True) -> Beatmap:
             beatmap.sections.setdefault(section, []).append(number)
     if (mode := beatmap.setting("General", "Mode") or "0") != "0":
         name = {"1": "taiko", "2": "catch", "3": "mania"}.get(mode, f"mode {mode}")
-        raise ValueError(f"it is a {name} map, not osu!standard")
+        raise ValueError(f"it is a {name} map, {OTHER_MODE}")
     if "HitObjects" not in beatmap.sections:
         raise ValueError("it has no hit objects")
     try:
@@ -90,8 +91,7 @@ def parse(content: bytes, lenient: bool = True) -> Beatmap:
                 beatmap.timing.append((number, point))
         timing, parsed = [point for _, point in beatmap.timing], []
         for number in beatmap.sections["HitObjects"]:
-            if lenient:
-                lines[number] = _with_length(lines[number])
+            lines[number] = _with_length(lines[number])
             clean = _clean_object(fields(lines[number]))
             if int(clean[3]) & 2 and not timing:
                 raise ValueError("a slider needs a timing point, and there is none")

@@ -18,7 +18,7 @@ from common.domains.beatmaps.writer import rewrite
 from common.errors import UserError, brief, notice, progress
 from common.interfaces import Batch, Request
 from common.logs import grid
-from common.rng import Rng
+from common.rng import Rng, part
 
 
 def _place(request: Request, source: np.ndarray, index: int) -> Tensor:
@@ -36,8 +36,8 @@ def _place(request: Request, source: np.ndarray, index: int) -> Tensor:
     return x
 
 
-def sample_maps(request: Request, file: str, out: Path, num: int) -> None:
-    codec = request.space.codec
+def sample_maps(request: Request, file: str, output: files.Output, num: int) -> None:
+    codec, out = request.space.codec, output.path
     if not file or out.suffix.lower() == ".npz":
         raise UserError("A beatmap model writes a folder of maps, given --beatmap MAP.osu, or else a .png.")
     try:
@@ -68,8 +68,7 @@ def sample_maps(request: Request, file: str, out: Path, num: int) -> None:
                 backend.on_main(functools.partial(keep, index, x))
                 bar.update()
     if pictures:
-        with files.atomic(out) as partial:
-            grid(torch.cat(pictures), 4).save(partial, "PNG")
+        output.save_picture(grid(torch.cat(pictures), 4))
     notice(f"Wrote {num:,} map(s) to {out}.")
 
 
@@ -85,10 +84,11 @@ def score_maps(request: Request, data: Windows, num: int | None) -> dict[str, An
     notice("FID does not apply to beatmaps. Measuring spacing, and objects off the playfield, on held-out maps.")
     if seen := {Path(name).name for name in data.maps} & {Path(name).name for name in request.space.classes}:
         notice(f"warning: {len(seen)} of these maps have the names of training maps, so they may not be held out.")
-    count, totals = min(num or len(data.maps), len(data.maps)), np.zeros(5)
+    chosen = part(len(data.maps), num or len(data.maps))
+    count, totals = len(chosen), np.zeros(5)
     with progress("sampling", count, "maps") as bar:
         for rows in backend.shares(count, 1):
-            for index in rows:
+            for index in (chosen[row] for row in rows):
                 x = _place(request, data.points(index), index)
                 totals += measure(data.points(index), request.space.codec.decode(x)[0].T.numpy())
             bar.update(sum(backend.gather(len(rows))))

@@ -8,13 +8,14 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common import backend, files
-from common.config import DataConfig, Rules
+from common import backend, files, migration
+from common.config import DataConfig
 from common.domains.beatmaps import points
 from common.domains.beatmaps.codec import Playfield, features
 from common.errors import UserError, notice, progress, require
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 _SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
 
 
-def _read_file(path: Path, name: str, rules: Rules) -> list[tuple[str, np.ndarray | str]]:
+def _read_file(path: Path, name: str) -> list[tuple[str, np.ndarray | str]]:
     """The name and points of each map in an .osu file or an archive, or the reason why it has none."""
 
     def contents() -> Iterator[tuple[str, bytes]]:
@@ -43,7 +44,7 @@ def _read_file(path: Path, name: str, rules: Rules) -> list[tuple[str, np.ndarra
             try:
                 if len(content) > _SIZE_LIMIT:
                     raise ValueError(f"it is larger than the limit of {_SIZE_LIMIT:,} bytes")
-                results.append((member, points.parse(content, rules.lenient_maps).points.astype(np.float32)))
+                results.append((member, points.parse(content).points.astype(np.float32)))
             except ValueError as error:
                 results.append((member, str(error)))
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -61,20 +62,18 @@ def _in_tracks(names: list[str], tracks: str) -> list[str]:
     return chosen
 
 
-def _parse(root: Path, names: list[str], rules: Rules) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _parse(root: Path, names: list[str], fingerprint: files.Fingerprint) -> tuple[dict[str, Tensor], dict[str, str]]:
     """All maps' points and bounds, and the names of the maps and of the skipped files, as the cache holds them."""
     paths = [root / name for name in names]
-    key = files.digest(FORMAT_VERSION, names, files.digest_listing(paths))
+    key = files.digest(FORMAT_VERSION, names, fingerprint)
     cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
-    if stored := files.read_sealed(cache):
-        made_by = int(stored[1].get("rules", 0))  # a cache that names none may list files that were only locked
-        if made_by == rules.version or (made_by < rules.version and stored[1]["skipped"] == "{}"):
-            return stored
-    read = functools.partial(_read_file, rules=rules)
+    if stored := files.read_sealed(cache) or migration.parsed_beatmaps(names, paths):
+        return stored
     maps: dict[str, np.ndarray] = {}
     skipped: dict[str, str] = {}
     with ProcessPoolExecutor(backend.cores_per_process()) as pool, progress("parsing", len(names), "files") as bar:
-        for results in pool.map(read, paths, names, chunksize=4) if len(names) > 16 else map(read, paths, names):
+        apply: Any = functools.partial(pool.map, chunksize=4) if len(names) > 16 else map
+        for results in apply(_read_file, paths, names):
             maps |= {name: result for name, result in results if not isinstance(result, str)}
             skipped |= {name: result for name, result in results if isinstance(result, str)}
             bar.update()
@@ -83,7 +82,6 @@ def _parse(root: Path, names: list[str], rules: Rules) -> tuple[dict[str, Tensor
         "bounds": torch.from_numpy(np.cumsum([0, *map(len, maps.values())])),
     }
     metadata = {"format_version": str(FORMAT_VERSION), "maps": json.dumps(list(maps)), "skipped": json.dumps(skipped)}
-    metadata["rules"] = str(rules.version)
     if not may_pass(skipped.values()):
         try:
             files.write_sealed(cache, tensors, **metadata)
@@ -100,11 +98,11 @@ class Windows(Data):
     def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
         super().__init__()
         require("slider", "Reading beatmaps")
-        names = [name for name in names if cfg.rules.lenient_maps or not name.lower().endswith(".olz")]
         names = _in_tracks(names, cfg.tracks) if cfg.tracks else names
-        self.name, self.root, self.parts, self.seq_len = str(root), str(root), names, cfg.seq_len
+        self.name, self.seq_len, self.max_skipped = str(root), cfg.seq_len, cfg.max_skipped
+        self._paths = [root / name for name in names]
         # The main process goes first, so that the others find its cache, if they share one.
-        parsed = functools.cache(lambda: _parse(root, names, cfg.rules))
+        parsed = functools.cache(lambda: _parse(root, names, self.fingerprint()))
         backend.on_main(lambda: bool(parsed()))
         tensors, metadata = parsed()
         self.maps: list[str] = json.loads(metadata["maps"])
@@ -112,12 +110,17 @@ class Windows(Data):
             self.skip(str(root / name), reason)
         if not self.maps:
             raise self.nothing_readable()
+        if broken := [f"{name}: {why}" for name, why in self.skipped.items() if not why.endswith(points.OTHER_MODE)]:
+            self.refuse_losses(len(broken), len(broken) + len(self.maps), f"For example, {broken[0]}")
         self._points, self._bounds = tensors["points"].numpy(), tensors["bounds"].numpy()
         self._stride, spare = cfg.stride, (np.diff(self._bounds) - cfg.seq_len).clip(min=0)
         counts = -(-spare // cfg.stride) + 1  # the last window ends with the map
         self._firsts, self.size = counts.cumsum() - counts, int(counts.sum())
         self.space = Space(Playfield(cfg.seq_len), *((self.maps, counts.tolist()) if cfg.conditional else ([], [])))
         notice(f"{len(self.maps):,} beatmaps with {len(self._points):,} points.")
+
+    def files(self) -> list[Path]:
+        return self._paths
 
     def points(self, style: int) -> np.ndarray:
         return self._points[self._bounds[style] : self._bounds[style + 1]]

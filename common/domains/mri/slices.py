@@ -50,7 +50,7 @@ class Slices(Data):
     def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
         super().__init__()
         h5py = require("h5py", "Reading MRI files")
-        self.name, self.root, self.parts = str(root), str(root), names
+        self.name, self.max_skipped = str(root), cfg.max_skipped
         self.volumes: list[tuple[Path, tuple[int, int]]] = []  # and each one's field of view
         counts = []
         for path in (root / name for name in names):
@@ -65,7 +65,7 @@ class Slices(Data):
                         raise ValueError(
                             f"'kspace' is {kspace.dtype} {kspace.shape}, not complex slices x [coils x] H x W"
                         )
-                    if kspace.ndim == 4 and kspace.shape[3] < min(kspace.shape[1:3]) and cfg.rules.checked_layouts:
+                    if kspace.ndim == 4 and kspace.shape[3] < min(kspace.shape[1:3]):
                         raise ValueError(
                             f"'kspace' is {kspace.shape}, so its coils seem to be on the last axis. Save it as "
                             "slices x coils x H x W, with numpy.moveaxis(kspace, -1, 1)"
@@ -77,6 +77,7 @@ class Slices(Data):
                 self.skip(str(path), reason_for(error))
         if not self.volumes:
             raise self.nothing_readable()
+        self.refuse_losses(len(self.skipped), len(names))
         size = choose_size(cfg.resolution, {(min(view), min(view)) for _, view in self.volumes}, train=True)
         self._size, self._firsts, self.size = size, np.cumsum([0, *counts]), sum(counts)
         self.space = Space(KSpace(size))
@@ -98,5 +99,5 @@ class Slices(Data):
             raise Unreadable(f"{path} slice {index}", "it is all zeros, or not finite")
         return Example(self.space.codec.encode(torch.from_numpy(2 * image / peak - 1)[None, None])[0].float().numpy())
 
-    def fingerprint(self) -> str:
-        return files.digest(files.digest_listing(path for path, _ in self.volumes), self._size)
+    def files(self) -> list[Path]:
+        return [path for path, _ in self.volumes]

@@ -1,0 +1,126 @@
+"""Where a command writes. It replaces only a file that it wrote itself, which it knows by a mark inside it."""
+
+import contextlib
+import errno
+import fcntl
+import fnmatch
+import functools
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from common.errors import UserError, brief, notice
+from common.files.writing import atomic
+
+_EXTENSION = re.compile(r"\.([a-z]{2,}\d?|h5|7z)", re.IGNORECASE)  # and not the end of cfg1.5 or samples.v2
+
+
+@dataclass(frozen=True)
+class Output:
+    """The file that `flag` of `command` names."""
+
+    path: Path
+    command: str
+    flag: str = "--out"
+
+    @property
+    def mark(self) -> str:
+        """For the file's metadata, which must lie at its start or at its end."""
+        return f"generative-scripts ({self.command} {self.flag})"
+
+    def check(self, inputs: Iterable[Any] = ()) -> None:
+        """Refuse a file that is not this command's own, or that one of `inputs` names."""
+        if not os.path.lexists(self.path):
+            return
+        if self.path.is_dir():
+            raise UserError(f"{self.flag} {self.path} is a folder. Choose another name.")
+        for name in inputs:
+            if isinstance(name, str) and name and _reads(os.path.expanduser(name), self.path):
+                raise UserError(f"{self.flag} {self.path} would replace an input, of {name}. Choose another name.")
+        if not self._is_marked():
+            raise UserError(
+                f"{self.flag} {self.path} exists, and was not written by {self.flag} of common.{self.command}. "
+                "Choose another name, or delete that file."
+            )
+
+    def _is_marked(self) -> bool:
+        if not self.path.is_file():
+            return False
+        with contextlib.suppress(OSError), open(self.path, "rb") as file:
+            start = file.read(256)
+            file.seek(max(0, self.path.stat().st_size - len(self.mark)))
+            return (self.mark.encode() in start and not start.startswith(b"PK")) or file.read() == self.mark.encode()
+        return False
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Path]:
+        with atomic(self.path) as partial:
+            yield partial
+            self.check()  # the work may have taken hours
+
+    def save_picture(self, picture: Image.Image) -> None:
+        notes = PngImagePlugin.PngInfo()
+        notes.add_text("Software", self.mark)
+        with self.writing() as partial:
+            picture.save(partial, "PNG", pnginfo=notes)
+
+    def save_arrays(self, **arrays: Any) -> None:
+        with self.writing() as partial:
+            with open(partial, "wb") as file:
+                np.savez(file, **arrays)
+            self.mark_zip(partial)
+
+    def mark_zip(self, path: Path) -> None:
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.comment = self.mark.encode()
+
+
+def _reads(name: str, file: Path) -> bool:
+    """Whether a flag's value is that file, a pattern that matches it, or a folder of data that holds it."""
+    if os.path.isdir(name):
+        return file.resolve().is_relative_to(os.path.realpath(name)) and not os.path.exists(f"{name}/config.json")
+    if os.path.exists(name):
+        return file.exists() and os.path.samefile(name, file)
+    return fnmatch.fnmatchcase(os.path.abspath(file), os.path.abspath(name))
+
+
+def values_of(cfg: Any, but: str) -> list[Any]:
+    """All that a command's other flags hold: among them, its inputs."""
+    held = (value for flag, value in vars(cfg).items() if flag != but)
+    return [each for value in held for each in (value if isinstance(value, tuple) else [value])]
+
+
+def check_new_folder(typed: str, flag: str, otherwise: str = "") -> None:
+    """Refuse a folder that holds anything, and a name that was meant for a file. `otherwise` is what else would do."""
+    path = Path(typed)
+    if path.is_dir():
+        if any(not each.name.startswith(".") for each in path.iterdir()):
+            raise UserError(f"{flag} {typed} already holds files. Empty it, or choose another.")
+    elif os.path.lexists(path):
+        raise UserError(f"{flag} {typed} is a file. It must {otherwise}name a new folder.")
+    elif _EXTENSION.fullmatch(path.suffix) and not typed.endswith("/"):
+        raise UserError(f"{flag} {typed} must {otherwise}name a folder. For a folder of that name, end it with a /.")
+
+
+def lock(folder: Path, flag: str) -> Callable[[], None]:
+    """Make a folder, and hold it until the result is called. A POSIX lock dies with its process, workers or not."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise UserError(f"{flag} {folder} cannot be written: {brief(error)}. Choose another folder.") from None
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            os.close(descriptor)
+            raise UserError(f"{folder} is in use by another command. Stop it, or choose another {flag}.") from None
+        notice(f"warning: {folder} is on a file system without locks. Do not start a second command in it.")
+    return functools.partial(os.close, descriptor)

@@ -1,0 +1,151 @@
+"""What earlier releases stored, brought up to date as it is read. No other module knows that there were any."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common import files
+
+# The digests of the released scripts. Today's scripts stand for them: to upgrade is not to edit.
+_SCRIPTS = (
+    "70ed76a3089a29e2ba50", "a8443ea641b0c22a7180", "f79a33b83b7c944eafe1", "c30db328338bf93fbac9",
+    "1d251d150a7684a2e595", "4b29f01e23aa5e5ff4a1", "88360d4b9c6f17bdef58", "13345d6d9b339b402d4a",
+    "6c6f5d75bc9e795da486", "8677e672e6686aa25dab", "d0caa23cd73d40d8a15f", "de7c3c9c4295ac30be38",
+    "56193c2106047aad9117", "8f95f9193d5cd92f301e", "930a0e5b0a111a3c2b38",
+)  # fmt: skip
+
+# What the code did before it had each setting. Each row is for the scripts that have the setting on its left.
+_ADDED: dict[str, dict[str, Any]] = {
+    "shuffle_buffer": {"value_range": None, "max_skipped": 1.0},
+    "text_encoder": {"condition_kind": "picture"},
+    "beta_schedule": {  # train_dit.py
+        "network": "plain", "tokens": 0, "sampler": "sde", "guidance_interval": [], "momentum": 0.95,
+        "adamw_factor": 1.0, "head_width": 0, "mixing": "hidden", "bf16_stream": False, "lora": 0, "posterior": False,
+        "first_shape": [], "time_divisor": 127, "time_scale": 1000.0, "label_factor": 1.0,
+    },
+    "latent_dim": {"network": "plain", "loss": "mse", "latent_noise": 0.0},  # train_tae.py
+    "teacher_steps": {"norm_eps": 1e-5},  # train_get.py
+    "critic_steps": {"method": "hsivi", "from_noise": False, "beta1": 0.9, "match": ""},  # train_speedup.py
+}  # fmt: skip
+
+
+# ---------------------------------------------------------------------------------------------- settings and records
+
+
+def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, or the data flags in a space."""
+    added = {name: value for known, row in _ADDED.items() if known in stored for name, value in row.items()}
+    return added | {name: value for name, value in stored.items() if name != "data_rules"}
+
+
+def space(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """As a checkpoint, a folder of pairs or a converted model describes it."""
+    if not isinstance(source := stored.get("source"), dict):
+        return dict(stored)
+    return {**stored, "source": _without_new_labels(source, stored)}
+
+
+def _without_new_labels(flags: Mapping[str, Any], space: Mapping[str, Any]) -> dict[str, Any]:
+    """Today's readers find labels where earlier ones found none, and a model without classes cannot take them."""
+    had_none = "conditional" in flags and "max_skipped" not in flags and not space.get("classes")
+    return settings(flags) | ({"conditional": False} if had_none else {})
+
+
+def checkpoint(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The config.json in `folder`. One that has been edited out of shape is left for its reader to refuse."""
+    config = {"state": {}, "identity": {}, **config}
+    shaped = all(isinstance(config.get(key), dict) for key in ("settings", "space", "state", "identity"))
+    if config.get("format_version") != 1 or not shaped:
+        return config
+    config["format_version"] = 2
+    config |= {"settings": _without_new_labels(config["settings"], config["space"]), "space": space(config["space"])}
+    if config.get("script_digest") in _SCRIPTS and re.fullmatch(r"(examples/)?train_\w+\.py", str(config["script"])):
+        del config["script_digest"]
+
+    # These digests were made in other ways. A record that is absent is not compared.
+    state = config["state"]
+    config["data"] = {"size": config.get("data", {}).get("size")}
+    config["identity"].pop("text_encoder settings", None)
+    for flag in ("val_data", "fid_ref"):
+        state.get("first_reported", {}).pop(flag, None)
+
+    # These named paths.
+    state.get("scores", {}).pop("fid_method", None)
+    if best := state.get("best"):
+        best["measure"] = re.sub(r"(?s) against .*", "", best["measure"])
+
+    # A student did not inherit the networks in its teacher's loss, and a run on pairs did not record their teacher.
+    for teacher in (*folder.glob("teacher/config.json"), *folder.parent.parent.glob("inputs/teacher_*/config.json")):
+        inherited = files.read_json(teacher).get("state", {}).get("trained_against", [])
+        state["trained_against"] = sorted({*state.get("trained_against", []), *inherited})
+    pairs = Path(config["settings"].get("pairs") or folder.parent.parent / "pairs") / "pairs.json"
+    if not config["identity"] and pairs.is_file():
+        config["identity"] = {"teacher": files.read_json(pairs).get("teacher", "")}
+    return config
+
+
+# ---------------------------------------------------------------------------------------------- the names of caches
+
+
+def listing(paths: Iterable[str | Path]) -> str:
+    """Caches were named for their files' absolute paths, sizes and times."""
+    hasher = hashlib.sha256()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            info = os.stat(path)
+            hasher.update(os.fsencode(os.path.abspath(path)) + f"/{info.st_size}/{info.st_mtime_ns}\n".encode())
+    return hasher.hexdigest()[:20]
+
+
+def cache_keys(data: Any, first_release: bool = False) -> list[str]:
+    """What `data.cache_key()` was. The `first_release` ignored colour profiles, so its caches are for its own runs."""
+    paths, reader = data.files(), type(data).__name__
+    if not paths or files.is_url(str(paths[0])):
+        return []
+    if reader == "Slices":
+        return [files.digest(listing(path for path, _ in data.volumes), data._size)]
+    named: list[Any] = [listing(paths)]
+    if reader == "ImageFolder" and data._tree.zipped:
+        named = [files.digest(*named, data._prefix, data.parts)]
+    elif reader == "Arrays" and (data.key not in ("", "arr_0", "images") or data.label_key not in ("", "labels")):
+        named = [files.digest(*named, [data.key, data.label_key or None])]
+    elif reader == "_Table":
+        named = [files.digest(*named, data.name, [data.image, data.label] if data.label else [data.image])]
+    elif reader == "_Streamed":
+        named += [data.name, data.image]
+    elif reader not in ("ImageFolder", "Arrays", "Shards"):
+        return []
+
+    plain = [*named, data.decoder.shape, data.decoder.quick]
+    if reader == "Arrays" and data.array.dtype == "uint8":
+        return [files.digest(*plain)]
+    labels = [] if data.is_stream else [files.checksum({"labels": torch.from_numpy(data._labels)})]
+    keys = [files.digest(*plain, data.decoder.value_range, 2, *labels)]
+    return [*keys, files.digest(*plain)] if first_release and not data.decoder.value_range else keys
+
+
+def parsed_beatmaps(names: list[str], paths: list[Path]) -> Any:
+    """The tensors and metadata, unless they were made by a reader that skipped maps which today's can read."""
+    stored = files.read_sealed(files.cache_folder("beatmaps") / f"{files.digest(1, names, listing(paths))}.safetensors")
+    return stored if stored and (int(stored[1].get("rules", 0)) > 1 or stored[1]["skipped"] == "{}") else None
+
+
+def journal_keys(model: list[Path], script: str, how: tuple[Any, ...], asked: Any, inputs: Any, edit: Any) -> list[str]:
+    """Of unfinished samples. Those that were made for a data set start afresh, since its changes went unseen."""
+    given: Any = None
+    if inputs:
+        if not hasattr(inputs, "prompts"):
+            return []
+        described = {"parts": 0, "size": inputs.size, "marks": {}, "annotations": {}, "summed": ""}
+        given = files.digest(inputs.prompts, listing(inputs.partners)), described
+    if edit:
+        originals, *rest = edit
+        given = given, next(iter(cache_keys(originals)), None), *rest
+    stored = listing(model)
+    return [files.digest((stored, each, *how), asked, given) for each in (script, *_SCRIPTS)]

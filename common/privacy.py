@@ -1,0 +1,111 @@
+"""What may be published, and what stays in the run's folder.
+
+A checkpoint has `LOCAL` in the place of every path and URL. The run's `paths.json` has them, and a checkpoint that is
+read where the run left it gets them back. A URL's password and query are stored nowhere.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from common import files
+from common.errors import redact
+
+LOCAL = "<local>"
+PATHS = "paths.json"
+_PLACES = {  # the flags that name a file. A script's own flag is taken for one if it holds an absolute path or a URL
+    "output_dir", "config", "script", "init_from", "data", "val_data", "metadata", "condition_data", "partners", "vae",
+    "text_encoder", "teacher", "student", "pairs", "align", "match", "perceptual", "loss", "features", "fid_ref",
+    "inception_file",
+}  # fmt: skip
+_FROM_THE_HUB = _PLACES - {"output_dir", "config", "script", "metadata", "condition_data", "pairs", "inception_file"}
+_WORDS = {
+    "loss": ("l1", "l2", "mse", "mse_l1", "spectral", "lpips", "dists"),
+    "features": ("inception", "inception-clean", "inception-tf", "dinov2"),
+}
+
+
+def public(flag: str, value: Any) -> Any:
+    """A setting's value, or `LOCAL` if it tells where something lies."""
+    if isinstance(value, list | tuple):
+        return [public(flag, each) for each in value]
+    if not isinstance(value, str | Path) or not (text := str(value)):
+        return value
+    if os.path.isabs(text) or text.startswith("~") or "://" in text:
+        return LOCAL
+    if flag not in _PLACES or text in _WORDS.get(flag, ()) or (flag in _FROM_THE_HUB and files.is_hub_id(text)):
+        return value
+    return value if flag == "loss" and not os.path.exists(text) else LOCAL  # a copy may name a loss of its own
+
+
+def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {flag: public(flag, value) for flag, value in settings.items()}
+
+
+def public_space(space: Mapping[str, Any]) -> dict[str, Any]:
+    return {**space, "source": space.get("source") and public_settings(space["source"])}
+
+
+def public_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's."""
+    return {**config, "settings": public_settings(config["settings"]), "space": public_space(config["space"])}
+
+
+def public_command(words: list[str]) -> list[str]:
+    """With each place as its flag's name in capitals: `--data DATA`."""
+    shown, flag = [], ""
+    for word in words:
+        start, value = "", word
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            start, flag = name + equals, name[2:].replace("-", "_")
+        shown.append(start + (flag.upper() if public(flag, value) == LOCAL else value))
+    return shown
+
+
+def without_origin(content: bytes) -> bytes:
+    """The JSON of a diffusers or transformers model, without its note of the folder that it was loaded from."""
+    found = []
+
+    def without(table: dict[str, Any]) -> dict[str, Any]:
+        paths = [key for key, value in table.items() if key.endswith(("_path", "_file")) and isinstance(value, str)]
+        found.extend(private := [key for key in paths if key.endswith("name_or_path") or os.path.isabs(table[key])])
+        return {key: value for key, value in table.items() if key not in private}
+
+    table = json.loads(content, object_hook=without)
+    return json.dumps(table, indent=2).encode() if found else content
+
+
+def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For the user's own records, which keep paths."""
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(cleaned, value))
+        return redact(value) if isinstance(value, str) else value
+
+    return {flag: cleaned(value) for flag, value in settings.items()}
+
+
+def is_withheld(value: Any) -> bool:
+    """Whether a stored setting cannot be used, since all or part of it was left out."""
+    return isinstance(value, str) and (value == LOCAL or (files.is_url(value) and "***" in value))
+
+
+def remember_paths(run: Path, run_id: str, settings: Mapping[str, Any], source: Mapping[str, Any] | None) -> None:
+    record = {"settings": without_secrets(settings), "source": without_secrets(source or {})}
+    files.write_json(run / PATHS, {"format_version": 1, "id": run_id, **record})
+
+
+def with_paths(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The config of the checkpoint in `folder`, with what its run knows in the place of each `LOCAL`."""
+    path = folder.resolve().parent.parent / PATHS
+    if not path.is_file() or (record := files.read_json(path)).get("id") != config["state"].get("id"):
+        return config
+    for stored, known in ((config["settings"], record["settings"]), (config["space"]["source"], record["source"])):
+        for flag in (stored or {}).keys() & known.keys():
+            if LOCAL in (stored[flag] if isinstance(stored[flag], list) else [stored[flag]]):
+                stored[flag] = known[flag]
+    return config
