@@ -71,10 +71,11 @@ class History:
         return f"fid in training, of {count} against {where} in {flags.get('features')}{guidance}"
 
     def _of_score(self, score: dict[str, Any]) -> str:
-        """Any sampler may do a model's best. Guidance, chosen classes and given prompts make it another task."""
+        """All that decides a score but the model and the seed."""
         flags = score.get("flags", {})
         guidance = score.get("guidance") or self.settings.get("guidance", 1)  # a student has it folded in
-        task = {name: flags.get(name) for name in _TASK} | {"guidance": guidance != 1 and guidance}
+        task = {name: score.get(name) for name in ("sampler", "steps")} | {name: flags.get(name) for name in _TASK}
+        task |= {"guidance": guidance != 1 and guidance, "weights": score.get("weights") == "raw" and "raw"}
         if guidance != 1 and score.get("guidance_interval") not in (None, [], [0, 1]):
             task["guidance_interval"] = score["guidance_interval"]
         method = f"fid of {score.get('num_samples')} against {score.get('reference')} in {score.get('features')}"

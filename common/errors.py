@@ -21,7 +21,7 @@ class UserError(Exception):
 def redact(text: str) -> str:
     """Without the user, the password and the query of any URL in it."""
     start = r"(\w\w://?)"  # a Path drops one of the slashes
-    text = re.sub(start + r"(?:[^\s/?]*|[^\s/:@]*:(?!\d+/)\S*)@", r"\1***@", text)
+    text = re.sub(start + r"(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/?]*)@", r"\1***@", text)
     return re.sub(start + r"""([^\s?]*)\?\S*?(?=['")\]:,.;]*(?:\s|$))""", r"\1\2?***", text)
 
 

@@ -102,7 +102,7 @@ def test_tags_gaps_and_caption_files(captions, tmp_path):
     put(tmp_path / "a/2.caption", b"beside")
     assert captions(tmp_path / "a", max_skipped=1) == ["sky, image, id", None, "beside"]
     fill(tmp_path / "b", [unicodedata.normalize("NFD", "é.png")], IMAGES[:1])
-    assert captions(put(tmp_path / "b/é.txt", b"composed").parent) == ["composed"]
+    assert captions(put(tmp_path / "b/é.txt", b"composed").parent, max_skipped=1) == ["composed"]
 
 
 def test_a_shard_s_text_is_utf_8_and_unknown_words_are_refused(captions, tmp_path):

@@ -301,9 +301,11 @@ def test_a_spawned_worker_is_sent_no_autoencoder(images, tmp_path):
     assert b"AutoencoderKL" not in message and np.array_equal(pickle.loads(message).read(3).x, data.read(3).x)
 
 
-def test_reconstruction_fid_takes_pictures_of_every_class(images, autoencoder, classifier, tmp_path):
-    """The data is sorted by class, and its first six are all dark."""
-    flags = ("common.eval_fid", autoencoder, "--ref", images, "--features", classifier, "--json", "--num", 6)
-    some, first = (write_folder(tmp_path / str(rows[-1]), pictures(20)[0][rows]) for rows in (part(20, 6), range(6)))
-    scores = [run(*flags, *data).json["fid"] for data in ((), ("--data", some), ("--data", first))]
+def test_reconstruction_fid_takes_pictures_of_every_class(autoencoder, classifier, tmp_path):
+    """The data is sorted by class, and its first 60 are all dark."""
+    rows = {"all": range(300), "some": part(300, 60), "first": range(60)}
+    for name, own in rows.items():
+        np.savez(tmp_path / f"{name}.npz", pictures(300)[0][own])
+    flags = ("common.eval_fid", autoencoder, "--ref", tmp_path / "all.npz", "--features", classifier, "--num", 60)
+    scores = [run(*flags, "--json", "--data", tmp_path / f"{name}.npz").json["fid"] for name in rows]
     assert scores[0] == pytest.approx(scores[1], rel=1e-3) and scores[0] < scores[2] / 2

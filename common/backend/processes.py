@@ -71,6 +71,8 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
                 worker.kill()
         if dist.is_available() and dist.is_initialized():
             gather(None)
+            if not xla.active():  # gloo's threads must let go of our last tensors before Python ends, or they abort it
+                dist.barrier(job.host_group)
             dist.destroy_process_group()
 
     return wrapped

@@ -25,7 +25,9 @@ def _cell(value: Any) -> str:
     return _code(value).replace("|", "\\|")
 
 
-def model_card(script: str, settings: Mapping[str, Any], step: int, scores: Mapping[str, Any], picture: bool) -> str:
+def model_card(
+    script: str, settings: Mapping[str, Any], step: int, scores: Mapping[str, Any], generates: bool, has_grid: bool
+) -> str:
     def table(heading: str, values: Mapping[str, Any]) -> str:
         rows = (f"| {name} | {_cell(value)} |\n" for name, value in values.items() if value != "")
         return f"| {heading} | value |\n|---|---|\n" + "".join(rows)
@@ -35,10 +37,10 @@ def model_card(script: str, settings: Mapping[str, Any], step: int, scores: Mapp
     sections = [
         "---\ntags:\n- generative-scripts\n- pytorch\n- safetensors\n---\n",
         f"# {_code(settings.get('model') or script)}\n\nTrained by {_code(script)} for {step:,} steps.\n",
-        "![Samples from the EMA weights](samples.png)\n" if picture else "",
+        "![Samples from the EMA weights](samples.png)\n" if has_grid else "",
         f"## Command\n\n{_fence(command, 3)}bash\naccelerate launch {command}\n{_fence(command, 3)}\n",
         "## Use\n\nWith generative-scripts installed, this folder or its Hub id is a checkpoint:\n\n"
-        "```bash\npython -m common.sample CHECKPOINT --out samples.png\n```\n" if picture else "",
+        "```bash\npython -m common.sample CHECKPOINT --out samples.png\n```\n" if generates else "",
         "## Scores\n\n" + table("measure", scores),
         "## Settings\n\n" + table("flag", settings),
     ]  # fmt: skip

@@ -278,7 +278,7 @@ class Run:
         signalled = bool(self._signals.agreed)
         backend.on_main(lambda: self._saver.check(wait=saving and not signalled))  # one snapshot in memory at a time
         if saving:  # while updates fail, the weights just saved may be the cause, so the way back is kept
-            snapshot = self._saver.snapshot(self.step, reporter.public_picture, self._unreported)
+            snapshot = self._saver.snapshot(self.step, reporter.picture, reporter.is_public, self._unreported)
             self._saved_step = self.step
             prune = not (failing or self._unreported)
             if last:
@@ -328,7 +328,7 @@ class Run:
                 unreported = step == self.step and self._phase.reports_last and not logged
                 if not signals.heard:
                     self._saver.outlast()
-                if snapshot := self._saver.snapshot(step, self._reporter.public_picture, unreported):
+                if snapshot := self._saver.snapshot(step, self._reporter.picture, self._reporter.is_public, unreported):
                     self._saver.write(snapshot, prune=False, hurried=bool(signals.heard))
                 notice(f"Step {step:,} is saved in {self.folder}. To go on, run the same command again.")
             except UserError as error:

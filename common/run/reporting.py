@@ -26,7 +26,7 @@ class Reporter:
         self.meters = logs.Meters(state["meters"])
         self.pending: dict[str, Any] = {}  # host values for this step's log line
         self.picture: Path | None = None
-        self.public_picture: Path | None = None  # the same, if it shows nothing of the data
+        self.is_public = False  # that picture shows nothing of the data
         self._clock, self._clock_step, self._plotted = time.perf_counter(), step, -math.inf
         self._logs: logs.Logs | None = None
         self._trackers: Any = None
@@ -65,7 +65,7 @@ class Reporter:
 
     def add_picture(self, step: int, images: Tensor, columns: int, public: bool) -> None:
         self.picture = backend.on_main(lambda: self._writer.write_picture(logs.grid(images, columns), step))
-        self.public_picture = self.picture if public else None
+        self.is_public = public
         if self._trackers:
             self._trackers.write_picture(logs.grid(images, columns), step)
 

@@ -114,10 +114,10 @@ class Saver:
         self._carried = backend.on_main(write)
         return settings
 
-    def snapshot(self, step: int, picture: Path | None, unreported: bool) -> Snapshot | None:
+    def snapshot(self, step: int, picture: Path | None, is_public: bool, unreported: bool) -> Snapshot | None:
         """The main process gets the copy. `unreported` says that the step's reports and log line are still owed.
 
-        `picture` goes on the card, so it must show nothing of the data.
+        The last preview, `picture`, goes on the card if it `is_public`, which is to show nothing of the data.
         """
         tensors, texts = self.parts.pack()
         if not self.accelerator.is_main_process:
@@ -128,10 +128,11 @@ class Saver:
         self._keep_for_good(step, settings)
         extras: dict[str, Path | bytes] = {**self._carried, **texts, self._script.name: self._script_text}
         if step == self.cfg.max_steps:
-            card = model_card(self._script_name, settings, step, self.state["scores"], bool(picture))
-            extras["README.md"] = card.encode(errors="replace")
-            if picture and picture.exists():
+            if picture and is_public and picture.exists():
                 extras["samples.png"] = picture
+            scores, has_grid = self.state["scores"], "samples.png" in extras
+            card = model_card(self._script_name, settings, step, scores, bool(picture), has_grid)
+            extras["README.md"] = card.encode(errors="replace")
         config = {
             "script": self._script_name, "script_digest": scripts.fingerprint(self._script_text), "step": step,
             "settings": settings, **self._origin.described,
