@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from common import privacy
+
 from helpers import (
     NANO,
     QUIET,
@@ -76,6 +78,7 @@ def test_every_text_flag_is_known_to_be_an_input_or_none(script):
         field.name for field in fields if "str" in str(field.type).split("Literal")[0] or "Path" in str(field.type)
     }
     assert texts - NOT_INPUTS == INPUTS[script].keys()
+    assert {privacy.public(flag, "tests/fixtures") for flag in INPUTS[script]} == {privacy.LOCAL}
 
 
 @pytest.mark.parametrize("script, flag", [(script, flag) for script in INPUTS for flag in INPUTS[script]])
