@@ -59,7 +59,7 @@ def test_each_label_of_a_map_reaches_the_model_distinct_and_unblended(labels, tm
     assert len(colours) == 5 and torch.pdist(colours, p=np.inf).min() > 0.25
 
 
-def test_a_model_of_label_maps_reads_new_ones_as_it_did_in_training(tmp_path):
+def test_a_model_of_label_maps_reads_new_ones_as_it_did_in_training(autoencoder, tmp_path):
     write_folder(tmp_path / "b", [STRIPES.astype(np.uint8)])
     flags = ("--data", write_folder(tmp_path / "a", IMAGES[:1]), "--condition_data", tmp_path / "b", "--max_steps", 20)
     run(*NANO, *flags, "--output_dir", tmp_path / "run")
@@ -67,6 +67,8 @@ def test_a_model_of_label_maps_reads_new_ones_as_it_did_in_training(tmp_path):
     given = ((), ("--condition_data", tmp_path / "b"), ("--condition_data", tmp_path / "c"))
     own, named, other = (sample(tmp_path / "run", tmp_path, "--num", 1, *each) for each in given)
     assert np.array_equal(own, named) and not np.array_equal(own, other)
+    gray = ("--vae", autoencoder, "--output_dir", tmp_path / "latent")
+    assert "labels of a map would merge" in refused(*NANO, *flags, *gray)
 
 
 def test_a_loose_picture_is_skipped_by_name_and_many_are_refused(teacher, classifier, tmp_path, capsys):

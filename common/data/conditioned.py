@@ -96,11 +96,21 @@ class Conditioned(Data):
         if partner:
             how = _partner_decoding(self.space.source or {})
             self._decoder = dataclasses.replace(self.reader.decoder, shape=partner, only_gray=False, **how)
+        self._refuse_gray_maps()
 
     def use(self, samples: Data) -> None:
         """Take the samples, and their codec, from another view of the reader's records."""
         self.samples, self.draws, self.in_memory = samples, samples.draws, self.in_memory and samples.in_memory
         self.space = dataclasses.replace(self.space, codec=samples.space.codec)
+        self._refuse_gray_maps()
+
+    def _refuse_gray_maps(self) -> None:
+        codec = self.space.codec
+        if self._decoder and self._decoder.kind != "picture" and not codec.bounded and codec.image_shape[0] == 1:
+            raise UserError(
+                "Conditioning images are encoded as the samples are, here in gray, where the labels of a map would "
+                "merge. Train on pixels or with a --vae of three channels, or add --condition_kind picture."
+            )
 
     def survey(self) -> list[str | None]:
         """The captions of a random part of the records."""

@@ -7,17 +7,16 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from common.config import ImageConfig
-from common.data import decoding, splits
+from common.data import splits
+from common.data.annotations.label_maps import condition_kind
 from common.data.decoding.decoder import EXTENSIONS
 from common.data.decoding.depth import Range, choose_range
-from common.data.decoding.survey import ALL, SOME, look_at
+from common.data.decoding.survey import survey
 from common.data.readers import tree
 from common.data.readers.folder import ImageFolder
 from common.errors import UserError, notice
-from common.interfaces import Data, Unreadable
+from common.interfaces import Data
 from common.rng import part
 
 
@@ -66,48 +65,30 @@ class Partners:
 
     def survey(self, kind: str) -> tuple[str, int, Range | None]:
         """Their --condition_kind, their channels, and if they are deep, their scale."""
+        images = _Images(str(self.folder), self.paths)
+        found = survey(images, len(self.paths), ImageConfig())
+        images.skipped = found.skipped  # training names each one that it meets
+        if not found.channels:
+            raise images.nothing_readable()
         if kind == "auto":
-            kind = self._kind()
+            readable = [path for path in self.paths if path not in found.skipped]
+            kind = condition_kind([readable[index] for index in part(len(readable), 32)], self.folder)
         if kind != "picture":
             notice(f"The conditioning images are read as maps of {kind}. --condition_kind picture would blend them.")
             return kind, 3, None
-        count = len(self.paths)
-        found = look_at(part(count, count if count <= ALL else SOME), self._picture)
-        if found.count < count and (found.extremes or found.channels == 1):  # any other could differ
-            found = look_at(range(count), self._picture)
-        for name, reason in found.skipped.items():
-            raise UserError(f"--condition_data: {name} is unreadable ({reason}).")
         whole = found.extremes[:2] * 2  # no flag sets their scale, so a hot pixel counts as any other
-        return kind, found.channels, choose_range(whole, found.kinds, str(self.folder), True) if whole else None
+        return kind, found.channels, choose_range(whole, found.kinds, images.name, stretch=True) if whole else None
 
-    def _picture(self, index: int) -> tuple[str, str]:
-        return self.paths[index], self.paths[index]
 
-    def _kind(self) -> str:
-        """A map has a few values, in flat areas. Black and white alone are a mask or a drawing, which may blend."""
-        try:
-            stored = [decoding.pillow.stored_values(*self._picture(index)) for index in part(len(self.paths), 32)]
-        except Unreadable as error:
-            raise UserError("--condition_data: {} is unreadable ({}).".format(*error.args)) from None
-        images = [image for image, _ in stored]
-        values = [np.unique(image if image.ndim == 2 else image @ [1 << 16, 1 << 8, 1]) for image in images]
-        few = np.mean([len(own) <= max(4, min(64, image.size / 16)) for own, image in zip(values, images, strict=True)])
-        flat = np.mean([(image[:, 1:] == image[:, :-1]).mean() for image in images if image.shape[1] > 1] or [0])
-        every = set(np.concatenate(values).tolist())
-        if few >= 0.9 and flat > 0.4 and len(every) > 1 and every not in ({0, 255}, {0, 65535}):
-            if (
-                all(image.ndim == 2 and image.dtype.kind != "f" for image in images)
-                and 0 <= min(every) <= max(every) < 4096
-            ):
-                return "labels"
-            if all(has_palette for _, has_palette in stored):
-                return "colours"
-        shades = np.concatenate([np.unique(image) for image in images])
-        shades = shades[shades < 255] if len(every) > 2 else shades  # 255 often stands for no label
-        if shades.dtype == np.uint8 and len(shades) and np.ptp(shades) < 40:
-            raise UserError(
-                f"The images in --condition_data {self.folder} have nearly one shade, from {shades.min()} to "
-                f"{shades.max()}. If they are maps of class numbers, add --condition_kind labels. White strokes need a "
-                "black ground, not a clear one. To use them as they are, add --condition_kind picture."
-            )
-        return "picture"
+class _Images(Data):
+    """Enough of a data set to be surveyed."""
+
+    def __init__(self, name: str, paths: list[str]) -> None:
+        super().__init__()
+        self.name, self.paths, self.size = name, paths, len(paths)
+
+    def files(self) -> list[str]:
+        return self.paths
+
+    def picture(self, record: int) -> tuple[str, str]:
+        return self.paths[record], self.paths[record]

@@ -10,6 +10,7 @@ from common.errors import UserError, notice
 
 Range = tuple[float, float]  # the values that are black and white
 _USUAL: list[Range] = [(0, 1), (-1, 1), *((0, 2**bits - 1) for bits in range(8, 17, 2)), (-32768, 32767)]
+LABELS = 4096  # in a map of them
 NOT_FINITE = "it holds NaN or infinity"
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B"}
 
@@ -97,7 +98,7 @@ def to_bytes(array: np.ndarray, scale: Range | None) -> np.ndarray:
 
 def coloured(labels: np.ndarray) -> np.ndarray:
     """A colour for each number up to 4,095, as (H, W, 3). The lowest bits decide the most, so neighbours differ."""
-    if labels.dtype.kind == "f" or not 0 <= labels.min() <= labels.max() < 4096:
+    if labels.dtype.kind == "f" or not 0 <= labels.min() <= labels.max() < LABELS:
         raise ValueError("it is no map of labels, which are whole numbers from 0 to 4,095")
-    bits = np.arange(4096)[:, None, None] >> np.arange(12).reshape(4, 3) & 1
+    bits = np.arange(LABELS)[:, None, None] >> np.arange(12).reshape(4, 3) & 1
     return (17 * np.array([8, 4, 2, 1]) @ bits).astype(np.uint8)[labels.astype(np.int64)]

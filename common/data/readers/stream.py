@@ -78,7 +78,7 @@ class Stream(Data):
         return census
 
     def _take_census(self, wants_labels: bool) -> Census:
-        """Of all shards, if there are classes and the disk is near or they are sorted. Else of enough random ones."""
+        """Of all shards, if they are sorted by class, or have classes and lie on a disk. Else of enough random ones."""
         census, order, state = Census(), self._shuffled(), PartialState()
         with progress("counting", self.num_shards, "shards", delay=2) as bar:
             for first in range(0, len(order), state.num_processes):
@@ -88,7 +88,7 @@ class Stream(Data):
                         raise counted
                     census.add(counted)
                     bar.update(len(counted.counts))
-                    needs_all = wants_labels and census.is_labelled and (self.is_local or census.is_sorted)
+                    needs_all = census.is_sorted or (wants_labels and census.is_labelled and self.is_local)
                     if census.size >= _ENOUGH and not needs_all:
                         return census
         return census
