@@ -72,7 +72,7 @@ class ImageFolder(Images):
         meant = cfg.metadata or "label" in "".join(notes.tables[:1]).lower().rpartition("/")[2]
         if rows and "split" not in cells and (meant or not (notes.has_conditions() or len(top_folders(names)) > 1)):
             raise LabelError(
-                f"{notes.path(notes.tables[0])} gives no label, for its rows have {cells}. "
+                f"{notes.path(notes.tables[0])} gives no label. Its rows have {cells}. "
                 f"Name the column with --label_column. {_NO_LABELS}"
             )
         return None
