@@ -279,7 +279,8 @@ wandb.Run.log = log
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(log(tmp_path, "loss"))
     assert [event.step for event in events.Images("samples")] == [2, 4]
     parts = sorted(tmp_path.glob("wandb/offline-run-*"))
-    assert {part.name.rsplit("-", 1)[1] for part in parts} == {config(last(tmp_path))["state"]["id"]}
+    stored = [path.stem for part in parts for path in part.glob("*.wandb")]  # a folder's name may have a suffix
+    assert stored == [f"run-{config(last(tmp_path))['state']['id']}"] * 2
     logged = [picture for part in parts for picture in part.rglob("*.png")]
     assert len(logged) == 2 and Image.open(logged[0]).size == Image.open(tmp_path / "samples/step_0000002.png").size
 
