@@ -44,6 +44,10 @@ def run_scheduler(
         raise UserError(f"--steps must be between 1 and {length}, the model's number of timesteps.")
     names = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "dpm": "DPMSolverMultistepScheduler"}
     config, timesteps = {**config, "timestep_spacing": "trailing"}, torch.arange(length)
+    if config.get("beta_schedule") in ("sigmoid", "laplace"):  # only DDPMScheduler knows these by name
+        config["trained_betas"] = diffusers.DDPMScheduler.from_config(
+            config, rescale_betas_zero_snr=False
+        ).betas.tolist()
     if respaced and sampling.sampler != "dpm":  # a shorter chain, with the same noise levels at these timesteps
         timesteps = torch.linspace(length - 1, 0, sampling.steps, dtype=torch.float64).round().long().flip(0)
         signal = diffusers.DDPMScheduler.from_config(config).alphas_cumprod.double()[timesteps]
@@ -53,7 +57,8 @@ def run_scheduler(
             "num_train_timesteps": sampling.steps,
             "timestep_spacing": "leading",
         }
-    elif config.get("beta_schedule") == "squaredcos_cap_v2":  # its last step has no signal left to estimate x0 from
+    elif config.get("beta_schedule") == "squaredcos_cap_v2" and config.get("prediction_type", "epsilon") == "epsilon":
+        # Its last step has no signal left, so the noise there says nothing of x0.
         config |= {
             "lambda_min_clipped": -5.1,
             "timestep_spacing": "linspace" if sampling.sampler == "dpm" else "leading",

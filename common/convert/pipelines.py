@@ -12,6 +12,7 @@ from common.convert import targets
 from common.errors import UserError, brief, notice
 from common.interfaces import Codec, Space
 from common.interfaces.codecs import Pixels
+from common.interfaces.diffusers_models import load, require_all
 
 NULL_CLASS = 1000  # where DiTPipeline looks for it
 NOTES = "generative_scripts.json"  # what diffusers has no place for: the classes, and how the data was read
@@ -153,7 +154,7 @@ def export(source: str, out: Path) -> None:
     autoencoder = loaded.path / "autoencoder"
     with files.atomic(out) as partial:
         if _fits_pipeline(autoencoder, space):
-            vae = diffusers.AutoencoderKL.from_pretrained(autoencoder, use_safetensors=True)
+            vae = load("AutoencoderKL", autoencoder, "its autoencoder")
             diffusers.DiTPipeline(transformer, vae, scheduler).save_pretrained(partial)
             index = files.read_json(partial / "model_index.json") | {"id2label": dict(enumerate(space.classes))}
             files.write_json(partial / "model_index.json", index)
@@ -170,14 +171,22 @@ def export(source: str, out: Path) -> None:
                 path.write_bytes(text)
 
 
+def _whole(kind: Any, folder: Path) -> Any:
+    model, report = kind.from_pretrained(folder, low_cpu_mem_usage=False, output_loading_info=True)
+    require_all(report, folder)
+    return model
+
+
 def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
     import diffusers
 
     try:  # diffusers reads .bin files with weights_only=True
         folder = Path(source if Path(source).is_dir() else diffusers.DiffusionPipeline.download(source))
-        transformer = diffusers.DiTTransformer2DModel.from_pretrained(folder / "transformer")
+        transformer = _whole(diffusers.DiTTransformer2DModel, folder / "transformer")
         if (folder / "vae").is_dir():
-            diffusers.AutoencoderKL.from_pretrained(folder / "vae").save_pretrained(scratch)
+            _whole(diffusers.AutoencoderKL, folder / "vae").save_pretrained(scratch)
+    except UserError:
+        raise
     except Exception as error:  # diffusers and the Hub's client raise unrelated types
         raise UserError(
             f"{source} is neither one of our checkpoints nor a DiT in diffusers' layout: {brief(error)}"

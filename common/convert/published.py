@@ -1,25 +1,22 @@
 """The files that DiT, SiT, REPA, GET and TAE publish or save in training."""
 
-import argparse
 import itertools
 import math
 import re
-import zipfile
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from common import checkpoint, layers, pretrained
 from common.checkpoint.importing import packaged
 from common.convert import targets
-from common.errors import UserError, brief
+from common.convert.torch_files import Weights, read
+from common.errors import UserError
 from common.interfaces import Space
 from common.interfaces.codecs import Pixels
 
 Kind = Literal["dit", "sit", "repa", "get", "tae"]
-Weights = dict[str, Tensor]
 Converted = tuple[str, dict[str, Any], Space]  # the script, its settings beyond the paper's, and the space
 
 _HEADS = {384: 6, 768: 12, 1024: 16, 1152: 16}  # by width: no tensor tells
@@ -35,25 +32,6 @@ _GET |= {r"^final_layer\.norm_final": "decoder.0", r"^final_layer\.linear": "dec
 _TAE = {r"^patch_embed\.proj": "embedding", r"^dict_proj": "output", "pos_embed$": "positions"}
 _TAE |= {r"^decoder_embed\.": "decoder_embedding.", r"^decoder_pred": "decoder_output"}
 _TAE |= {r"^(?!decoder_)": "encoder.", r"^decoder_": "decoder."}
-
-
-def read(path: Path) -> tuple[Weights, dict[str, Any]]:
-    """The averaged weights if there are two sets, mapped and not read; and the training's arguments, if it has them."""
-    try:
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # the restricted unpickler raises many unrelated types
-        if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
-            raise UserError(
-                f"{path} holds a {named[1]}, which could run code. Only tensors and args are read."
-            ) from None
-        raise UserError(f"{path} is truncated, or is no PyTorch file ({brief(error)}). Fetch it again.") from None
-    content = content if isinstance(content, dict) else {}
-    weights, args = content.get("ema") or content.get("model") or content, content.get("args", {})
-    if not (isinstance(weights, dict) and weights and all(isinstance(each, Tensor) for each in weights.values())):
-        raise UserError(f"{path} holds no state dict, by itself or under 'ema' or 'model'.")
-    weights = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): value.float() for name, value in weights.items()}
-    return weights, args if isinstance(args, dict) else dict(vars(args))
 
 
 def _possible_kinds(weights: Weights, args: dict[str, Any]) -> tuple[Kind, ...]:
@@ -126,9 +104,17 @@ def _diffusion(weights: Weights, args: dict[str, Any], kind: Kind, vae: str) -> 
         weights["time_embedding.0.weight"] = torch.cat([a * cos + b * sin, a * sin - b * cos], dim=1)
 
     settings: dict[str, Any] = {"model": targets.dit_name(depth, width, _HEADS[width], patch)}
-    if args.get("num_classes") == len(table := weights["label_embedding.weight"]):  # it has no null class
+    table = weights["label_embedding.weight"]
+    if args.get("num_classes", 1000) == len(table):  # it has no null class
         weights["label_embedding.weight"] = torch.cat([table, table.mean(dim=0, keepdim=True)])
         settings["label_dropout"] = 0.0
+        print(f"Its {len(table):,} label rows are taken as classes, with no null class, so it is not guided.")
+    else:
+        print(f"Its {len(table):,} label rows are taken as {len(table) - 1:,} classes and the null class.")
+    classes = targets.class_names(len(weights["label_embedding.weight"]) - 1)
+    if channels in (1, 3) and not vae:
+        print(f"It has {channels} channels and no --vae, so it is taken to work on pixels.")
+        return "train_dit.py", settings, Space(Pixels((channels, side, side)), classes)
     folder = pretrained.locate(vae or f"stabilityai/sd-vae-ft-{'mse' if args.get('vae') == 'mse' else 'ema'}", "--vae")
     codec = checkpoint.open_autoencoder(folder, (3, 8 * side, 8 * side))
     if (pixels := 8 * side * side // codec.shape[1]) != 8 * side:  # it does not shrink eightfold
@@ -136,7 +122,7 @@ def _diffusion(weights: Weights, args: dict[str, Any], kind: Kind, vae: str) -> 
     if codec.shape != (channels, side, side):
         raise UserError(f"--vae {vae} gives latents of {codec.shape}, and the model takes {(channels, side, side)}.")
     del codec.model  # only its files are needed, and memory is short
-    return "train_dit.py", settings, Space(codec, targets.class_names(len(weights["label_embedding.weight"]) - 1))
+    return "train_dit.py", settings, Space(codec, classes)
 
 
 def _get(weights: Weights, args: dict[str, Any]) -> Converted:

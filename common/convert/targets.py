@@ -19,6 +19,7 @@ from common.interfaces import Space
 NETWORKS = {"train_dit.py": "DiT", "train_get.py": "GET", "train_tae.py": "TAE"}
 _ON_LATENTS = dict(time_divisor=128, qk_norm=False, prediction="velocity", steps=250, guidance=1.5, guided_channels=3)
 _FLOW = _ON_LATENTS | dict(recipe="modern", network="paper", time_scale=1.0, time_shift=0.0, sampler="sde", flip=True)
+_FLOW |= dict(lr=1e-4)  # a student's rates are shares of this
 PAPERS: dict[str, dict[str, Any]] = {  # how each was trained, and sampled for its published figure
     "dit": _ON_LATENTS | dict(recipe="paper", spacing="linspace"),
     "sit": _FLOW,

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from common import files
 from common.backend import job
-from common.errors import UserError, brief
+from common.errors import UserError
+from common.interfaces import diffusers_models
 from common.interfaces.codecs import Latents, Pixels, size_text
 
 
@@ -45,22 +46,10 @@ class _Standardised(nn.Module):
 
 
 def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.device | str = "cpu") -> Latents:
-    import diffusers
-
-    weights = folder / "diffusion_pytorch_model.safetensors"
     kind = files.read_json(folder / "config.json").get("_class_name")
     if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
         raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
-    if not weights.exists():
-        raise UserError(
-            f"--vae {folder} has no {weights.name}. A .bin is a pickle, which can run code, and is never read. If you "
-            f"trust it, convert it once, with its folder or Hub id as SOURCE, and then pass --vae vae:\n"
-            f"  python -c \"import diffusers; diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('vae')\""
-        )
-    try:
-        vae = getattr(diffusers, kind).from_pretrained(folder, use_safetensors=True, low_cpu_mem_usage=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"--vae: {weights} is damaged ({brief(error)}).") from None
+    vae, weights = diffusers_models.load(kind, folder, "--vae"), diffusers_models.weight_files(folder)
     factor = 2 ** (len(vae.config.get("encoder_block_out_channels") or vae.config["block_out_channels"]) - 1)
     channels, height, width = image_shape
     if channels != vae.config["in_channels"] or height % factor or width % factor:
@@ -69,6 +58,6 @@ def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.de
             f"{factor}, and the data is {size_text(image_shape)}. Set --resolution and --channels to match."
         )
     model = _Standardised(vae)
-    fingerprint = files.digest(files.digest_contents([weights]), model.shift.tolist(), model.scale.tolist())
-    carried = {f"autoencoder/{path.name}": path for path in (folder / "config.json", weights)}
+    fingerprint = files.digest(files.digest_contents(weights), model.shift.tolist(), model.scale.tolist())
+    carried = {f"autoencoder/{path.name}": path for path in (folder / "config.json", *weights)}
     return Latents(model.to(device), Pixels(image_shape), fingerprint, carried)

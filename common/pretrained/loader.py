@@ -74,7 +74,7 @@ class Pretrained:
 
     def fingerprint(self) -> str:
         """Follows the weights, wherever they are moved."""
-        return files.digest_contents([self.checkpoint.weights_file] if self.checkpoint else [self.model.weights_file])
+        return files.digest_contents([self.checkpoint.weights_file] if self.checkpoint else self.model.weight_files)
 
     def architecture(self, folder: str = "teacher") -> dict[str, Path]:
         """The files from which `load_architecture` rebuilds this model, by path inside a student's checkpoint."""

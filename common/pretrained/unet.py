@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from common import files
-from common.errors import UserError, brief
-from common.interfaces import Batch, Denoiser, Generator, Sampling, Space
+from common.errors import UserError, notice
+from common.interfaces import Batch, Denoiser, Generator, Sampling, Space, diffusers_models
 from common.interfaces.codecs import Pixels
 from common.layers import per_sample
 from common.rng import Rng
@@ -28,7 +28,9 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
 
     def __init__(self, folder: Path, flag: str, with_weights: bool = True) -> None:
         super().__init__()
-        model_file = _first(folder, "unet/config.json", "config.json", "transformer/config.json")
+        model_file = _first(
+            folder, "unet_ema/config.json", "unet/config.json", "config.json", "transformer/config.json"
+        )
         if not model_file:
             raise UserError(
                 f"{flag} {folder} is not a run, a checkpoint or a diffusers pipeline: it has no config.json."
@@ -57,21 +59,18 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
             raise UserError(f"{flag} {folder} uses {schedule.get('_class_name')}, which is no DDPM noise schedule.")
         self.schedule: dict[str, Any] = {"clip_sample": True} | schedule
         self.config_files = {"config.json": model_file, "scheduler_config.json": schedule_file}
-        self.weights_file = model_file.with_name("diffusion_pytorch_model.safetensors")
+        self.weight_files = diffusers_models.weight_files(model_file.parent)
 
         from diffusers import DDPMScheduler, UNet2DModel
 
         self.unet: Any
-        try:
-            with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
-                if with_weights:
-                    self.unet = UNet2DModel.from_pretrained(
-                        model_file.parent, use_safetensors=True, low_cpu_mem_usage=False
-                    )
-                else:
-                    self.unet = UNet2DModel.from_config(config)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise UserError(f"{flag}: {self.weights_file} is missing or damaged ({brief(error)}).") from None
+        if with_weights:
+            self.unet = diffusers_models.load(kind, model_file.parent, flag)
+            if model_file.parent != folder and model_file.parent.name == "unet_ema":
+                notice(f"Read the averaged weights in {model_file.parent}.")
+        else:
+            with torch.random.fork_rng(devices=[]):  # this must not shift the weights of a model made next
+                self.unet = UNet2DModel.from_config(config)
         scheduler: Any = DDPMScheduler.from_config(self.schedule)
         self.register_buffer("signal", scheduler.alphas_cumprod.clamp_min(2.0**-24), persistent=False)
 
