@@ -20,6 +20,7 @@ from .pretrained import (
 )
 from .rng import Rng as Rng
 from .run import Run as Run
+from .run.restoring import fresh_tensors as fresh_tensors
 from .schedulers import (
     SAMPLERS as SAMPLERS,
     ddpm_betas as ddpm_betas,

@@ -1,6 +1,6 @@
 """--lora: a frozen network, with low-rank adapters on its blocks' linear layers (Hu et al., arXiv 2106.09685)."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 import torch
@@ -25,19 +25,27 @@ class _Classes(nn.Module):
         return F.embedding(labels, torch.cat([self.rows, self.null]))
 
 
-def add_lora(model: Network, rank: int) -> Network:
-    """Train only adapters in `model.blocks`, and the classes' rows. The EMA and `Run` then hold just those."""
+def plain_name(name: str) -> str:
+    """A tensor's name in the network without adapters."""
+    return name.replace(_BASE, "")
+
+
+def add_lora(model: Network, rank: int, fresh: Collection[str] = ()) -> Network:
+    """Train only adapters in `model.blocks`, the classes' rows and `fresh`. The EMA and `Run` then hold just those."""
     peft, layers = require("peft", "--lora"), model.get_submodule("blocks").named_modules(prefix="blocks")
     linear = [name for name, layer in layers if isinstance(layer, nn.Linear)]
     peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=linear), model)
     model.label_embedding = _Classes(model.get_parameter(_TABLE).detach())
+    for name, parameter in model.named_parameters():
+        if plain_name(name) in fresh:
+            parameter.requires_grad_(True)
     vars(model)["frozen"] = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     return model
 
 
 def merged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of a network with adapters, as those of one without."""
-    plain = {name.replace(_BASE, ""): value for name, value in weights.items() if ".lora_" not in name}
+    plain = {plain_name(name): value for name, value in weights.items() if ".lora_" not in name}
     for layer in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
         plain[f"{layer}.weight"] = plain[f"{layer}.weight"] + weights[layer + _UP] @ weights[layer + _DOWN]
     plain[_TABLE] = torch.cat([plain.pop(_ROWS), plain.pop(_NULL)])
@@ -47,4 +55,4 @@ def merged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def unmerged(plain: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The other way, with the adapters of `like`, which change nothing before they are trained."""
     found = {**plain, _ROWS: plain[_TABLE][:-1], _NULL: plain[_TABLE][-1:]}
-    return {name: found.get(name.replace(_BASE, ""), value) for name, value in like.items()}
+    return {name: found.get(plain_name(name), value) for name, value in like.items()}

@@ -121,7 +121,8 @@ def converted(tmp_path_factory):
     }
     for kind, (file, *flags) in files.items():
         run("common.convert", file, folder / kind, "--vae", folder / "vae", *flags)
-    write_folder(folder / "mine", *pictures(9, size=12, channels=3))
+    images, labels = pictures(9, size=12, channels=3)
+    write_folder(folder / "mine", images, labels + 7)  # classes that none of the models has
     return folder
 
 
@@ -258,3 +259,8 @@ def test_a_fine_tune_teaches_both_students(converted, kind, flags, tmp_path):
         run(script, *QUIET, *own.split(), "--teacher", tmp_path / "tuned", "--max_steps", 2, "--output_dir", out)
         side = 8 if kind == "dit" else 12
         assert sample(out, tmp_path, "--num", 3).shape == (3, side, side, 3) and log(out, "loss")[-1] is not None
+
+
+@pytest.mark.parametrize("kind", ["dit", "sit", "repa"])
+def test_a_converted_model_stores_the_rate_of_its_paper_for_its_students(converted, kind):
+    assert config(converted / kind)["settings"]["lr"] == 1e-4

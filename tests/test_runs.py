@@ -196,7 +196,7 @@ def test_init_from_loads_what_fits_and_says_where_new_classes_start(teacher, tmp
     message = run(*NANO, "--data", data, "--output_dir", tmp_path / "run", "--init_from", teacher, *flags).err
     assert "each starts as a copy of the null class" in message
     new, old = tensors(tmp_path / "run"), tensors(teacher)
-    assert torch.equal(new["model/label_embedding.weight"], old["ema/label_embedding.weight"][-1:].expand(6, -1))
+    assert torch.equal(new["model/label_embedding.weight"], old["ema/label_embedding.weight"][[0, 1, 2, 3, 3, 3]])
     assert all(
         torch.equal(v, old[f"ema/{k[6:]}"]) for k, v in new.items() if k.startswith("model/") and "label" not in k
     )

@@ -168,7 +168,7 @@ class VisionModel(Features):
         config = files.read_json(folder / "config.json") if weights else {}
         options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
         if timm := config.get("pretrained_cfg"):
-            require("timm", f"{flag} with a timm model")  # transformers gives it `num_classes`, and fails on a second
+            # transformers gives a timm model `num_classes`, and fails on a second
             options["model_args"] = {k: v for k, v in config.get("model_args", {}).items() if k != "num_classes"}
             processor = {"size": timm["input_size"][-1], "image_mean": timm["mean"], "image_std": timm["std"]}
         elif weights and (folder / "preprocessor_config.json").is_file():

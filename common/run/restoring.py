@@ -2,16 +2,19 @@
 
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from common import files, lora
+from common import backend, checkpoint, files, lora, pretrained
 from common.backend.sharding import sharded_like
 from common.checkpoint.reading import Checkpoint, mismatch
+from common.config import RunConfig
 from common.errors import UserError, notice
 from common.interfaces import Space
 from common.run.changes import refusal
+from common.run.classes import known_rows
 from common.run.parts import Parts
 
 _LABELS = "label_embedding.weight"
@@ -73,9 +76,42 @@ def _has_null(weights: Mapping[str, Tensor], classes: list[str]) -> bool:
     return len(weights.get(_LABELS, ())) == len(classes) + 1
 
 
+def _fitting(
+    stored: Mapping[str, Tensor], own: Mapping[str, Tensor], known: list[str], classes: list[str]
+) -> dict[str, Tensor]:
+    """What a model of `classes` takes from one of the `known` classes. A new class starts as the null class."""
+    fitting = {
+        name: value
+        for name, value in stored.items()
+        if name in own and own[name].shape == value.shape
+        if known == classes or not ("label" in name or "class" in name)
+    }
+    if known != classes and _has_null(stored, known) and _has_null(own, classes):
+        rows = [-1 if row is None else row for row in known_rows(classes, known)]
+        fitting[_LABELS] = stored[_LABELS][[*rows, -1]]
+    return fitting
+
+
+def fresh_tensors(cfg: RunConfig, model: nn.Module, space: Space) -> set[str]:
+    """The names of the tensors of `model` that --init_from does not give, and so --lora must train."""
+    own = model.state_dict()
+    if newest := backend.on_main(lambda: checkpoint.latest(Path(cfg.output_dir), resuming=True)):
+        return set(map(lora.plain_name, Checkpoint(newest).read("model.safetensors"))) & set(own)  # as the run began
+    if not cfg.init_from:
+        return set()
+    source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
+    return own.keys() - _fitting(source.read_weights(), own, source.config["space"]["classes"], space.classes).keys()
+
+
+def _describe_classes(known: list[str], classes: list[str]) -> str:
+    new = [name for name, row in zip(classes, known_rows(classes, known), strict=True) if row is None]
+    rest = f" For the other {len(new):,}, such as {new[0]!r}, each starts as a copy of the null class." if new else ""
+    return f"The source knows {len(classes) - len(new):,} of the {len(classes):,} classes, which keep their rows.{rest}"
+
+
 def initialize(parts: Parts, source: Checkpoint, space: Space) -> None:
-    """--init_from: load every tensor that still fits. Those named for labels or classes need the same classes."""
-    same_classes = source.config["space"]["classes"] == space.classes
+    """--init_from: load every tensor that still fits, and the row of each class that the source knows."""
+    known = source.config["space"]["classes"]
     for part, module in parts.modules.items():
         file = source.weights_file if part in ("model", "ema") else source.path / f"{part}.safetensors"
         if part not in ("model", "ema") and not file.exists():
@@ -84,20 +120,18 @@ def initialize(parts: Parts, source: Checkpoint, space: Space) -> None:
         adapted = bool(parts.frozen) and part in ("model", "ema")
         stored = source.read_weights() if part in ("model", "ema") else source.read(file.name)
         own = lora.merged(module.state_dict()) if adapted else module.state_dict()
-        fitting = {
-            name: value
-            for name, value in stored.items()
-            if name in own and own[name].shape == value.shape
-            if same_classes or not ("label" in name or "class" in name)
-        }
-        if not same_classes and _has_null(stored, source.config["space"]["classes"]) and _has_null(own, space.classes):
-            fitting[_LABELS] = stored[_LABELS][-1:].repeat(len(own[_LABELS]), 1)
-            if part != "ema":
-                notice("The classes are new, and each starts as a copy of the null class.")
+        fitting = _fitting(stored, own, known, space.classes)
+        if part != "ema" and space.classes and known != space.classes and _LABELS in fitting:
+            notice(_describe_classes(known, space.classes))
         if 2 * len(fitting) < len(own) and part in ("model", "ema"):
             raise UserError(
                 f"--init_from {source.path} is another model ({mismatch(module, stored)}). "
                 f"It was made by {source.config['script']}: use the same script, --model and --recipe."
+            )
+        if adapted and (stuck := set(map(lora.plain_name, parts.frozen)) & (own.keys() - fitting.keys())):
+            raise UserError(
+                f"--lora would freeze {min(stuck)}, which starts afresh and so would never learn. In the script, "
+                "give add_lora the third argument common.fresh_tensors(cfg, model, data.space)."
             )
         _load(module, lora.unmerged(own | fitting, module.state_dict()) if adapted else fitting)
         if part != "ema":
