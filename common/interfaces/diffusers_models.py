@@ -24,11 +24,14 @@ def load(kind: str, folder: Path, flag: str) -> Any:
     import diffusers
 
     if not (found := weight_files(folder)):
+        how = "with its folder or Hub id as SOURCE, and then pass --vae vae"
+        save = f"diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('vae')"
+        if kind == "UNet2DModel":
+            how = "with the pipeline's folder or Hub id as SOURCE, and then give the folder pipeline"
+            save = "diffusers.DiffusionPipeline.from_pretrained('SOURCE').save_pretrained('pipeline')"
         raise UserError(
             f"{flag} {folder} has no {_STEM}.safetensors. A .bin is a pickle, which can run code, and is never read. "
-            f"If you trust it, convert it once, with its folder or Hub id as SOURCE, and then use the folder OUT:\n"
-            f"  python -c \"import diffusers; diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('OUT')\"\n"
-            "For a part of a pipeline, give the part's own folder as both."
+            f'If you trust it, convert it once, {how}:\n  python -c "import diffusers; {save}"'
         )
     try:
         with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
