@@ -39,8 +39,8 @@ class Config(RunConfig):
     """A train_dit.py run or a diffusers UNet2DModel pipeline. Unset, runs/dit, or none with --pairs."""
     script: tuple[str, ...] = ()
     """The file to rebuild the teacher from, if its own script is gone."""
-    guidance: float = 1.0
-    """The teacher's classifier-free guidance. It is folded in: the student needs none."""
+    guidance: float | None = None
+    """The teacher's classifier-free guidance: unset, its own default. It is folded in, so the student needs none."""
     teacher_steps: PositiveInt | None = None
     """Steps of the teacher's deterministic sampler. Unset, the folder's own, or 20 of 'shifted', or 50 of DDIM."""
     pairs: str = ""
@@ -253,7 +253,8 @@ def main() -> None:
     # Whatever can be refused comes before the pairs, which can take hours.
     sampling = Sampling(cfg.teacher_steps, cfg.guidance)
     if teacher:
-        common.check_pairs(teacher, folder, sampling)
+        cfg.guidance = common.check_pairs(teacher, folder, sampling)["sampling"]["guidance"]
+        notice(f"The teacher's guidance is {cfg.guidance:g}.")
     get = GET(cfg, space).to(device)
     perceptual = None if cfg.loss in ("l1", "l2") else common.Perceptual(cfg.loss, space, cfg.inception_file)
     ema, optimizer = EMA(get, cfg.ema_decay), make_optimizer(get, cfg)

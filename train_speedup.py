@@ -42,8 +42,8 @@ class Config(RunConfig):
     """A train_dit.py run, or a diffusers UNet2DModel pipeline: a folder or a Hub id."""
     script: tuple[str, ...] = ()
     """The files to rebuild the teacher and --student from, if their own scripts are gone."""
-    guidance: float = 1.0
-    """The teacher's classifier-free guidance. It is folded in: the student needs none."""
+    guidance: float | None = None
+    """The teacher's classifier-free guidance: unset, its own default. It is folded in, so the student needs none."""
     nfe: PositiveInt = 5
     """Network evaluations per sample."""
     grid: Literal["auto", "quadratic", "uniform"] = "uniform"
@@ -129,7 +129,12 @@ def settle(cfg: Config, teacher: Pretrained, origin: Pretrained) -> tuple[float,
     if not 0 < cfg.eta <= 1:
         raise UserError(f"--eta {cfg.eta} must be at most 1, and above 0: the losses divide by each layer's noise.")
     if cfg.match:
-        if cfg.method == "hsivi" or cfg.guidance != 1 or cfg.critic_steps != 1 or cfg.sampler_lr is not None:
+        if (
+            cfg.method == "hsivi"
+            or cfg.guidance not in (None, 1)
+            or cfg.critic_steps != 1
+            or cfg.sampler_lr is not None
+        ):
             raise UserError("--match has one --lr, and no critic. It takes no --guidance, --sampler_lr or HSIVI.")
         cfg.lr = trained_at(origin) / max(8, cfg.nfe**2) if cfg.lr is None else cfg.lr
         return 0.0, cfg.lr
@@ -138,7 +143,10 @@ def settle(cfg: Config, teacher: Pretrained, origin: Pretrained) -> tuple[float,
     cfg.lr = trained_at(teacher) / 4 if cfg.lr is None else cfg.lr
     # The gradient passes through the whole chain, and a long one takes less.
     cfg.sampler_lr = trained_at(origin) / max(12, cfg.nfe**2) if cfg.sampler_lr is None else cfg.sampler_lr
-    notice(f"{cfg.method} for --nfe {cfg.nfe}, with --lr {cfg.lr:.3g} and --sampler_lr {cfg.sampler_lr:.3g}.")
+    if cfg.guidance is None:
+        cfg.guidance = 1.0 if teacher.model.defaults.guidance is None else teacher.model.defaults.guidance
+    rates = f"--lr {cfg.lr:.3g} and --sampler_lr {cfg.sampler_lr:.3g}"
+    notice(f"{cfg.method} for --nfe {cfg.nfe} at --guidance {cfg.guidance:g}, with {rates}.")
     return cfg.lr, cfg.sampler_lr
 
 
@@ -163,7 +171,12 @@ class NoisePredictor(nn.Module):
 
     def clean(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, context: Any = None) -> Tensor:
         given = {"context": context} if isinstance(context, Condition) else {}
-        return self.denoiser.denoise(x, alpha, sigma, labels, self.guidance, **given)
+        guided = self.denoiser.denoise(x, alpha, sigma, labels, self.guidance, **given)
+        if self.guidance == 1 or (interval := self.denoiser.defaults.guidance_interval) in (None, (), (0, 1)):
+            return guided
+        t = per_sample(sigma / (alpha + sigma), x)  # the teacher is guided at only some noise levels
+        unguided = self.denoiser.denoise(x, alpha, sigma, labels, 1.0, **given)
+        return torch.where((interval[0] <= t) & (t <= interval[1]), guided, unguided)
 
 
 def check_steps(sampling: Sampling, nfe: int) -> None:
@@ -298,7 +311,7 @@ def main() -> None:
     sampler = make_sampler(network, cfg, space).to(device).requires_grad_()
     if cfg.match:
         return match_data(cfg, accelerator, sampler, conditions, loaded, origin)
-    teacher = NoisePredictor(loaded.model, cfg.guidance)
+    teacher = NoisePredictor(loaded.model, 1.0 if cfg.guidance is None else cfg.guidance)
     critic = NoisePredictor(copy.deepcopy(loaded.model)).requires_grad_()
     ema = EMA(sampler, cfg.ema_decay)
     optimizer, sampler_optimizer = make_optimizer(critic, cfg), make_optimizer(sampler, cfg)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from common import files
+from common import files, licences
 
 # The digests of the released scripts. Today's scripts stand for them: to upgrade is not to edit.
 _SCRIPTS = (
@@ -68,6 +68,9 @@ def checkpoint(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     if config.get("script_digest") in _SCRIPTS and re.fullmatch(r"(examples/)?train_\w+\.py", str(config["script"])):
         del config["script_digest"]
 
+    if config.get("step") == 0:
+        _mend_converted(config, folder)
+
     # These digests were made in other ways. A record that is absent is not compared.
     state = config["state"]
     config["data"] = {"size": config.get("data", {}).get("size")}
@@ -88,6 +91,14 @@ def checkpoint(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not config["identity"] and pairs.is_file():
         config["identity"] = {"teacher": files.read_json(pairs).get("teacher", "")}
     return config
+
+
+def _mend_converted(config: dict[str, Any], folder: Path) -> None:
+    """Its licence was only in its card, and a flow had DiT-Mini's rate, by which students scale theirs."""
+    is_dit = (folder / "README.md").is_file() and licences.DIT.encode() in files.read_bytes(folder / "README.md")
+    config["state"]["licences"] = [licences.DIT if is_dit else licences.UNKNOWN]
+    if config["settings"].get("network") == "paper":
+        config["settings"]["lr"] = 1e-4
 
 
 # ---------------------------------------------------------------------------------------------- the names of caches

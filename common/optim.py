@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -38,10 +38,16 @@ def learning_rate(step: int, cfg: RunConfig) -> float:
     return cfg.min_lr + (cfg.lr - cfg.min_lr) * height
 
 
-def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] = ()) -> torch.optim.Optimizer:
-    """Muon takes the linear layers inside any ModuleList, except those named 'modulation' or inside `adamw`."""
+def make_optimizer(
+    model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] = (), faster: Mapping[nn.Module, float] | None = None
+) -> torch.optim.Optimizer:
+    """Muon takes the linear layers inside any ModuleList, except those named 'modulation' or inside `adamw`.
+
+    AdamW trains each module in `faster` at that many times its rate.
+    """
+    factors = {p: factor for module, factor in (faster or {}).items() for p in module.parameters()}
     spared = {parameter for module in adamw for parameter in module.parameters()}
-    spared |= {parameter for parameter in model.parameters() if not parameter.requires_grad}
+    spared |= factors.keys() | {parameter for parameter in model.parameters() if not parameter.requires_grad}
     hidden: dict[Tensor, str] = {}  # and the outermost list that each is in
     for place, blocks in model.named_modules():
         if cfg.optimizer == "muon" and isinstance(blocks, nn.ModuleList):
@@ -52,9 +58,9 @@ def make_optimizer(model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] 
         places = ", ".join(dict.fromkeys(hidden.values()))
         notice(f"Muon trains {len(hidden)} matrices, in {places}. AdamW trains the rest.")
     groups, adamw_factor = defaultdict(list), cfg.adamw_factor if hidden else 1.0
-    for name, parameter in model.named_parameters():
+    for parameter in model.parameters():
         if parameter.requires_grad:
-            factor = getattr(cfg, "label_factor", 1.0) if "label_embedding" in name else 1.0
+            factor = factors.get(parameter, 1.0)
             decay = cfg.weight_decay / factor if parameter.ndim >= 2 else 0.0  # a higher rate decays no faster
             groups[parameter in hidden, parameter.ndim >= 2, decay, factor * adamw_factor].append(parameter)
     return MaskedOptimizer(

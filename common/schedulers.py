@@ -11,7 +11,9 @@ from common.errors import UserError
 from common.interfaces import Sampling
 from common.rng import Rng
 
-SAMPLERS = ("ddim", "ddpm", "dpm")
+CLASSES = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "dpm": "DPMSolverMultistepScheduler"}
+SAMPLERS = tuple(CLASSES)
+Predict = Callable[[Tensor, Tensor], Tensor]
 
 
 def ddpm_betas(schedule: str) -> Tensor:
@@ -29,52 +31,68 @@ def nearest_timestep(signal: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
 
 
 def run_scheduler(
-    predict: Callable[[Tensor, Tensor], Tensor],
-    x: Tensor,
-    rng: Rng,
-    sampling: Sampling,
-    config: Mapping[str, Any],
-    respaced: bool = False,
+    predict: Predict, x: Tensor, rng: Rng, sampling: Sampling, config: Mapping[str, Any], respaced: bool = False
 ) -> Tensor:
-    """Denoise `x`. `predict(x, timesteps)` is the network, and `config` is a diffusers scheduler's."""
+    """Denoise `x` in even steps from the last timestep. `config` is a diffusers scheduler's, for the noise levels.
+
+    `predict(x, timesteps)` is the network. If `respaced`, the last step starts from timestep 0.
+    """
+    config = {**config, "timestep_spacing": "trailing"}
+    if _ends_without_signal(config):
+        config["timestep_spacing"] = "linspace" if sampling.sampler == "dpm" else "leading"
+    scheduler, timesteps = make_scheduler(sampling, config), None
+    if sampling.sampler == "dpm":
+        if config.get("clip_sample"):  # it clips only by a quantile, which needs float64
+            scheduler.register_to_config(thresholding=True)
+            scheduler._threshold_sample = lambda clean: clean.clamp(-1, 1)
+    else:  # a shorter chain with the same noise levels, in which every step ends where the next begins
+        even = torch.linspace(len(scheduler.betas) - 1, 0, sampling.steps or 1, dtype=torch.float64).round().long()
+        timesteps = (even if respaced else scheduler.timesteps[: sampling.steps]).flip(0)
+        scheduler = make_scheduler(sampling, config | _chain(scheduler.alphas_cumprod[timesteps]))
+    return follow(scheduler, predict, x, rng, sampling, timesteps)
+
+
+def _ends_without_signal(config: Mapping[str, Any]) -> bool:
+    """Whether a prediction of the noise says nothing of the sample at the last timestep."""
+    return config.get("beta_schedule") == "squaredcos_cap_v2" and config.get("prediction_type", "epsilon") == "epsilon"
+
+
+def _chain(signal: Tensor) -> dict[str, Any]:
+    """The config of a schedule that has just these noise levels."""
+    betas = 1 - signal.double() / torch.cat([torch.ones(1), signal[:-1]])
+    return dict(
+        trained_betas=betas.tolist(), num_train_timesteps=len(signal), timestep_spacing="leading", steps_offset=0,
+        rescale_betas_zero_snr=False,
+    )  # fmt: skip
+
+
+def make_scheduler(sampling: Sampling, config: Mapping[str, Any]) -> Any:
+    """diffusers' scheduler for this sampler, with its timesteps set."""
     import diffusers
 
-    length = config.get("num_train_timesteps", 1000)
+    config, length = dict(config), config.get("num_train_timesteps", 1000)
     if not sampling.steps or sampling.steps > length:
         raise UserError(f"--steps must be between 1 and {length}, the model's number of timesteps.")
-    names = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "dpm": "DPMSolverMultistepScheduler"}
-    config, timesteps = {**config, "timestep_spacing": "trailing"}, torch.arange(length)
     if config.get("beta_schedule") in ("sigmoid", "laplace"):  # only DDPMScheduler knows these by name
-        config["trained_betas"] = diffusers.DDPMScheduler.from_config(
-            config, rescale_betas_zero_snr=False
-        ).betas.tolist()
-    if respaced and sampling.sampler != "dpm":  # a shorter chain, with the same noise levels at these timesteps
-        timesteps = torch.linspace(length - 1, 0, sampling.steps, dtype=torch.float64).round().long().flip(0)
-        signal = diffusers.DDPMScheduler.from_config(config).alphas_cumprod.double()[timesteps]
-        betas = 1 - signal / torch.cat([signal.new_ones(1), signal[:-1]])
-        config |= {
-            "trained_betas": betas.tolist(),
-            "num_train_timesteps": sampling.steps,
-            "timestep_spacing": "leading",
-        }
-    elif config.get("beta_schedule") == "squaredcos_cap_v2" and config.get("prediction_type", "epsilon") == "epsilon":
-        # Its last step has no signal left, so the noise there says nothing of x0.
-        config |= {
-            "lambda_min_clipped": -5.1,
-            "timestep_spacing": "linspace" if sampling.sampler == "dpm" else "leading",
-        }
+        ddpm = diffusers.DDPMScheduler.from_config(config, rescale_betas_zero_snr=False)
+        config["trained_betas"] = ddpm.betas.tolist()
+    if _ends_without_signal(config):
+        config.setdefault("lambda_min_clipped", -5.1)
     if sampling.sampler != "ddpm":  # told of a learned variance, DPM-Solver would keep just three channels
         config["variance_type"] = "fixed_small"
-    scheduler = getattr(diffusers, names[str(sampling.sampler)]).from_config(config)
-    if sampling.sampler == "dpm" and config.get("clip_sample"):  # it clips only by a quantile, which needs float64
-        scheduler.register_to_config(thresholding=True)
-        scheduler._threshold_sample = lambda clean: clean.clamp(-1, 1)
+    scheduler = getattr(diffusers, CLASSES[str(sampling.sampler)]).from_config(config)
     scheduler.set_timesteps(sampling.steps)
-    options: dict[str, Any] = {"generator": rng.generators()} if sampling.sampler == "ddpm" else {}
-    if sampling.sampler == "ddim":
-        options["use_clipped_model_output"] = bool(config.get("clip_sample"))
+    return scheduler
+
+
+def follow(
+    scheduler: Any, predict: Predict, x: Tensor, rng: Rng, sampling: Sampling, timesteps: Tensor | None = None
+) -> Tensor:
+    """The loop of diffusers' pipelines. `timesteps` are the network's own, if the scheduler's chain is shorter."""
+    options = {"generator": rng.generators()} if sampling.sampler != "ddim" else {}
     for t in scheduler.timesteps[: sampling.steps]:
-        output = predict(x, torch.full((len(x),), int(timesteps[t])).to(x.device)).float()
+        own = int(t if timesteps is None else timesteps[t])
+        output = predict(x, torch.full((len(x),), own).to(x.device)).float()
         if sampling.sampler != "ddpm":  # the only one that uses a learned variance
             output = output[:, : x.shape[1]]
         x = scheduler.step(output, t, x, **options).prev_sample

@@ -15,6 +15,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from safetensors.torch import load_file
 
 from common.config import DataConfig
 from common.data import open_data
+from common.rng import Rng
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -111,6 +113,12 @@ def refused(*argv, **options):
     for result in results:
         assert result.code == 1 and "Traceback" not in result.err and "error: " in result.err, result.err
     return results[0].err
+
+
+def follow_advice(message, folder):
+    """Run the command that ends a refusal."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(["bash", "-ec", message.splitlines()[-1]], cwd=folder, env=os.environ | {"PATH": path}, check=True)
 
 
 def launcher(config, *argv, env=None, cwd=ROOT):
@@ -335,6 +343,18 @@ def write_unet(folder, prediction="epsilon", schedule="linear", **settings):
     scheduler = DDPMScheduler(prediction_type=prediction, beta_schedule=schedule, clip_sample=False)
     DDPMPipeline(unet, scheduler).save_pretrained(folder)
     return unet.eval(), scheduler
+
+
+def pipeline_pictures(unet, scheduler, steps, num=2):
+    """Those of diffusers' own pipeline, from the noise that our samples of seed 0 have."""
+    import diffusers
+
+    rng, is_ddim = Rng(0, "sample", positions=range(num)), isinstance(scheduler, diffusers.DDIMScheduler)
+    noise = rng.normal(unet.config.in_channels, *[unet.config.sample_size] * 2)
+    pipeline = (diffusers.DDIMPipeline if is_ddim else diffusers.DDPMPipeline)(unet, scheduler)
+    pipeline.set_progress_bar_config(disable=True)
+    with mock.patch(f"{type(pipeline).__module__}.randn_tensor", return_value=noise):
+        return 255 * pipeline(num, generator=rng.generators(), num_inference_steps=steps, output_type="np").images
 
 
 WORDS = ["<pad>", "</s>", "<unk>", "a", "dark", "gray", "light", "square"]

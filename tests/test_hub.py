@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from common.evaluation.published import load_network
 from common.pretrained import locate
 
-from helpers import NANO, ROOT, edm2_features, log, pictures, run, sample, steps_saved
+from helpers import NANO, ROOT, edm2_features, log, pictures, pipeline_pictures, run, sample, steps_saved
 
 FETCH = "import sys; from common.pretrained import locate; print(locate(sys.argv[1], 'test'))"
 
@@ -64,6 +64,16 @@ def test_a_hub_unet_teaches_a_sampler_that_samples(tmp_path):
     run(*flags, "--batch_size", 1, "--max_steps", 1, "--sample_every", 0)  # test_speedup.py resumes a small UNet
     assert steps_saved(tmp_path) == [1] and len(log(tmp_path, "sampler_loss")) == 1
     assert sample(tmp_path, tmp_path, "--num", 2).shape == (2, 32, 32, 3)
+
+
+@pytest.mark.parametrize("sampler", ["ddim", "ddpm"])
+def test_a_hub_unet_gives_its_own_pipeline_s_pictures(sampler, tmp_path):
+    import diffusers
+
+    pipeline = diffusers.DDIMPipeline if sampler == "ddim" else diffusers.DDPMPipeline
+    theirs = pipeline.from_pretrained(locate(name := fetch("google/ddpm-cifar10-32"), "test"))
+    ours = sample(name, tmp_path, "--num", 2, "--steps", 7, "--sampler", sampler)
+    assert np.abs(ours - pipeline_pictures(theirs.unet, theirs.scheduler, 7)).max() <= 1 < ours.std()
 
 
 @pytest.mark.parametrize("name, heads", [("facebook/dinov2-small", 6), ("facebook/dinov2-large", 16)])

@@ -5,7 +5,6 @@ import shutil
 import sys
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -251,18 +250,3 @@ def test_teachers_that_cannot_serve_are_refused_with_the_reason(autoencoder, cla
         (tmp_path / "text", "on text"),
     ):
         assert reason in refused(*SPEEDUP, "--teacher", source, "--output_dir", tmp_path / "run")
-
-
-def test_a_pipeline_samples_as_diffusers_does(tmp_path):
-    from diffusers import DDIMScheduler
-
-    unet, scheduler = write_unet(tmp_path / "unet", "sample")
-    ddim, x = (
-        DDIMScheduler.from_config(scheduler.config, timestep_spacing="trailing"),
-        Rng(0, "sample", positions=range(2)).normal(3, 8, 8),
-    )
-    ddim.set_timesteps(5)
-    for t in ddim.timesteps:
-        x = ddim.step(unet(x, t).sample.detach(), t, x).prev_sample
-    expected = (x.clamp(-1, 1) * 127.5 + 127.5).permute(0, 2, 3, 1).numpy()
-    assert np.abs(sample(tmp_path / "unet", tmp_path, "--num", 2, "--steps", 5) - expected).max() <= 1

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from common import domains, files, privacy
+from common import domains, files, licences, privacy
 from common.config import check_stored, from_dict, read_config
 from common.config.stored import FORMAT_VERSION
 from common.errors import UserError, brief
@@ -66,8 +66,13 @@ class Checkpoint:
     @functools.cached_property
     def space(self) -> Space:
         space = restore_space(self.config["space"], self.path, self.scripts, self.device)
-        space.trained_against = self.trained_against
+        space.trained_against, space.licences = self.trained_against, self.licences
         return space
+
+    @property
+    def licences(self) -> list[str]:
+        """Those that it has inherited, and any that its card has been given."""
+        return sorted({*self.config["state"].get("licences", []), *licences.of_card(self.path)})
 
     @property
     def weights_file(self) -> Path:

@@ -9,6 +9,7 @@ from common.config.flags import (
     NonNegativeInt,
     PositiveInt,
     Precision,
+    Range,
     RunConfig,
     Schedule,
     Share,

@@ -196,8 +196,6 @@ class TransferConfig:
 
     lora: NonNegativeInt = 0
     """With --init_from: train only adapters of this rank, and the classes' rows."""
-    label_factor: Annotated[float, Range("must be at least 1", 1)] = 1.0
-    """The classes' rows learn this many times as fast. A fine-tune raises it, since new classes all start alike."""
     posterior: bool = True
     """Draw a diffusers autoencoder's latents from its posterior, in place of taking the mode."""
     first_shape: tuple[int, ...] = ()

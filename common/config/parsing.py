@@ -43,17 +43,21 @@ def parse(
     recipes: Mapping[str, Settings] | None = None,
     preset: Preset | None = None,
     *,
+    fine_tuning: Callable[[Settings], Settings] | None = None,
     words: list[str] | None = None,
 ) -> C:
     """Read the command line, or `words`.
 
     `recipes` has the settings of each --recipe, and `preset` gives those of a --model. In a script that has no
-    --model, `preset` receives all that was typed or stored instead.
+    --model, `preset` receives all that was typed or stored instead. With --init_from, `fine_tuning` gives settings
+    in place of the preset's. It receives those, and the ones that are inherited.
     """
     words = sys.argv[1:] if words is None else words
-    cfg: Any = (
-        _parse_run(cls, recipes or {}, preset, words) if issubclass(cls, RunConfig) else _read_flags(cls, {}, words)
-    )
+    cfg: Any
+    if issubclass(cls, RunConfig):
+        cfg = _parse_run(cls, recipes or {}, preset, fine_tuning, words)
+    else:
+        cfg = _read_flags(cls, {}, words)
     ranges = dict(_ranges(cls))
     for name, value in vars(cfg).items():
         values = value if isinstance(value, tuple) else (value,)
@@ -128,7 +132,9 @@ def _read_flags(cls: Any, defaults: Settings, words: list[str]) -> Any:
         sys.stderr.write(complaint.getvalue())
 
 
-def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None, words: list[str]) -> RunConfig:
+def _parse_run(
+    cls: Any, recipes: Mapping[str, Settings], preset: Preset | None, fine_tuning: Preset | None, words: list[str]
+) -> RunConfig:
     script = Path(inspect.getfile(cls))
     defaults = {"output_dir": cls.output_dir or os.path.join("runs", script.stem.removeprefix("train_"))}
     repeated: Settings = {}
@@ -151,7 +157,7 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None,
     source = Path(files.output_path(early.get("output_dir", defaults["output_dir"]), "--output_dir"))
     resumed, space, _ = _settings_in(source / "checkpoints", cls, script)
     stored = resumed | dict(repeated)
-    if fine_tuning := not stored and early.get("init_from") and "model" in cls.FIXED:
+    if adapting := not stored and early.get("init_from") and "model" in cls.FIXED:
         source = files.locate(early["init_from"], "--init_from")
         stored, space = _for_fine_tuning(source, cls, script)
 
@@ -159,9 +165,8 @@ def _parse_run(cls: Any, recipes: Mapping[str, Settings], preset: Preset | None,
     suited = dict(preset(chosen.get("model", cls.model) if hasattr(cls, "model") else chosen)) if preset else {}
     if chosen["recipe"] == "paper":  # the paper's settings stand: a preset only says what size the pictures are
         suited = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
-    elif fine_tuning and hasattr(cls, "label_factor"):  # keep what the source knows, and learn the new classes soon
-        suited["lr"] = suited.get("lr", cls.lr) / 3
-        suited["label_factor"] = 1.0 if chosen.get("network") == "paper" else 200.0  # its rows start 50 times as small
+    elif adapting and fine_tuning:
+        suited |= fine_tuning(suited | stored | {name: early[name] for name in early.keys() & stored.keys()})
     cfg = _read_flags(cls, defaults | suited | dict(recipes.get(chosen["recipe"], {})), words)
     if kept := _inherit(cfg, stored, words):
         notice(f"Kept from {named if repeated else source}: {', '.join(kept)}.")
@@ -208,7 +213,9 @@ def _for_fine_tuning(source: Path, cls: Any, script: Path) -> tuple[dict[str, An
     kept |= {"lora": 0, "first_shape": found.get("first_shape") or tuple(codec.get("shape", ()))}
     if codec.get("kind") in ("pixels", "latents"):
         channels, height, width = codec.get("image_shape", codec["shape"])
-        kept |= {"resolution": f"{height}x{width}", "channels": channels}
+        kept["resolution"] = f"{height}x{width}"
+        if channels > 1:  # gray data loses nothing in colour, and colour data would in gray
+            kept["channels"] = channels
     if codec.get("kind") == "latents":
         kept["vae"] = str(path.with_name("autoencoder"))
     return {name: value for name, value in kept.items() if name in found}, space

@@ -13,7 +13,7 @@ from typing import Any
 import tyro
 
 from common import backend, checkpoint, files, pretrained
-from common.config import parse
+from common.config import PositiveInt, parse
 from common.convert import pipelines, published
 from common.errors import UserError
 
@@ -28,6 +28,8 @@ class Config:
     """Whose file it is, where the file does not say."""
     vae: str = ""
     """The autoencoder of its latents. Unset, the one that it was trained with."""
+    num_classes: PositiveInt | None = None
+    """A DiT's, SiT's or REPA's, where the file does not say. It tells whether the last label row is the null class."""
 
 
 def merge(source: checkpoint.Checkpoint, out: Path) -> None:
@@ -49,7 +51,9 @@ def main() -> None:
     if out.is_dir() and any(out.iterdir()):  # it is replaced as a whole
         raise UserError(f"OUT {out} holds hidden files. Choose a new folder.")
     if source.is_file():
-        published.convert(source, out, cfg.kind, cfg.vae)
+        published.convert(source, out, cfg.kind, cfg.vae, cfg.num_classes)
+    elif cfg.num_classes:
+        raise UserError(f"--num_classes describes a .pt file, and {cfg.source} states its own classes.")
     elif (source / "transformer").is_dir() or not checkpoint.is_ours(folder := pretrained.locate(cfg.source, "SOURCE")):
         with tempfile.TemporaryDirectory() as scratch:
             pipelines.bring_in(cfg.source, out, Path(scratch), cfg.vae)

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import checkpoint, files, migration, pretrained, privacy
+from common import checkpoint, files, licences, migration, pretrained, privacy
 from common.config import publishable
 from common.convert import targets
 from common.errors import UserError, brief, notice
 from common.interfaces import Codec, Space
 from common.interfaces.codecs import Pixels
 from common.interfaces.diffusers_models import load, require_all
+from common.run.card import licence_section
 
 NULL_CLASS = 1000  # where DiTPipeline looks for it
 NOTES = "generative_scripts.json"  # what diffusers has no place for: the classes, and how the data was read
@@ -161,11 +162,11 @@ def export(source: str, out: Path) -> None:
         else:
             transformer.save_pretrained(partial / "transformer")
             scheduler.save_pretrained(partial / "scheduler")
-            if not autoencoder.is_dir():
-                (partial / "README.md").write_text(CARD)
             files.stage(partial, space.codec.files())
         described = privacy.public_space(checkpoint.describe_space(space))
-        files.write_json(partial / NOTES, {"format_version": 1, "space": described, "time_divisor": divisor})
+        files.write_json(partial / NOTES, {"format_version": 1, "space": described, "licences": space.licences})
+        if sections := [*filter(None, ["" if autoencoder.is_dir() else CARD, licence_section(space.licences)])]:
+            (partial / "README.md").write_text("\n".join(sections))
         for path in [*partial.rglob("*config.json"), *partial.glob("model_index.json")]:
             if isinstance(text := publishable(path), bytes):
                 path.write_bytes(text)
@@ -208,6 +209,10 @@ def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
             f"{source} is not the paper's DiT, which has a learned variance, tanh-GELU and attention biases."
         )
 
+    if config.norm_elementwise_affine or config.norm_eps > 1e-5:
+        raise UserError(
+            f"{source} has norms with a learned scale or a norm_eps above 1e-5, and our DiT's have neither."
+        )
     codec: Codec = Pixels((config.in_channels, config.sample_size, config.sample_size))
     if (folder / "vae").is_dir():
         own = files.read_json(scratch / "config.json")
@@ -235,4 +240,5 @@ def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
     weights = from_transformer(
         transformer, targets.empty_network("train_dit.py", settings, space)[1], space.num_classes
     )
-    targets.write(out, "train_dit.py", settings, space, weights, targets.DIT_LICENCE * released)
+    space.licences = sorted({*notes.get("licences", []), *licences.of_card(folder), *[licences.DIT] * released})
+    targets.write(out, "train_dit.py", settings, space, weights)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from common import checkpoint, layers, pretrained
+from common import checkpoint, layers, licences, pretrained
 from common.checkpoint.importing import packaged
 from common.convert import targets
 from common.convert.torch_files import Weights, read
@@ -111,6 +111,8 @@ def _diffusion(weights: Weights, args: dict[str, Any], kind: Kind, vae: str) -> 
         print(f"Its {len(table):,} label rows are taken as classes, with no null class, so it is not guided.")
     else:
         print(f"Its {len(table):,} label rows are taken as {len(table) - 1:,} classes and the null class.")
+    if "num_classes" not in args:
+        print("If that is wrong, give --num_classes.")
     classes = targets.class_names(len(weights["label_embedding.weight"]) - 1)
     if channels in (1, 3) and not vae:
         print(f"It has {channels} channels and no --vae, so it is taken to work on pixels.")
@@ -152,7 +154,7 @@ def _tae(weights: Weights) -> Converted:
     return "train_tae.py", settings, Space(Pixels((channels, side, side)))
 
 
-def convert(path: Path, out: Path, kind: Kind | None, vae: str) -> None:
+def convert(path: Path, out: Path, kind: Kind | None, vae: str, num_classes: int | None = None) -> None:
     weights, args = read(path)
     if not (possible := _possible_kinds(weights, args)):
         raise UserError(f"{path} is no DiT, SiT, REPA, GET or TAE. Its first tensor is {next(iter(weights))!r}.")
@@ -162,6 +164,11 @@ def convert(path: Path, out: Path, kind: Kind | None, vae: str) -> None:
         raise UserError(f"--kind {kind}: by its own contents, {path} is of the kind {possible[0]}.")
     if vae and kind in ("get", "tae"):
         raise UserError(f"--vae: {path} works on pixels. Leave it out.")
+    if num_classes:
+        rows = len(weights.get("y_embedder.embedding_table.weight", ()))
+        if kind in ("get", "tae") or rows - num_classes not in (0, 1):
+            raise UserError(f"--num_classes {num_classes}: {path} is a {kind} with {rows:,} label rows. Leave it out.")
+        args["num_classes"] = num_classes
     try:
         if kind in ("get", "tae"):
             script, settings, space = _get(weights, args) if kind == "get" else _tae(weights)
@@ -169,4 +176,5 @@ def convert(path: Path, out: Path, kind: Kind | None, vae: str) -> None:
             script, settings, space = _diffusion(weights, args, kind, vae)
     except KeyError as error:
         raise UserError(f"{path} lacks the tensor {error}, which a published {kind} file has.") from None
-    targets.write(out, script, targets.PAPERS[kind] | settings, space, weights, targets.DIT_LICENCE * (kind == "dit"))
+    space.licences = [licences.DIT if kind == "dit" else licences.UNKNOWN]
+    targets.write(out, script, targets.PAPERS[kind] | settings, space, weights)

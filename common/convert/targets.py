@@ -15,6 +15,7 @@ from common.checkpoint.importing import packaged
 from common.checkpoint.reading import mismatch
 from common.errors import UserError
 from common.interfaces import Space
+from common.run.card import licence_section
 
 NETWORKS = {"train_dit.py": "DiT", "train_get.py": "GET", "train_tae.py": "TAE"}
 _ON_LATENTS = dict(time_divisor=128, qk_norm=False, prediction="velocity", steps=250, guidance=1.5, guided_channels=3)
@@ -27,9 +28,6 @@ PAPERS: dict[str, dict[str, Any]] = {  # how each was trained, and sampled for i
     "get": dict(recipe="paper", norm_eps=1e-6, solver="least_residual"),
     "tae": dict(recipe="paper"),
 }
-DIT_LICENCE = (
-    "DiT's released weights are by William Peebles and Saining Xie, under CC-BY-NC 4.0: not for commercial use."
-)
 
 
 def dit_name(depth: int, width: int, heads: int, patch: int) -> str:
@@ -52,18 +50,16 @@ def empty_network(script: str, settings: Mapping[str, Any], space: Space) -> tup
         return cfg, getattr(module, NETWORKS[script])(cfg, space)
 
 
-def write(
-    out: Path, script: str, settings: Mapping[str, Any], space: Space, weights: dict[str, Tensor], licence: str = ""
-) -> None:
+def write(out: Path, script: str, settings: Mapping[str, Any], space: Space, weights: dict[str, Tensor]) -> None:
     cfg, network = empty_network(script, settings, space)
     if difference := mismatch(network, weights):
         raise UserError(f"This is no {cfg.model} as published: {difference}. Nothing was written.")
     text = Path(str(packaged(script).__file__)).read_bytes()
     config = {
         "script": script, "script_digest": scripts.fingerprint(text), "step": 0, "settings": dataclasses.asdict(cfg),
-        "space": checkpoint.describe_space(space),
+        "space": checkpoint.describe_space(space), "state": {"licences": space.licences},
     }  # fmt: skip
-    card = f"# {cfg.model}\n\nConverted by generative-scripts. Its weights keep their own licence. {licence}\n"
+    card = f"# {cfg.model}\n\nConverted by generative-scripts.\n\n{licence_section(space.licences)}"
     extras: dict[str, Path | bytes] = {script: text, "README.md": card.encode(), **space.codec.files()}
     checkpoint.write(out, config, {"model": weights, "ema": weights}, extras)
     print(f"It is a --model {cfg.model} of {script}. To fine-tune it there, pass --init_from {shlex.quote(str(out))}.")

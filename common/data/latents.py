@@ -10,7 +10,7 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, files, migration, pretrained
-from common.checkpoint import open_autoencoder
+from common.checkpoint import is_ours, open_autoencoder
 from common.data import adopt_codec
 from common.data.conditioned import Conditioned
 from common.data.readers.indexed import Images
@@ -35,6 +35,11 @@ def encode_data(
     if not (data.space.codec.bounded or data.space.kind == "arrays"):
         raise UserError("--vae encodes pictures or arrays. It does not combine with beatmaps or k-space.")
     folder = pretrained.locate_input(backend.kept_copy("vae", vae, "autoencoder"), "--vae")
+    if data.space.kind == "arrays" and not is_ours(folder):
+        raise UserError(
+            f"--vae {vae} encodes pictures, and {data.name} holds arrays. Latents that were made elsewhere are not "
+            "read: give their pictures as --data, and they are encoded once and cached."
+        )
     codec = open_autoencoder(folder, data.space.shape, script, PartialState().device)
     adopt_codec(data, codec, "--vae")
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")

@@ -36,6 +36,8 @@ def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | Non
     if used and pictures and data and data.holds_pictures:
         passed[f"they lie beside {used[0]}, which is read in their place"] = pictures
     if not used and not pictures:
+        if arrays := [tree.root / file for file in rest if file.lower().endswith(".npz")]:
+            npz.refuse_flat_rows(arrays)
         why = "".join(f" Of {found[0]} and the like: {reason}." for reason, found in passed.items())
         kinds = "images, and a zip of anything else must be unpacked" if tree.zipped else _KINDS
         raise UserError(f"{flag} {name} holds no {kinds}.{why}")

@@ -1,5 +1,6 @@
 """Pairs of noise and a teacher's sample: making them, and reading ours or GET's published layout."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -25,6 +26,7 @@ from common.rng import Rng, part
 
 FORMAT_VERSION = 1
 _DEFAULT_COUNT = 20_000
+_ALL_LEVELS = (0.0, 1.0)  # where guidance applies, unless a folder says otherwise
 _KEYS: dict[str, Any] = {"teacher": str, "sampling": dict, "seed": int, "count": int, "space": dict}
 _KEYS |= {"rows_per_shard": int, "noise_check": list[float]}
 
@@ -34,14 +36,18 @@ def _noise(seed: int, rows: range, shape: Sequence[int]) -> Tensor:
 
 
 def _choose_sampling(teacher: Pretrained, folder: Path, asked: Sampling) -> dict[str, Any]:
-    """A folder goes on with its own sampler, and a new one takes the teacher's best that is deterministic."""
+    """A folder goes on as it began. A new one takes the teacher's guidance, and its best deterministic sampler."""
     generator = teacher.generator()
     sampler, steps = ("shifted", 20) if "shifted" in generator.samplers else (generator.samplers[0], 50)
+    usual = dataclasses.replace(generator.defaults, sampler=sampler, steps=steps)
     own = _read_manifest(folder)["sampling"] if (folder / "pairs.json").exists() else {}
     if own.get("sampler") in generator.samplers:
-        sampler, steps = own["sampler"], own["steps"]
-    sampling = generate.resolve(generator, teacher.space, Sampling(asked.steps or steps, asked.guidance, sampler))
-    return {"steps": sampling.steps, "guidance": sampling.guidance, "sampler": sampling.sampler}
+        usual = Sampling(**own)
+    guidance = next(each for each in (asked.guidance, usual.guidance, 1.0) if each is not None)
+    chosen: dict[str, Any] = {"steps": asked.steps or usual.steps, "guidance": guidance, "sampler": usual.sampler}
+    generate.resolve(generator, teacher.space, Sampling(**chosen))
+    interval = list(usual.guidance_interval or _ALL_LEVELS)
+    return chosen | ({"guidance_interval": interval} if guidance != 1 and interval != list(_ALL_LEVELS) else {})
 
 
 def check_pairs(teacher: Pretrained, folder: Path, asked: Sampling) -> dict[str, Any]:
@@ -72,7 +78,7 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
     """Bring `folder` up to `count` pairs. A pair's noise is not stored: it follows from the seed and its number."""
     generator, space, device = teacher.generator(), teacher.space, PartialState().device
     wanted = check_pairs(teacher, folder, asked)
-    sampling = Sampling(**wanted["sampling"], guidance_interval=(0.0, 1.0))
+    sampling = Sampling(**{"guidance_interval": _ALL_LEVELS} | wanted["sampling"])
 
     def settle() -> dict[str, Any]:
         if (folder / "pairs.json").exists():
@@ -83,7 +89,7 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
                 "format_version": FORMAT_VERSION, **wanted, "seed": seed, "count": 0, "space": describe_space(space),
                 "rows_per_shard": rows_per_shard(math.prod(space.shape)),
                 "noise_check": _noise(seed, range(1), [8])[0].tolist(), "held_out": [0, 2560, 10],
-                "trained_against": space.trained_against,
+                "trained_against": space.trained_against, "licences": space.licences,
             }  # fmt: skip
         before = manifest["count"]
         if count and count != before:  # only a count that was reached binds, so a mistyped one can be taken back
@@ -183,6 +189,7 @@ class _Ours:
         manifest = _read_manifest(folder)
         self.space = space or restore_space(manifest["space"], folder, script, PartialState().device)
         self.space.trained_against = sorted({*self.space.trained_against, *manifest.get("trained_against", [])})
+        self.space.licences = sorted({*self.space.licences, *manifest.get("licences", [])})
         self.folder, self.seed, self.count, self.shape = folder, manifest["seed"], manifest["count"], self.space.shape
         self.store = Store(folder, min(count or self.count, self.count), manifest["rows_per_shard"])
         self.teacher, self.held_out = manifest["teacher"], range(*manifest.get("held_out", [0]))

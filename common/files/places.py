@@ -12,6 +12,11 @@ from common.errors import UserError, brief, notice
 from common.files.reading import read_json
 from common.files.writing import can_write, remove
 
+# The files to fetch from the Hub. A pipeline's autoencoder is a small part of it.
+_MODEL = ["*.json", "*.safetensors", "*.py", "*.txt", "*.model", "README.md"]
+_AUTOENCODER = ["*.json", "*.py", "vae/*.safetensors", "diffusion_*.safetensors", "ema.safetensors"]
+_NEVER = ["*optimizer.safetensors", "*.non_ema.*"]
+
 
 def cache_folder(kind: str) -> Path:
     """Where things that can be made again are kept."""
@@ -83,13 +88,12 @@ def locate(source: str, flag: str) -> Path:
 def _download(repository: str, flag: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    wanted = _AUTOENCODER if flag == "--vae" else _MODEL
+    fetch = functools.partial(snapshot_download, repository, allow_patterns=wanted, etag_timeout=10)
     try:
-        folder = snapshot_download(
-            repository,
-            allow_patterns=["*.json", "*.safetensors", "*.py", "*.txt", "*.model"],
-            ignore_patterns=["*optimizer.safetensors", "*.fp16.*", "*.non_ema.*"],
-            etag_timeout=10,
-        )
+        folder = fetch(ignore_patterns=[*_NEVER, "*.fp16[.-]*"])
+        if not any(Path(folder).rglob("*.safetensors")):
+            fetch(ignore_patterns=_NEVER)
     except Exception as error:  # the Hub's client raises many unrelated types
         raise UserError(
             f"{flag} {repository} is not a folder here, and could not be fetched from the Hub ({brief(error)}). "

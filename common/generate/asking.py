@@ -13,6 +13,7 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, privacy
+from common.classes import known_rows
 from common.config import DataConfig, from_dict
 from common.data import adopt_codec, open_data, open_held_out
 from common.data.annotations.conditioning import Partners
@@ -39,7 +40,10 @@ def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
         raise UserError("--steps must be at least 1." if defaults.steps else "This model has no --steps to set.")
     if asked.sampler is not None and asked.sampler not in generator.samplers:
         raise UserError(f"--sampler {asked.sampler}: this model has {', '.join(generator.samplers) or 'no choice'}.")
-    return dataclasses.replace(defaults, **{name: value for name, value in vars(asked).items() if value is not None})
+    sampling = dataclasses.replace(defaults, **{name: v for name, v in vars(asked).items() if v is not None})
+    if check := getattr(generator, "check_sampling", None):
+        check(sampling)
+    return sampling
 
 
 def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor | None:
@@ -176,14 +180,14 @@ def _class_numbers(data: Data, space: Space) -> Tensor | None:
     ours, theirs = space.classes, data.space.classes
     if not ours:
         return None
-    numbers = [ours.index(name) for name in theirs] if set(theirs) <= set(ours) else None
+    numbers = known_rows(theirs, ours)
     nameless = all(re.fullmatch(r"n\d{8}", name) for name in theirs) or any(map(_only_numbered, (ours, theirs)))
-    if numbers is None and nameless and len(ours) == len(theirs):
+    if None in numbers and nameless and len(ours) == len(theirs):
         notice(f"The classes of {data.name} are taken for the model's, in order: {theirs[0]!r} for {ours[0]!r}.")
         numbers = list(range(len(ours)))
-    if numbers is None:
+    if None in numbers:
         raise UserError(
-            f"--match: {data.name} has the class {min(set(theirs) - set(ours))!r}, and the model has none of that "
+            f"--match: {data.name} has the class {theirs[numbers.index(None)]!r}, and the model has none of that "
             f"name among its {len(ours)}, such as {ours[0]!r}. Give --data pictures of just the model's classes."
         )
     present = {number for number, count in zip(numbers, data.space.class_counts, strict=True) if count}

@@ -106,6 +106,7 @@ class Space:
     text: "TextEncoder | None" = None
     partner: tuple[int, ...] = ()  # the (C, H, W) that conditioning images are decoded to, if there are any
     trained_against: list[str] = field(default_factory=list)  # feature networks in the loss of the model that has it
+    licences: list[str] = field(default_factory=list)  # of the weights that the model derives from
 
     @property
     def kind(self) -> Kind:

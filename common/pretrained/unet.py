@@ -1,18 +1,19 @@
 """diffusers' UNet pipelines, behind our generator and denoiser interfaces."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common import files
+from common import files, licences
 from common.errors import UserError, notice
 from common.interfaces import Batch, Denoiser, Generator, Sampling, Space, diffusers_models
 from common.interfaces.codecs import Pixels
 from common.layers import per_sample
 from common.rng import Rng
-from common.schedulers import SAMPLERS, nearest_timestep, run_scheduler
+from common.schedulers import CLASSES, SAMPLERS, follow, make_scheduler, nearest_timestep, run_scheduler
 
 
 def _first(folder: Path, *names: str) -> Path | None:
@@ -20,10 +21,8 @@ def _first(folder: Path, *names: str) -> Path | None:
 
 
 class UNetTeacher(nn.Module, Generator, Denoiser):
-    """A `UNet2DModel` with its own noise schedule and prediction type."""
+    """A `UNet2DModel` with its own noise schedule and prediction type. It samples as its own pipeline does."""
 
-    defaults = Sampling(steps=50, sampler="ddim")
-    samplers = SAMPLERS
     signal: Tensor
 
     def __init__(self, folder: Path, flag: str, with_weights: bool = True) -> None:
@@ -57,7 +56,8 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         self.prediction = schedule.get("prediction_type", "epsilon")
         if "beta_schedule" not in schedule or self.prediction not in ("epsilon", "sample", "v_prediction"):
             raise UserError(f"{flag} {folder} uses {schedule.get('_class_name')}, which is no DDPM noise schedule.")
-        self.schedule: dict[str, Any] = {"clip_sample": True} | schedule
+        self.schedule = schedule
+        self._choose_samplers()
         self.config_files = {"config.json": model_file, "scheduler_config.json": schedule_file}
         self.weight_files = diffusers_models.weight_files(model_file.parent)
 
@@ -81,7 +81,29 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
                 f"{flag} {folder}: the UNet must have a sample_size, 1 or 3 channels, and plain labels if any."
             )
         shape = (config["in_channels"], *((size, size) if isinstance(size, int) else size))
-        self.space = Space(Pixels(shape), [str(label) for label in range(config["num_class_embeds"] or 0)])
+        classes = [str(label) for label in range(config["num_class_embeds"] or 0)]
+        self.space = Space(Pixels(shape), classes, licences=licences.of_card(folder))
+
+    def _choose_samplers(self) -> None:
+        """diffusers' pipelines take a DDPM config for DDIM too. Another scheduler's says only what the noise is."""
+        kind = self.schedule.get("_class_name", CLASSES["ddpm"])
+        is_dpm, is_ddpm = kind == CLASSES["dpm"], kind in (CLASSES["ddpm"], CLASSES["ddim"])
+        self._published = SAMPLERS if is_ddpm else ("dpm",) if is_dpm else ()
+        self.defaults = Sampling(steps=50, sampler="dpm" if is_dpm else "ddim")
+        uneven = is_ddpm and self.schedule.get("timestep_spacing") == "linspace"  # DDIM is refused at most step counts
+        self.samplers = ("dpm", "ddim", "ddpm") if uneven else SAMPLERS
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        """Wherever its timesteps lie, diffusers' DDIM goes down by length // steps of them, and leaves the rest."""
+        if sampling.sampler != "ddim" or "ddim" not in self._published:
+            return
+        timesteps = make_scheduler(sampling, self.schedule).timesteps
+        stride, gaps = len(self.signal) // (sampling.steps or 1), len(timesteps) - 1
+        if len(timesteps) != sampling.steps or timesteps[0] - timesteps[-1] > 1.025 * stride * gaps:
+            raise UserError(
+                f"In {sampling.steps} steps with this UNet's timestep_spacing, DDIM would leave noise in the samples. "
+                f"Take 50, or another number that divides {len(self.signal):,}, or use --sampler dpm or ddpm."
+            )
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -99,4 +121,7 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         return alpha * x - sigma * output if self.prediction == "v_prediction" else output
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        return run_scheduler(lambda x, t: self._predict(x, t, batch.labels), noise, rng, sampling, self.schedule)
+        predict = functools.partial(self._predict, labels=batch.labels)
+        if sampling.sampler in self._published:
+            return follow(make_scheduler(sampling, self.schedule), predict, noise, rng, sampling)
+        return run_scheduler(predict, noise, rng, sampling, self.schedule)

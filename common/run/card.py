@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from common import privacy
@@ -25,8 +25,13 @@ def _cell(value: Any) -> str:
     return _code(value).replace("|", "\\|")
 
 
+def licence_section(licences: Sequence[str]) -> str:
+    lines = "".join(f"- {_code(each)}\n" for each in licences)
+    return lines and f"## Licence\n\nThis model derives from other weights, whose terms hold for it too:\n\n{lines}"
+
+
 def model_card(
-    script: str, settings: Mapping[str, Any], step: int, scores: Mapping[str, Any], generates: bool, has_grid: bool
+    script: str, settings: Mapping[str, Any], step: int, state: Mapping[str, Any], generates: bool, has_grid: bool
 ) -> str:
     def table(heading: str, values: Mapping[str, Any]) -> str:
         rows = (f"| {name} | {_cell(value)} |\n" for name, value in values.items() if value != "")
@@ -41,7 +46,8 @@ def model_card(
         f"## Command\n\n{_fence(command, 3)}bash\naccelerate launch {command}\n{_fence(command, 3)}\n",
         "## Use\n\nWith generative-scripts installed, this folder or its Hub id is a checkpoint:\n\n"
         "```bash\npython -m common.sample CHECKPOINT --out samples.png\n```\n" if generates else "",
-        "## Scores\n\n" + table("measure", scores),
+        licence_section(state["licences"]),
+        "## Scores\n\n" + table("measure", state["scores"]),
         "## Settings\n\n" + table("flag", settings),
     ]  # fmt: skip
     return "\n".join(filter(None, sections))

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from common import backend, checkpoint, files, lora, pretrained
 from common.backend.sharding import sharded_like
 from common.checkpoint.reading import Checkpoint, mismatch
+from common.classes import known_rows
 from common.config import RunConfig
 from common.errors import UserError, notice
 from common.interfaces import Space
 from common.run.changes import refusal
-from common.run.classes import known_rows
 from common.run.parts import Parts
 
 _LABELS = "label_embedding.weight"
@@ -93,14 +93,21 @@ def _fitting(
 
 
 def fresh_tensors(cfg: RunConfig, model: nn.Module, space: Space) -> set[str]:
-    """The names of the tensors of `model` that --init_from does not give, and so --lora must train."""
+    """The names of the tensors of `model` that --lora must train: those that --init_from does not give.
+
+    If the samples are encoded otherwise than the source's, all that lies outside the blocks must learn to read them.
+    """
     own = model.state_dict()
     if newest := backend.on_main(lambda: checkpoint.latest(Path(cfg.output_dir), resuming=True)):
         return set(map(lora.plain_name, Checkpoint(newest).read("model.safetensors"))) & set(own)  # as the run began
     if not cfg.init_from:
         return set()
     source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
-    return own.keys() - _fitting(source.read_weights(), own, source.config["space"]["classes"], space.classes).keys()
+    known, codec = source.config["space"]["classes"], source.config["space"]["codec"]
+    fresh = own.keys() - _fitting(source.read_weights(), own, known, space.classes).keys()
+    if any(codec.get(key) != space.codec.describe().get(key) for key in ("kind", "autoencoder")):
+        fresh |= {name for name in own if not name.startswith("blocks.")}
+    return fresh
 
 
 def _describe_classes(known: list[str], classes: list[str]) -> str:

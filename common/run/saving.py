@@ -33,6 +33,7 @@ class Saver:
         self.space = self._origin.space
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
         self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": [], "first_reported": {}}
+        self.state["licences"] = space.licences  # a teacher's
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -46,6 +47,7 @@ class Saver:
                 source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
                 initialize(self.parts, source, self._origin.space)
                 self.state["trained_against"] = source.trained_against
+                self.state["licences"] = sorted({*self.state["licences"], *source.licences})
                 self.state["init_from"] = backend.on_main(lambda: files.digest_contents([source.weights_file]))
             elif self.parts.frozen:
                 raise UserError("--lora adapts a trained model. Name it with --init_from.")
@@ -130,8 +132,7 @@ class Saver:
         if step == self.cfg.max_steps:
             if picture and is_public and picture.exists():
                 extras["samples.png"] = picture
-            scores, has_grid = self.state["scores"], "samples.png" in extras
-            card = model_card(self._script_name, settings, step, scores, bool(picture), has_grid)
+            card = model_card(self._script_name, settings, step, self.state, bool(picture), "samples.png" in extras)
             extras["README.md"] = card.encode(errors="replace")
         config = {
             "script": self._script_name, "script_digest": scripts.fingerprint(self._script_text), "step": step,

@@ -1,10 +1,13 @@
 """An .npz file of pictures, and perhaps their labels and splits."""
 
+import contextlib
+import math
+import shlex
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +33,7 @@ def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | 
             kind = splits.kind_of(cfg.image_column) or chosen
             own = [name for name in headers if (splits.kind_of(name) or "train") == kind]
             if not (images := _choose(path, headers, [name for name in own if name in pictures], cfg, "image")):
+                refuse_flat_rows([path])
                 raise ValueError(f"it has no array of N x H x W pictures, only {', '.join(headers)}")
             shutil.copyfileobj(archive.open(f"{images}.npy"), unpacked)
             unpacked.flush()
@@ -48,6 +52,24 @@ def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | 
     data.other_splits = [name for name in available if name != chosen]
     data.key, data.label_key = images, labels or ""
     return data
+
+
+def refuse_flat_rows(paths: Sequence[Path]) -> None:
+    """The downsampled ImageNet has a row for each picture. Nothing in a file tells the order of its values."""
+    with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(paths[0]) as archive:
+        (_, values), _ = _header(archive, "data.npy")[1], _header(archive, "labels.npy")
+        if 3 * (side := math.isqrt(values // 3)) ** 2 != values:
+            return
+        program = (
+            "import sys, numpy as np; "
+            "x, y = (np.concatenate([np.load(f)[key] for f in sys.argv[1:]]) for key in ('data', 'labels')); "
+            f"np.savez('pictures.npz', images=x.reshape(-1, 3, {side}, {side}), labels=y - y.min())"
+        )
+        training = [str(path) for path in paths if splits.kind_of(path.name) == splits.kind_of(paths[0].name)]
+        raise UserError(
+            f"{paths[0]} has a flat row for each picture. If the colours come one after another, as in ImageNet's, "
+            f'reshape them, and pass --data pictures.npz:\n  python -c "{program}" {shlex.join(training)}'
+        )
 
 
 def _check_values(pixels: np.ndarray, name: str) -> None:

@@ -19,7 +19,7 @@ from common.config import ImageConfig
 from common.data.annotations.columns import label_in
 from common.data.annotations.tables import as_text
 from common.data.decoding.decoder import EXTENSIONS
-from common.data.readers import unread
+from common.data.readers import packed, unread
 from common.data.readers.census import Record
 from common.data.readers.stream import Stream
 from common.data.readers.tree import expand_braces
@@ -124,7 +124,9 @@ class Shards(Stream):
         self.name, self.shards, self._cfg = redact(name), shards, cfg
         self.num_shards, self.is_local = len(shards), not files.is_url(shards[0])
         self.open([], cfg, train)
-        if cfg.label_column and cfg.conditional and train and not self.space.classes:
+        unlabelled = cfg.conditional and train and not self.space.classes
+        packed.refuse_folders(self.name, shards, [each.record for each in self._census.kept], unlabelled)
+        if cfg.label_column and unlabelled:
             raise UserError(f"--label_column {cfg.label_column} is not a key in the .json of the samples in {name}.")
 
     def files(self) -> list[str]:
@@ -167,7 +169,7 @@ class Shards(Stream):
                 raise ValueError("it has 5,000 members in a row that are not images")
             if posixpath.basename(member)[:1] != "." and (reason := unread.why(member)):
                 self.skip(f"{redact(shard)}:{member}", reason)
-            return posixpath.basename(member)[:1] != "." and member.lower().endswith((*EXTENSIONS, *_BESIDE))
+            return posixpath.basename(member)[:1] != "." and member.lower().endswith((*EXTENSIONS, *_BESIDE, *SUFFIXES))
 
         def key(member: dict[str, Any]) -> str:  # webdataset's rule: up to the first dot of the file's name
             folder, name = posixpath.split(member["fname"])
@@ -177,7 +179,10 @@ class Shards(Stream):
         with _open(shard) as raw:
             stream = _Tail(raw)
             for name, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
-                records = list(self._pair_up(redact(shard), list(group)))
+                members = list(group)
+                if not any(seen.values()) and members[0]["fname"].lower().endswith(SUFFIXES):
+                    raise packed.tar_of_tars(shard)
+                records = list(self._pair_up(redact(shard), members))
                 apart = seen.setdefault(name, bool(records)) != bool(records)
                 if apart and self._train:
                     raise UserError(

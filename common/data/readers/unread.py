@@ -12,7 +12,8 @@ _REMEDIES = {
     "mp4 mov avi mkv webm": "are videos. Save their frames as PNG, as ffmpeg does",
     "pkl pickle pt pth": "are pickles, which can run code. If you trust them, load them and save an .npz",
     "h5 hdf5 mat mrd tfrecord mdb": "are read only as fastMRI's k-space. Save their pictures as an .npz of uint8",
-    "npy npz": "are read only when --data names one. Stack them into one, of all the samples",
+    "npy npz": "are read only when --data names one. Stack them into one, of all the samples. Latents "
+    "made elsewhere are not read: give their pictures and --vae, which encodes them once and caches them",
     "zip": "are read only when --data names one. Name it, or unpack them",
     "rar 7z tar.xz tar.bz2 tar.zst": "are archives. Unpack them",
 }

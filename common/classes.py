@@ -1,4 +1,4 @@
-"""Which of a fine-tune's classes its source knows already."""
+"""Which of some data's classes a model knows already."""
 
 import re
 from collections import defaultdict
