@@ -202,8 +202,8 @@ def test_a_source_s_licence_reaches_its_fine_tunes_and_their_students(teacher, i
 def test_a_model_that_an_earlier_release_converted_has_its_licence_and_a_flow_its_paper_s_rate(tmp_path):
     folder = shutil.copytree(ROOT / "tests/releases/87f82cf/stored/converted", tmp_path / "converted")
     (folder / "README.md").write_text(
-        "# DiT-S/2\n\nConverted by generative-scripts. Its weights keep their own licence. DiT's released weights are by "
-        "William Peebles and Saining Xie, under CC-BY-NC 4.0: not for commercial use.\n"
+        "# DiT-S/2\n\nConverted by generative-scripts. Its weights keep their own licence. DiT's released weights "
+        "are by William Peebles and Saining Xie, under CC-BY-NC 4.0: not for commercial use.\n"
     )
     stored = config(folder)
     stored["settings"] |= {"recipe": "modern", "network": "paper", "lr": 0.012}

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from common.config import ImageConfig
 from common.data import splits
@@ -16,6 +16,11 @@ _THEN = "and pass --data pictures"
 
 def _quoted(shard: str) -> str:
     return shlex.quote(printable(redact(shard)))
+
+
+def _words(names: Iterable[str]) -> set[str]:
+    """The different ones among these, but for their numbers. A synset's number is its name."""
+    return {name if re.fullmatch(r"n\d{8}", name) else re.sub(r"\d", "", name) for name in names}
 
 
 def tar_of_tars(shard: str) -> UserError:
@@ -34,13 +39,13 @@ def refuse_folders(name: str, shards: Sequence[str], records: Sequence[Record], 
     if not wants_classes or any(record.notes for record in records):
         return
     stems = [posixpath.basename(shard).partition(".")[0] for shard in shards]
-    words = {stem if re.fullmatch(r"n\d{8}", stem) else re.sub(r"\d", "", stem) for stem in stems}
-    if len(words) == len(shards) > 1:
+    if len(_words(stems)) == len(shards) > 1:
         raise UserError(
             f"The samples of {name} have no labels, and each tar could be a class. Unpack them {_THEN}, {or_else}:\n"
             f"  for each in {listed}; {_EACH}"
         )
-    if len(folders := {posixpath.dirname(path) for path in paths}) > len(shards):
+    folders = {posixpath.dirname(path) for path in paths}
+    if len(folders) > len(shards) or len(_words(map(posixpath.basename, folders))) > 1:
         raise UserError(
             f"The samples of {name} have no labels, and its folders, such as {printable(max(folders))}, could be "
             f"classes. Unpack it {_THEN}, {or_else}:\n  {unpack}"
