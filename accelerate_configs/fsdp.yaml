@@ -1,5 +1,5 @@
 # Eight GPUs that share out the weights, gradients, optimizer state and EMA. For another number, pass --num_processes to
-# accelerate launch; CPU processes work too. The scripts call torch's FSDP2 themselves, and read no other fsdp_ setting.
+# accelerate launch. The scripts call torch's FSDP2 themselves, and read no other fsdp_ setting.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

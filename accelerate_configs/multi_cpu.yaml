@@ -1,7 +1,8 @@
 # Two CPU processes, joined by gloo. Accelerate's MULTI_CPU needs MPI, so this uses its torchrun launcher, which it
-# calls MULTI_GPU. On a machine that has a GPU, also set ACCELERATE_USE_CPU=true.
+# calls MULTI_GPU.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
+use_cpu: true
 num_processes: 2
 num_machines: 1
 mixed_precision: 'no'

@@ -1,4 +1,4 @@
-# Every TPU core of this host. Keep 'no': Accelerate's bf16 would store the weights in bf16, and the scripts autocast.
+# Every TPU core of this host. 'no' leaves the precision to --mixed_precision auto, which is bf16.
 compute_environment: LOCAL_MACHINE
 distributed_type: XLA
 main_training_function: main

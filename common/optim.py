@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw as adamw_step
 
-from common.backend import scalar, takes_graphs
+from common.backend import compiled, scalar, takes_graphs
 from common.backend.sharding import is_sharded, local, sharded_like, share_out
 from common.config import RunConfig
 from common.errors import notice
@@ -119,8 +119,8 @@ _MUON: tuple[Any, ...] = (_look_ahead, _orthogonalize, _descend)
 
 @functools.cache
 def _compiled_muon(graphs: bool) -> list[Any]:
-    modes = None, "reduce-overhead" if graphs else None, None  # a CUDA graph cannot write to its inputs
-    return [torch.compile(function, dynamic=False, mode=mode) for function, mode in zip(_MUON, modes, strict=True)]
+    """A CUDA graph cannot write to its inputs, as the first and the last do."""
+    return [compiled(_look_ahead), compiled(_orthogonalize, graphs), compiled(_descend)]
 
 
 class MaskedOptimizer(torch.optim.Optimizer):
@@ -158,8 +158,8 @@ class MaskedOptimizer(torch.optim.Optimizer):
         for p in parameters:
             by_shape[p.shape, is_sharded(p)].append(p)
         for weights in by_shape.values():  # matrices of one shape go through as one stack
-            compiled = group["graphs"] or (group["compile"] and len(weights) * weights[0].numel() >= _WORTH_COMPILING)
-            look_ahead, orthogonalize, descend = _compiled_muon(group["graphs"]) if compiled else _MUON
+            large = group["graphs"] or (group["compile"] and len(weights) * weights[0].numel() >= _WORTH_COMPILING)
+            look_ahead, orthogonalize, descend = _compiled_muon(group["graphs"]) if large else _MUON
             gradients, averages = local(p.grad for p in weights), self._slots(weights, "momentum")
             direction = look_ahead(gradients, averages, divisor, finite, group["momentum"], kind)
             size = lr * 0.2 * math.sqrt(max(weights[0].shape))  # of AdamW's typical update, so one rate serves both

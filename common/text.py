@@ -115,6 +115,8 @@ class TextEncoder:
 
     def __call__(self, captions: Sequence[str], device: torch.device) -> Tensor:
         """(B, length, width). Each token has unit scale, padding is zeros, and an empty caption is all padding."""
+        if device.type == "xla":  # which takes two stacks of one shape for one graph, whichever rows repeat in them
+            return self._encode(list(captions), device).float()
         new = [caption for caption in dict.fromkeys(captions) if caption not in self._cache]
         # Alone, a caption is encoded to the same bits whatever the cache holds. Accelerators need one shape instead.
         size = 1 if device.type == "cpu" else 32
@@ -133,7 +135,7 @@ class TextEncoder:
         tokens = [
             self._tokenizer(each, truncation=True, max_length=self.length)["input_ids"] or [0] for each in captions
         ]
-        length = len(tokens[0]) if len(tokens) == 1 else self.length
+        length = len(tokens[0]) if len(tokens) == 1 and device.type == "cpu" else self.length
         ids = torch.tensor([each + [0] * (length - len(each)) for each in tokens]).to(device)
         real = (torch.arange(length) < torch.tensor([[len(each)] for each in tokens])).to(device)
         with torch.autocast(device.type, enabled=False):  # T5 overflows in fp16

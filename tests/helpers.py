@@ -384,6 +384,17 @@ def write_text_encoder(folder, kind="T5", seed=0):
     return model.eval()
 
 
+def write_vision_model(folder):
+    """A tiny DINOv2, which resizes both its pictures and its table of positions."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=20, patch_size=4)
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(folder)
+    put(folder / "preprocessor_config.json", b'{"size": 12}')
+    return folder
+
+
 def randomize(model, std=0.05):
     """Zero-initialised layers would hide most differences."""
     torch.manual_seed(0)

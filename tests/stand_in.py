@@ -93,3 +93,22 @@ for op in (
     aten.copy_.default,
 ):
     library.impl(op, lambda *args, op=op, **kwargs: compute(op, args, kwargs))
+
+
+def in_low_precision(op):
+    def cast(x):
+        floating = isinstance(x, torch.Tensor) and x.is_floating_point()
+        return x.to(torch.get_autocast_dtype("standin")) if floating else x
+
+    def run(*args, **kwargs):
+        with torch.autocast("standin", enabled=False):
+            return op(*map(cast, args), **kwargs)
+
+    return run
+
+
+# Mixed precision: products are in the low one, and all else is left alone.
+autocast, others = (torch.library.Library(name, "IMPL", "AutocastPrivateUse1") for name in ("aten", "_"))
+others.fallback(torch.library.fallthrough_kernel)
+for op in (aten.linear, aten.conv2d, aten.matmul, aten.scaled_dot_product_attention):
+    autocast.impl(op.default, in_low_precision(op.default))

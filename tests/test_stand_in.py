@@ -70,6 +70,19 @@ def test_latents_are_cached_and_scores_are_the_cpu_s(images, autoencoder, classi
     assert run(*command, **fresh).json["fid"] == pytest.approx(run(*command).json["fid"], rel=1e-2)
 
 
+def test_a_device_that_we_do_not_know_gets_bf16_and_its_own_compiler(images, tmp_path):
+    """It registers a backend of its name, as TorchTPU does. Dynamo cannot trace the stand-in, so that is not run."""
+    compiler = """
+import sys, torch._dynamo
+torch._dynamo.register_backend(lambda graph, _: graph, "standin")
+torch.compile = lambda function, dynamic, backend: print("compiled by", backend, file=sys.stderr) or function
+"""
+    flags = ("--data", images, "--max_steps", 2, "--mixed_precision", "auto", "--output_dir", tmp_path)
+    message = run(*NANO, *flags, **STAND_IN | {"before": STAND_IN["before"] + compiler}).err
+    assert "1 x standin, mixed precision bf16" in message and "compiled by standin" in message
+    assert np.isfinite(log(tmp_path, "loss")).all()
+
+
 @pytest.mark.parametrize(
     "mistake, words", [("+ torch.ones(2)", "host tensor"), (".double()", "float64"), (".sum().item()", "read from")]
 )

@@ -6,11 +6,31 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import NANO, ROOT, config, finish, launcher, log, run, steps_saved, tensors, wait_for
+from helpers import (
+    CASES,
+    NANO,
+    QUIET,
+    ROOT,
+    WORDS,
+    config,
+    finish,
+    launcher,
+    log,
+    pictures,
+    put,
+    run,
+    steps_saved,
+    tensors,
+    wait_for,
+    write_folder,
+    write_vae,
+    write_vision_model,
+)
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch-xla")
 XLA = {"USE_TORCH_XLA": "1", "ACCELERATE_USE_CPU": "false", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
@@ -29,7 +49,94 @@ def without_a_launcher(*argv, **env):
     command = [sys.executable, *map(str, argv)]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | XLA | env, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr
-    return result.stdout
+    return result
+
+
+MORE = {  # beside the cases that every backend gets
+    "captions": "train_dit.py --model DiT-Nano --data {sentences} --text_encoder {captioned}/encoder --batch_size 8",
+    "arrays": "train_dit.py --model DiT-Nano --data {arrays}",
+    "latents": "train_dit.py --model DiT-Nano --data {images} --vae {vae} --crop resized",
+    "lora": "train_dit.py --data {images} --init_from {teacher} --lora 2",
+    "hub-align": "train_dit.py --model DiT-Nano --data {images} --align {vit}",
+    "hub-perceptual": "train_tae.py --model tae_nano --data {images} --perceptual {vit} --max_steps 10",
+}
+
+
+@pytest.fixture(scope="session")
+def inputs(shared, images, maps, scans, teacher, classifier, captioned):
+    """Among the sentences, some repeat within a batch, and new ones keep coming."""
+    random = np.random.default_rng(0)
+    for index in range(60):
+        words = random.choice(WORDS[3:], 4) if index % 2 else WORDS[3 + index % 3 :]
+        put(shared / f"sentences/{index:04d}.txt", " ".join(words).encode())
+    write_folder(shared / "sentences", pictures(60)[0])
+    np.save(shared / "arrays.npy", random.normal(size=(20, 2, 8, 8)))
+    write_vae(shared / "xla_vae")
+    made = dict(sentences=shared / "sentences", arrays=shared / "arrays.npy", vae=shared / "xla_vae")
+    given = dict(images=images, maps=maps, scans=scans, teacher=teacher, classifier=classifier, captioned=captioned)
+    return made | given | {"vit": write_vision_model(shared / "vit")}
+
+
+def assert_same_weights(ours, cpu, start):
+    """Each file's weights lie where the CPU's do, to a hundredth of the way that they have come from `start`."""
+    ours, cpu, start = map(tensors, (ours, cpu, start))
+    assert ours.keys() == cpu.keys()
+    for part in {name.split("/")[0] for name in cpu if "optimizer" not in name}:
+        names = [name for name in cpu if name.startswith(f"{part}/")]
+        error, way = (sum((side[name] - cpu[name]).square().sum() for name in names) ** 0.5 for side in (ours, start))
+        assert error < 0.01 * way, part
+
+
+@pytest.mark.parametrize("name", CASES | MORE)
+def test_ten_steps_with_a_resume_give_the_cpu_s_weights_from_steady_graphs(name, inputs, tmp_path):
+    script, *own = (word.format(**inputs) for word in (CASES | MORE)[name].split())
+    flags = (script, *QUIET, *own, "--max_steps", 10, "--log_every", 0, "--num_workers", 0)
+    run(*flags, "--output_dir", tmp_path / "cpu", "--keep_every", 1)
+    run(*flags, "--output_dir", tmp_path / "xla", "--stop_at", 1)
+    output = without_a_launcher("tests/xla_probe.py", tmp_path, *flags, "--output_dir", tmp_path / "xla").stderr
+    assert "Resuming" in output and "1 x xla (the host CPU)" in output
+    assert_same_weights(tmp_path / "xla", tmp_path / "cpu", tmp_path / "cpu/checkpoints/step_0000001")
+    counters = json.loads((tmp_path / "0.json").read_text())["counters"]  # as each step starts
+    warm = counters["8" if name in ("hsivi", "hub-perceptual") else "5"]  # those have steps of two kinds
+    assert warm[0] > 0 and counters["10"] == [*warm[:2], []]
+
+
+def test_float32_stays_float32_under_the_launcher_s_bf16(images, tmp_path):
+    flags = (
+        "tests/xla_probe.py",
+        tmp_path,
+        *NANO,
+        "--data",
+        images,
+        "--max_steps",
+        2,
+        "--output_dir",
+        tmp_path / "run",
+    )
+    on_xla(*flags, XLA_USE_BF16="1", XLA_DOWNCAST_BF16="1")  # as it sets them on a TPU
+    assert json.loads((tmp_path / "0.json").read_text())["products"] == "highest"
+    weights = tensors(tmp_path / "run")["ema/blocks.0.qkv.weight"]
+    assert (weights != weights.bfloat16()).float().mean() > 0.9
+
+
+def test_the_launcher_runs_the_named_script_and_not_the_installed_one(images, tmp_path):
+    text = (ROOT / "train_dit.py").read_text()
+    put(
+        tmp_path / "mine/train_dit.py",
+        text.replace("    accelerator = start(cfg)", "    raise UserError('edited')").encode(),
+    )
+    result = finish(launcher("tpu", "mine/train_dit.py", "--data", images, env=XLA, cwd=tmp_path))
+    assert result.code != 0 and "error: edited" in result.out, result.out
+
+
+@pytest.mark.parametrize("config, words", [("tpu", "found no TPU"), ("cpu", "USE_TORCH_XLA=0")])
+def test_xla_on_the_host_is_refused_unless_the_user_chose_it(config, words, tmp_path, monkeypatch):
+    """The variable is set after the start, as torch-xla itself sets it where it finds no TPU."""
+    put(tmp_path / "sitecustomize.py", b"import os; os.environ['PJRT_DEVICE'] = 'CPU'")
+    monkeypatch.delenv("PJRT_DEVICE")
+    env = XLA | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    result = finish(launcher(config, *NANO, "--output_dir", tmp_path / "run", env=env))
+    assert result.code != 0 and words in result.out and not (tmp_path / "run").exists(), result.out
 
 
 def test_it_trains_with_steady_graphs_previews_and_saves(case, tmp_path):
@@ -63,7 +170,7 @@ def test_a_loss_that_begins_halfway_compiles_once_more_and_latent_noise_never_do
 def test_the_launcher_resumes_a_script_with_loader_workers_and_its_sigterm_saves(case, tmp_path):
     flags = (*case, "--output_dir", tmp_path, "--max_steps", 10**6, "--save_every", 0)
     run(*flags, "--stop_at", 8)
-    job = launcher("tpu", *flags, "--num_workers", 1, env=XLA)
+    job = launcher("tpu", "tests/xla_probe.py", tmp_path, *flags, "--num_workers", 1, env=XLA | {"LIKE_LIBTPU": "1"})
     try:
         wait_for(lambda: (tmp_path / "log.jsonl").read_text().count("\n") > 9, 120)
     finally:
@@ -83,7 +190,7 @@ def test_an_error_in_one_replica_ends_the_job(images, tmp_path):
 
 def test_a_plain_command_on_a_host_with_several_devices_takes_one(teacher, classifier):
     flags = (teacher, "--features", classifier, "--num", 8, "--steps", 2, "--mixed_precision", "no", "--json")
-    scores = json.loads(without_a_launcher("-m", "common.eval_fid", *flags, CPU_NUM_DEVICES="2"))
+    scores = json.loads(without_a_launcher("-m", "common.eval_fid", *flags, CPU_NUM_DEVICES="2").stdout)
     assert scores["fid"] == pytest.approx(run("common.eval_fid", *flags).json["fid"], rel=0.02)
 
 
@@ -103,7 +210,7 @@ def test_two_replicas_end_with_equal_weights_and_follow_the_cpu(case, tmp_path):
         PJRT_CPU_ASYNC_CLIENT="0",
     )
     first, second = (load_file(tmp_path / f"{rank}.safetensors") for rank in (0, 1))
-    assert config(tmp_path / "xla")["num_processes"] == 2
+    assert config(tmp_path / "xla")["num_processes"] == json.loads((tmp_path / "0.json").read_text())["replicas"] == 2
     assert [key for key in first if not torch.equal(first[key], second[key])] == []
     assert log(tmp_path / "xla", "loss") == pytest.approx(log(tmp_path / "cpu", "loss"), rel=1e-3)
 

@@ -3,20 +3,24 @@
 It runs the script's `main`, and records XLA's counters at each step and each replica's final weights.
 """
 
+import ctypes
 import importlib
 import json
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
 
 import torch
 import torch_xla
+import torch_xla.backends
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 import torch_xla.runtime as xr
 from safetensors.torch import save_file
 
+from common import backend
 from common.backend.xla import runtime
 from common.run import Run
 
@@ -65,6 +69,7 @@ def _steps(self, original=Run.steps):
         yield step
     rank = self.accelerator.process_index
     report = {"counters": counters, "dtypes": sorted(dtypes), "device": self.accelerator.device.type}
+    report |= {"products": torch_xla.backends.get_mat_mul_precision(), "replicas": backend.replicas_here()}
     (_setup["folder"] / f"{rank}.json").write_text(json.dumps(report))
     weights = {
         f"{part}/{k}": v.cpu().contiguous()
@@ -74,12 +79,17 @@ def _steps(self, original=Run.steps):
     save_file(weights, _setup["folder"] / f"{rank}.safetensors")
 
 
+runtime.relay_signals()  # as the import of a script does
+
+
 def main():
     with _lock:
         if not _setup:
             _setup.update(folder=Path(sys.argv[1]), script=importlib.import_module(Path(sys.argv[2]).stem))
             del sys.argv[:2]
             Run.steps = _steps
+            if os.environ.get("LIKE_LIBTPU"):  # which makes SIGTERM fatal as it starts
+                ctypes.CDLL(None).signal(signal.SIGTERM, None)
             if REPLICAS > 1:
                 _let_threads_be_replicas()
     _setup["script"].main()

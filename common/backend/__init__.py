@@ -2,12 +2,15 @@
 
 from common.backend.device import (
     autocast,
+    compiled,
+    device_name,
     device_of,
     flush,
     in_full_precision,
     inference,
     peak_memory_mb,
     reseed,
+    resizing_on_device,
     scalar,
     takes_graphs,
     to_device,
@@ -26,6 +29,8 @@ from common.backend.processes import (
     job,
     loader_workers,
     on_main,
+    replicas_here,
+    require_shared,
     scope,
     shares,
 )

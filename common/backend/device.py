@@ -20,6 +20,26 @@ from common.backend.sharding import can_shard
 from common.config import RunConfig
 
 
+def device_name(device: torch.device) -> str:
+    """Its type, and the hardware behind that."""
+    if device.type == "xla":
+        return f"xla ({'the host CPU' if xla.hardware() == 'CPU' else xla.hardware()})"
+    name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{device.type} ({name(device)})" if name else device.type
+
+
+def own_compiler(device: torch.device) -> bool:
+    """Whether torch.compile has a backend named for the device, as TorchTPU registers."""
+    return device.type in torch.compiler.list_backends(exclude_tags=())
+
+
+def compiled(function: Callable[..., Any], graphs: bool = False) -> Callable[..., Any]:
+    """For fixed shapes. With `graphs`, its kernels are replayed as a CUDA graph."""
+    if PartialState._shared_state and own_compiler(device := PartialState().device):
+        return torch.compile(function, dynamic=False, backend=device.type)
+    return torch.compile(function, dynamic=False, mode="reduce-overhead" if graphs else None)
+
+
 def takes_graphs(model: nn.Module, cfg: RunConfig) -> bool:
     """Whether to replay its kernels as CUDA graphs. On a small model, a GPU would wait for each one's launch."""
     alone = cfg.compile and device_of(model).type == "cuda" and PartialState().num_processes == 1
@@ -32,7 +52,7 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig, *, whole: nn.Module | None
     `whole` is their model, if a step calls it just once. Where that pays, it is compiled in one piece instead.
     """
     if whole and takes_graphs(whole, cfg) and cfg.gradient_accumulation_steps == 1 and not cfg.gradient_checkpointing:
-        whole.forward = torch.compile(whole.forward, dynamic=False, mode="reduce-overhead")
+        whole.forward = compiled(whole.forward, graphs=True)
         return
     blocks = list(blocks)
     recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
@@ -49,7 +69,7 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig, *, whole: nn.Module | None
 
     for block in blocks:
         if cfg.compile:  # blocks share one compiled graph, so depth adds no compile time
-            block.forward = torch.compile(block.forward, dynamic=False)
+            block.forward = compiled(block.forward)
         if cfg.gradient_checkpointing:
             block.forward = functools.partial(checkpointed, block.forward)
 
@@ -76,6 +96,11 @@ def in_full_precision() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(products)
         torch.backends.cudnn.allow_tf32 = convolutions
+
+
+def resizing_on_device() -> contextlib.AbstractContextManager[Any]:
+    """Around a network that resizes bicubically, which XLA would do on the host."""
+    return xla.ResizingByProducts() if xla.active() else contextlib.nullcontext()
 
 
 def flush() -> None:
@@ -109,10 +134,11 @@ def reseed(seed: int, device: torch.device) -> None:
 
 def peak_memory_mb(device: torch.device) -> float:
     """Of the GPU or TPU if there is one, else of the process."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
     if device.type == "xla" and (peak := xla.peak_bytes(device)):
         return peak / 2**20
+    if device.type not in ("cpu", "xla"):
+        with contextlib.suppress(RuntimeError):  # not every device keeps count
+            return torch.accelerator.max_memory_allocated(device) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 

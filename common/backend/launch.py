@@ -5,6 +5,7 @@ import ctypes
 import os
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
-from accelerate.utils import DistributedDataParallelKwargs
+from accelerate.utils import DistributedDataParallelKwargs, is_bf16_available
 
-from common.backend import xla
+from common.backend import launcher, xla
+from common.backend.device import own_compiler
 from common.backend.processes import cores_per_process, job
 from common.config import RunConfig
 from common.errors import UserError, notice
@@ -26,19 +28,22 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         raise UserError("DeepSpeed is not supported. To shard a model, launch with accelerate_configs/fsdp.yaml.")
     if os.environ.pop("ACCELERATE_USE_FSDP", "") == "true":  # Accelerate's own would skip CPUs, the EMA and Muon
         job.sharded = True
+    launch = launcher.asked()
+    said = (os.environ, launch.environment if launch.device else {})  # the launcher of one process overwrites it
+    cpu = launch.device == "cpu" or any(each.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") for each in said)
+    if xla.installed():
+        xla.set_up()
     # Accelerate connects CPU processes only when it is told that they are CPU processes.
-    has_device = torch.cuda.is_available() or torch.xpu.is_available() or xla.installed()
-    cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    cpu = cpu or (dist.is_available() and dist.is_torchelastic_launched() and not has_device)
-    if not cpu and xla.installed():
-        xla.stand_alone()
+    joins_cpus = dist.is_available() and dist.is_torchelastic_launched() and not _has_accelerator()
+    _refuse_other_device(cpu)
+    cpu = cpu or joins_cpus
     device = PartialState(cpu=cpu).device
     precision = _choose_precision(mixed_precision, device)
 
     accelerator: Accelerator
+    if precision == "fp16" and device.type in ("xla", "tpu"):
+        raise UserError("TPUs have no fp16. Use --mixed_precision bf16.")
     if device.type == "xla":
-        if precision == "fp16":
-            raise UserError("TPUs have no fp16. Use --mixed_precision bf16.")
         accelerator = xla.AutocastAccelerator(mixed_precision="no", **options)
         accelerator.bf16 = precision == "bf16"
     else:
@@ -49,14 +54,45 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         accelerator = kind(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
         if precision == "fp16" and device.type == "cpu":  # left alone, Accelerate would compute in fp32
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # a GPU's TF32, and no bf16
     if device.type == "cpu":
         _keep_freed_memory()
-    if (threads := threads or _users_threads()) or device.type == "cpu":
-        torch.set_num_threads(threads or cores_per_process())
+    torch.set_num_threads(threads or _users_threads() or cores_per_process())
     job.accelerator, job.precision = accelerator, precision
     return accelerator
+
+
+def _has_accelerator() -> bool:
+    """One that several processes can share out."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return xla.installed() or (found is not None and found.type != "mps")
+
+
+def _refuse_other_device(cpu: bool) -> None:
+    """Accelerate takes whatever works, so a job that was meant for GPUs or a TPU would crawl on the host."""
+    launch = launcher.asked()
+    if xla.installed():
+        if cpu:
+            raise UserError(
+                "Accelerate always takes torch-xla where it is installed. For the CPU, set USE_TORCH_XLA=0."
+            )
+        if xla.hardware() == "CPU" and launch.environment.get("PJRT_DEVICE") != "CPU":
+            raise UserError(
+                "torch-xla has found no TPU, and would compute on the host. On a TPU machine, install libtpu with: "
+                "pip install -r requirements-tpu.txt. Elsewhere, set USE_TORCH_XLA=0, or PJRT_DEVICE=CPU to try XLA."
+            )
+    elif launch.device == "tpu":
+        raise UserError("The launch asks for a TPU, and USE_TORCH_XLA turns torch-xla off. Unset that variable.")
+    elif launch.device == "gpu" and not (torch.accelerator.is_available() or cpu):
+        why = "is built without CUDA"
+        if torch.version.cuda:
+            why = (
+                f"finds none. It needs a driver for CUDA {torch.version.cuda}: see nvidia-smi and CUDA_VISIBLE_DEVICES"
+            )
+        raise UserError(
+            f"The launch asks for GPUs, and torch {torch.__version__} {why}. To use CPUs, launch with "
+            "accelerate_configs/cpu.yaml or multi_cpu.yaml, or set ACCELERATE_USE_CPU=true."
+        )
 
 
 def start(cfg: RunConfig) -> Accelerator:
@@ -100,25 +136,36 @@ def _choose_precision(asked: Any, device: torch.device) -> Any:
     elif device.type == "cpu":
         fast = torch.cpu._is_avx512_bf16_supported()
     else:
-        fast = device.type in ("xla", "xpu")
+        fast = is_bf16_available()
     return "bf16" if fast else "no"
 
 
 def _choose_compile(asked: bool | None, device: torch.device) -> bool:
-    if not (device.type == "cuda" if asked is None else asked):
+    """Unset, it is on for a device that brings a compiler of its own, or that Triton serves."""
+    if asked is False or (asked is None and device.type in ("cpu", "mps", "xla")):
         return False
     if device.type == "xla":
         notice("XLA compiles the whole step by itself, so --compile has no effect.")
         return False
-    if device.type == "cuda":
-        from torch.utils._triton import has_triton
+    if own_compiler(device):
+        return True
+    if lacking := _lacking_to_compile(device):
+        notice(f"torch.compile needs {lacking}, which was not found: running eagerly.")
+    return not lacking
 
-        able = has_triton() and any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))
+
+def _lacking_to_compile(device: torch.device) -> str:
+    from torch.utils._triton import has_triton
+
+    if device.type in ("cpu", "mps"):
+        compilers = [os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")]
+    elif has_triton():
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     else:
-        able = bool(shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")))
-    if not able:
-        notice("No compiler for torch.compile was found: running eagerly.")
-    return able
+        return "Triton for this device"
+    if not any(map(shutil.which, compilers)):
+        return f"the compiler {compilers[0]}"
+    return "" if Path(sysconfig.get_path("include"), "Python.h").is_file() else "Python.h, as python3-dev has it"
 
 
 def _keep_freed_memory() -> None:

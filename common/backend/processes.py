@@ -1,12 +1,14 @@
 """A command's life on one process or many, and what the processes tell each other."""
 
 import contextlib
+import datetime
 import errno
 import functools
 import multiprocessing
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,12 +20,15 @@ import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
 
-from common.backend import xla
+from common import files
+from common.backend import launcher, xla
 from common.backend.sharding import CANNOT
 from common.config import Precision
 from common.errors import UserError, brief, notice, redact
 
 T = TypeVar("T")
+_PATIENCE = datetime.timedelta(days=1)  # with a process that works alone. One that has died is noticed at once
+_LAG = 5.0  # seconds for which a network file system may hide a new file from another machine
 
 
 class Job(threading.local):
@@ -47,6 +52,7 @@ job = Job()
 def command(main: Callable[[], None]) -> Callable[[], None]:
     """Decorates a `main`: a user's mistake ends in one message and status 1, and everything opened is closed."""
     if xla.installed():
+        launcher.prefer_named_script()
         xla.relay_signals()
 
     @functools.wraps(main)
@@ -132,8 +138,8 @@ def _join_hosts() -> Any:
     """Over gloo, so that a device is never made to wait."""
     try:
         if xla.active():
-            return xla.HostGroup()
-        return dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+            return xla.HostGroup(_PATIENCE)
+        return dist.new_group(backend="gloo", timeout=_PATIENCE)
     except RuntimeError as error:
         raise UserError(
             f"The processes cannot reach each other over gloo ({brief(error)}). Each machine's host name must resolve "
@@ -153,6 +159,23 @@ def on_main(work: Callable[[], T]) -> T:
     if isinstance(result, UserError):
         raise result
     return result
+
+
+def require_shared(folder: Path, name: str) -> None:
+    """Refuse a folder, which the main process can write to, unless all see the same one. `name` is what sets it."""
+    if PartialState().num_processes == 1:
+        return
+    token = folder / on_main(lambda: f".partial-shared-{os.urandom(4).hex()}")
+    on_main(lambda: files.write_json(token, {}))
+    deadline = time.monotonic() + _LAG
+    while not (seen := token.exists() or token in folder.glob(".partial-*")) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [rank for rank, sees in enumerate(gather(seen)) if not sees]
+    on_main(lambda: files.remove(token))
+    if blind:
+        raise UserError(
+            f"Process {blind[0]} does not see what process 0 writes in {folder}. Give {name} a shared folder."
+        )
 
 
 def broadcast_weights(module: nn.Module) -> None:
@@ -183,10 +206,16 @@ def shares(count: int, batch_size: int, begin: int = 0) -> Iterator[range]:
         yield range(min(first, count), min(first + batch_size, count))
 
 
+def replicas_here() -> int:
+    """How many share this machine. XLA's launcher has its own variable, and can put several in one process."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("PJRT_LOCAL_PROCESS_COUNT") or 1)
+    return processes * (xla.replicas_in_process() if xla.active() else 1)
+
+
 def cores_per_process() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, cores // replicas_here())
 
 
 def loader_workers() -> int:

@@ -78,14 +78,17 @@ class _Cached(Data):
     def complete(self) -> bool:
         """Encode what the cache lacks, or return False if it cannot be written."""
         store = self.store
+        store.survey_together()
         if todo := backend.on_main(lambda: sorted({*store.missing(), *filter(self._can_be_mended, store.shards)})):
             if not all(backend.gather(files.can_write(store.folder))):
                 notice(f"warning: {store.folder} cannot be written, so each batch is encoded when it is needed.")
                 return False
             backend.on_main(lambda: files.write_json(store.folder / "latents.json", self.manifest))
+            backend.require_shared(store.folder, "GENERATIVE_SCRIPTS_CACHE")
             chunks = ([(row, row) for row in store.rows(shard)] for shard in store.own(todo))
             with contextlib.closing(self.pictures.read_ahead(chunks, self.size)) as decoded:
                 store.fill(todo, lambda rows: self._encode(rows, next(decoded)), "encoding")
+            store.survey_together()
         store.check_shared()
         notice(f"Latent cache: {store.folder}")
         return True

@@ -103,6 +103,7 @@ def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Samp
         return manifest
 
     manifest = backend.on_main(settle)
+    backend.require_shared(folder, "--pairs")
     seed = manifest["seed"]
     batch_size = max(1, min(128, 2**18 // math.prod(space.shape)))
 

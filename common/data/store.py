@@ -1,5 +1,6 @@
 """A folder of safetensors shards that all processes fill together, and that survives being interrupted."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Store:
         self.folder, self.count, self.per_shard = folder, count, per_shard
         self.shards = range(math.ceil(count / per_shard))
         _handle.cache_clear()  # shards may have been replaced
+        self._surveyed: dict[str, Any] = {}  # by a file's name and state
 
     def path(self, shard: int) -> Path:
         return self.folder / f"shard_{shard:06d}.safetensors"
@@ -41,11 +43,40 @@ class Store:
 
     def survey(self, shard: int) -> tuple[int, list[int]]:
         """How many rows a shard has if it is whole, and the places in it with a negative label."""
+        if not (state := self._state(shard)):
+            return 0, []
+        return self._surveyed.get(state) or _survey(self.path(shard), state)
+
+    def _state(self, shard: int) -> str:
+        """Any write to a file changes this."""
         try:
             info = self.path(shard).stat()
         except OSError:
-            return 0, []
-        return _survey(self.path(shard), info.st_ino, info.st_mtime_ns, info.st_size)
+            return ""
+        return f"{shard} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
+
+    def survey_together(self) -> None:
+        """All processes read through the shards that have changed since the last time, which the folder remembers."""
+        notes = self.folder / "checked.json"
+
+        def recall() -> tuple[dict[str, Any], dict[int, str]]:
+            known, states = {}, {shard: state for shard in self.shards if (state := self._state(shard))}
+            with contextlib.suppress(UserError):
+                known = files.read_json(notes)
+            kept = {state: known[state] for state in states.values() if state in known}
+            return kept, {shard: state for shard, state in states.items() if state not in known}
+
+        self._surveyed, changed = backend.on_main(recall)
+        todo = list(changed.items())
+        with progress("checking", len(todo), "shards", delay=2) as bar:
+            for turn in backend.shares(len(todo), 1):
+                own = {state: _survey(self.path(shard), state) for shard, state in todo[turn.start : turn.stop]}
+                for found in backend.gather(own):
+                    self._surveyed |= found
+                    bar.update(len(found))
+        if todo and PartialState().is_main_process:
+            with contextlib.suppress(UserError):  # a cache that cannot be written is checked again
+                files.write_json(notes, {state: found for state, found in self._surveyed.items() if found[0]})
 
     @staticmethod
     def own(shards: list[int]) -> list[int]:
@@ -83,7 +114,7 @@ def _handle(path: Path) -> Any:
 
 
 @functools.cache  # so that each state of a file is read through once
-def _survey(path: Path, *state: int) -> tuple[int, list[int]]:
+def _survey(path: Path, state: str) -> tuple[int, list[int]]:
     if (stored := files.read_sealed(path)) and "labels" in stored[0]:
         labels = stored[0]["labels"].numpy()
         return len(labels), np.flatnonzero(labels < 0).tolist()

@@ -12,7 +12,7 @@ from accelerate import PartialState
 from torch import Tensor, nn
 
 from common import files, pretrained
-from common.backend import autocast
+from common.backend import autocast, resizing_on_device
 from common.errors import UserError, brief, require
 from common.rng import Rng
 
@@ -106,6 +106,16 @@ def _jittered(images: Tensor, sizes: Sequence[int], rng: Rng) -> Tensor:
     return images
 
 
+def _resized(images: Tensor, size: Sequence[int]) -> Tensor:
+    with resizing_on_device():
+        return F.interpolate(images, size, mode="bicubic", antialias=True)
+
+
+def _run(network: nn.Module, pixels: Tensor, **options: Any) -> Any:
+    with resizing_on_device():  # a ViT resizes its table of positions
+        return network(pixel_values=pixels, **options)
+
+
 def _on_a_grid(features: Tensor) -> Tensor:
     """A convolutional network's features as they are, and a ViT's without the class and register tokens in front."""
     if features.ndim == 4:
@@ -132,7 +142,7 @@ class Classifier(Features):
         if images.shape[1] > self.shape[0]:
             images = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
         if images.shape[2:] != self.shape[1:]:
-            images = F.interpolate(images, self.shape[1:], mode="bicubic", antialias=True).clamp(-1, 1)
+            images = _resized(images, self.shape[1:]).clamp(-1, 1)
         return images.expand(-1, self.shape[0], -1, -1)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -200,7 +210,7 @@ class VisionModel(Features):
         self.clamps, self.fingerprint = False, files.digest(self.fingerprint, "edm2")
 
     def _pixels(self, images: Tensor) -> Tensor:
-        images = F.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True)
+        images = _resized(images, (self.size, self.size))
         return self._normalised(images.clamp(-1, 1) if self.clamps else images)
 
     def _normalised(self, images: Tensor) -> Tensor:
@@ -208,24 +218,24 @@ class VisionModel(Features):
 
     def patches(self, images: Tensor) -> Tensor:
         body = self.network.base_model if self.classifies else self.network
-        return _on_a_grid(body(pixel_values=self._pixels(images)).last_hidden_state)
+        return _on_a_grid(_run(body, self._pixels(images)).last_hidden_state)
 
     def _stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
         """A convolutional network sees enough of a small picture at twice its size, for far less work."""
         size = min(self.size, max(64, 2 * max(images.shape[2:]))) if self.any_size else self.size
         pixels = self._normalised(_jittered(images, (size, size), rng)).contiguous(memory_format=torch.channels_last)
-        return _four_of(self.network(pixel_values=pixels, output_hidden_states=True).hidden_states)
+        return _four_of(_run(self.network, pixels, output_hidden_states=True).hidden_states)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         pixels = self._pixels(images)
         if not self.classifies:
-            output = self.network(pixel_values=pixels)
+            output = _run(self.network, pixels)
             pooled = getattr(output, "pooler_output", None)
             return (output.last_hidden_state.mean(dim=1) if pooled is None else pooled.flatten(1)), None
         seen: list[Tensor] = []  # the features are what the last linear layer receives
         head = [module for module in self.network.modules() if isinstance(module, nn.Linear)][-1]
         with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            logits = self.network(pixel_values=pixels).logits
+            logits = _run(self.network, pixels).logits
         return seen[0].flatten(1), logits
 
 

@@ -32,7 +32,8 @@ class ReadError(UserError):
 def _passing_fault(error: BaseException | None) -> BaseException | None:
     """The error, or the one behind it, which says nothing against the file and may not happen again."""
     while error and not isinstance(error, ReadError):
-        if isinstance(status := getattr(error, "status", None), int):  # an HTTP server's answer
+        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(status, int):  # an HTTP server's answer, by aiohttp or by the Hub's client
             return error if status >= 500 or status in (408, 429) else None
         if isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or type(error).__name__ in _CUT_OFF:
             return error

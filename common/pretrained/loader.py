@@ -106,7 +106,7 @@ def load(
     if weights not in ("ema", "raw"):
         raise UserError(f"weights must be 'ema' or 'raw', not {weights!r}.")
     if xla.installed():
-        xla.stand_alone()
+        xla.set_up()
     folder, device = locate(str(source), flag), device or PartialState().device
     if is_ours(folder):
         checkpoint = Checkpoint(folder, weights, tuple(script), device)

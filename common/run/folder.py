@@ -24,6 +24,7 @@ def claim(folder: Path, script: str, settings: Mapping[str, Any]) -> Checkpoint 
             f"The processes see different checkpoints in {folder}: steps {views}. "
             "Give --output_dir a folder that all machines share."
         )
+    backend.require_shared(folder, "--output_dir")
     newest = backend.on_main(lambda: checkpoint.latest(folder, resuming=True))
     if not newest:
         backend.on_main(lambda: _refuse_other_log(folder, settings))

@@ -94,9 +94,10 @@ class Run:
         self._reporter = Reporter(cfg, accelerator, state, self.step, flops)
         if self.step < cfg.max_steps:  # a finished run's folder is left as it is
             self._reporter.open(self._saver.open(self._saved_step, carry or {}))
+            device = backend.device_name(accelerator.device) + ", sharded" * self._parts.sharded
             notice(
                 f"{self._parts.size():,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
-                f"{accelerator.num_processes} x {accelerator.device.type}{', sharded' * self._parts.sharded}, "
+                f"{accelerator.num_processes} x {device}, "
                 f"mixed precision {cfg.mixed_precision}, {torch.get_num_threads()} CPU thread(s) each."
             )
 

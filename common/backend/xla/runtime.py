@@ -1,5 +1,6 @@
 """All that is particular to torch-xla. Its launcher runs each replica's `main` in a thread of a process of its own."""
 
+import datetime
 import functools
 import multiprocessing
 import os
@@ -11,9 +12,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import convert_outputs_to_fp32, is_torch_xla_available
 from torch import Tensor, nn
@@ -21,6 +24,7 @@ from torch import Tensor, nn
 _PATIENCE = 10.0  # seconds for which a failed replica lets the others end by themselves
 _ONE_CHIP = {"TPU_VISIBLE_CHIPS": "0", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
 listeners: list[Callable[[int], None]] = []  # of this process's replicas, for `relay_signals`
+_relayed: dict[int, Any] = {}  # its handlers
 
 
 def _xm() -> Any:
@@ -46,7 +50,28 @@ class AutocastAccelerator(Accelerator):
         return model
 
 
-def stand_alone() -> None:
+def hardware() -> str:
+    import torch_xla.runtime
+
+    return str(torch_xla.runtime.device_type())
+
+
+def set_up() -> None:
+    """Before a replica's first tensor."""
+    import torch_xla.backends
+
+    for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):  # by which the launcher's bf16 would round the weights too
+        os.environ.pop(name, None)
+    if torch_xla.backends.get_mat_mul_precision() != "highest":  # or a TPU multiplies float32 as bf16
+        torch_xla.backends.logger.disabled = True  # it warns against setting this twice, even the first time
+        torch_xla.backends.set_mat_mul_precision("highest")
+    if _relayed and threading.current_thread() is not threading.main_thread():
+        # libtpu has started by now, and may have taken SIGTERM. Only the main thread can take it back
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+    _stand_alone()
+
+
+def _stand_alone() -> None:
     """Without a launcher, take one device. Accelerate would count every chip as a replica, and wait for them."""
     launched = threading.current_thread() is not threading.main_thread() or dist.is_torchelastic_launched()
     if launched or PartialState._shared_state:
@@ -57,6 +82,22 @@ def stand_alone() -> None:
     if state.distributed_type == DistributedType.XLA:  # a chip can have two devices
         _xm().set_replication(state.device, [])
         state.num_processes = 1
+
+
+class ResizingByProducts(torch.overrides.TorchFunctionMode):
+    """A bicubic filter is linear along each side, so it is two matrix products."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if function is not F.interpolate or options["mode"] != "bicubic" or not options["size"]:
+            return function(*args, **options)
+        x, sizes = args[0], np.broadcast_to(options["size"], 2).tolist()
+        with torch.autocast("xla", enabled=False):
+            for size in sizes:  # the rows, and then the columns
+                identity = torch.eye(x.shape[2])[None, None]
+                matrix = F.interpolate(identity, **options | {"size": (size, x.shape[2])})[0, 0]
+                x = (matrix.to(x.device) @ x.float()).mT
+        return x.to(args[0].dtype)
 
 
 def sync(wait: bool = False) -> None:
@@ -83,6 +124,12 @@ def peak_bytes(device: torch.device) -> int | None:
 # --------------------------------------------------------------------------------------------------------- replicas
 
 
+def replicas_in_process() -> int:
+    import torch_xla.runtime
+
+    return min(PartialState().num_processes, torch_xla.runtime.addressable_device_count())
+
+
 def broadcast(module: nn.Module) -> None:
     _xm().broadcast_master_param(module)
 
@@ -104,13 +151,13 @@ def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, each: int) -> Ten
 class HostGroup:
     """The replicas, joined by gloo. XLA's own rendezvous waits for the device, and compiles for each message size."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: datetime.timedelta) -> None:
         rank, self.size = PartialState().process_index, PartialState().num_processes
         hosts = [name.decode() for name in _xm().rendezvous("hosts", socket.gethostname().encode())]
         host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
         server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False) if rank == 0 else None
         port = int(_xm().rendezvous("port", b"%d" % (server.port if server else 0))[0])
-        self.group: Any = dist.ProcessGroupGloo(server or dist.TCPStore(host, port), rank, self.size)
+        self.group: Any = dist.ProcessGroupGloo(server or dist.TCPStore(host, port), rank, self.size, patience)
 
     def _gather(self, tensor: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
@@ -133,7 +180,14 @@ def relay_signals() -> None:
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if (usual := signal.getsignal(number)) in (signal.SIG_DFL, signal.default_int_handler):
-                signal.signal(number, functools.partial(_relay, usual))
+                _relayed[number] = functools.partial(_relay, usual)
+        signal.signal(signal.SIGUSR2, _install)
+        _install()
+
+
+def _install(*_: Any) -> None:
+    for number, handler in _relayed.items():
+        signal.signal(number, handler)
 
 
 def _relay(usual: Any, number: int, _: Any) -> None:

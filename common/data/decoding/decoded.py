@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import psutil
 
+from common.backend import replicas_here
+
 
 def _budget() -> int:
     """The bytes that this process may keep: its share of a quarter of the memory, or of the temporary folder's room."""
     room = min(psutil.virtual_memory().available, shutil.disk_usage(tempfile.gettempdir()).free)
-    return room // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return room // 4 // replicas_here()
 
 
 class Decoded:
