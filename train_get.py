@@ -9,7 +9,7 @@ iteration is supervised (fixed-point correction).
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import EMA, Checkpoint, Data, Rng, Run, exact_mean, layers, learning_rate, make_optimizer, open_pairs
-from common.backend import command, inference, start, tune
+from common.backend import autocast, command, inference, start, tune
 from common.config import NonNegativeInt, PositiveInt, RunConfig, parse
 from common.errors import UserError, notice, require
 from common.interfaces import Batch, Generator, Sampling, Space
@@ -29,7 +29,7 @@ from common.interfaces import Batch, Generator, Sampling, Space
 # ---------------------------------------------------------------------------------------------------------- settings
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Config(RunConfig):
     FIXED = ("model", "start", "norm_eps")
 
@@ -61,11 +61,11 @@ class Config(RunConfig):
     eval_every: NonNegativeInt = 500
     """Steps between measures of the error on held-out pairs."""
 
+    norm_eps: float = 1e-5
+    """The epsilon of each LayerNorm. The published weights have 1e-6."""
+
     max_steps: int = 2000
     lr: float = 3e-3
-
-    norm_eps: float = field(default=1e-5, kw_only=True)
-    """The epsilon of each LayerNorm. The published weights have 1e-6."""
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -111,17 +111,37 @@ def preset(model: str) -> dict[str, Any]:
     )  # fmt: skip
 
 
+def patch_size(cfg: Config, space: Space) -> int:
+    """Unless told, one that gives 16 tokens, or 64 if each of those would hold more values than the network is wide."""
+    name, given = split_name(cfg.model)
+    width = PRESETS[name][1]
+    patch = layers.suitable_patch(space.shape, width, tokens=16)
+    if space.shape[0] * patch**2 > width:
+        patch = layers.suitable_patch(space.shape, width, tokens=64)
+    return given or patch
+
+
+def refuse_idle_flags(cfg: Config) -> None:
+    iterates = PRESETS[split_name(cfg.model)[0]][3] > 0
+    unrolled = cfg.solver in ("unroll", "least_residual")
+    cfg.only_with(cfg.teacher or not cfg.pairs, "--teacher", "guidance", "teacher_steps")
+    cfg.only_with(iterates, "equilibrium blocks", "iterations", "start", "correction", "solver")
+    cfg.only_with(unrolled and cfg.iterations > 1, "several unrolled --iterations", "correction")
+
+
 # ------------------------------------------------------------------------------------------------------------- model
 
 
 class Block(nn.Module):
     """A pre-norm block whose queries, keys and values receive an injection."""
 
-    def __init__(self, width: int, heads: int, ratio: int, eps: float = 1e-5) -> None:
+    def __init__(self, width: int, heads: int, ratio: int, eps: float) -> None:
         super().__init__()
         self.heads = heads
-        self.norm, self.mlp_norm = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
-        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width, eps)
+        self.mlp_norm = nn.LayerNorm(width, eps)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.projection = nn.Linear(width, width)
         self.mlp = layers.MLP(width, ratio)
 
     def forward(self, z: Tensor, injection: Tensor | None) -> Tensor:
@@ -135,20 +155,16 @@ class Block(nn.Module):
 class GET(nn.Module, Generator):
     """With no equilibrium blocks, it is the ViT baseline."""
 
-    positions: Tensor
-
     def __init__(self, cfg: Config, space: Space) -> None:
         super().__init__()
-        name, patch = split_name(cfg.model)
-        depth, width, heads, count, ratio = PRESETS[name]
-        self.cfg, self.shape, self.patch = cfg, space.shape, patch or layers.suitable_patch(space.shape, width)
+        depth, width, heads, count, ratio = PRESETS[split_name(cfg.model)[0]]
+        self.cfg, self.shape = cfg, space.shape
+        self.patch = patch_size(cfg, space)
         self.defaults = Sampling(steps=cfg.iterations if count else None)
+        values, grid = space.shape[0] * self.patch**2, layers.patch_grid(self.shape, self.patch)
 
-        values = space.shape[0] * self.patch**2
         self.embedding = nn.Linear(values, width)
-        self.register_buffer(
-            "positions", layers.sincos_positions(layers.patch_grid(self.shape, self.patch), width), persistent=False
-        )
+        self.positions = nn.Buffer(layers.sincos_positions(grid, width), persistent=False)
         self.label_embedding = nn.Embedding(space.num_classes, 3 * width) if space.classes else None
         self.injection_blocks = nn.ModuleList(Block(width, heads, 4, cfg.norm_eps) for _ in range(depth))
         self.injections = nn.ModuleList(nn.Linear(width, 3 * width, bias=False) for _ in range(count))
@@ -214,19 +230,58 @@ def load(checkpoint: Checkpoint) -> GET:
     return checkpoint.restore(GET(checkpoint.settings(Config), checkpoint.space))
 
 
+# -------------------------------------------------------------------------------------------------------------- loss
+
+
+class Perceptual:
+    """A distance in a frozen network: piq's 'lpips' or 'dists', or any that --features takes. Latents are decoded."""
+
+    def __init__(self, cfg: Config, space: Space, device: torch.device) -> None:
+        self.codec = space.codec
+        self.is_piq = cfg.loss in ("lpips", "dists")
+        self.network: Any
+        if not self.is_piq:
+            self.network = common.load_features(cfg.loss, cfg.inception_file, flag="--loss")
+            return
+        piq = require("piq", f"--loss {cfg.loss}")
+        try:
+            self.network = (piq.LPIPS if cfg.loss == "lpips" else piq.DISTS)().to(device).eval()
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"--loss {cfg.loss}: its weights could not be downloaded ({error}). "
+                "Offline, use l1, l2, or a local network such as a classifier run."
+            ) from None
+
+    def __call__(self, samples: Tensor, targets: Tensor) -> Tensor:
+        with autocast():
+            images, wanted = self.codec.decode(samples), self.codec.decode(targets)
+            if self.is_piq:
+                images, wanted = (F.interpolate((x + 1) / 2, (224, 224), mode="bilinear") for x in (images, wanted))
+                return self.network(images, wanted).float()
+            made, goal = self.network(images)[0].float(), self.network(wanted)[0].float()
+        relative = (made - goal).abs().mean(dim=1) / (goal.abs().mean(dim=1) + 1e-6)  # so any network's scale will do
+        return relative.mean()
+
+
+def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Perceptual | None) -> Tensor:
+    """Fixed-point correction: the mean of each iteration's distance, weighted by correction^(iterations left)."""
+    distance: Any = perceptual if perceptual and perceptual.is_piq else F.mse_loss if cfg.loss == "l2" else F.l1_loss
+    weights = [cfg.correction**left for left in reversed(range(len(outputs)))]
+    terms = [weight * distance(output, target) for weight, output in zip(weights, outputs, strict=True)]
+    loss = torch.stack(terms).sum() / sum(weights)
+    if perceptual and not perceptual.is_piq:  # on the last iteration alone, since it is costly
+        loss = loss + 0.1 * perceptual(outputs[-1], target)
+    return loss
+
+
 # ---------------------------------------------------------------------------------------------------------- training
 
 
-def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: "common.Perceptual | None") -> Tensor:
-    """The weighted mean over iterations."""
-    replaces_l1 = cfg.loss in ("lpips", "dists")
-    distance: Any = F.mse_loss if cfg.loss == "l2" else F.l1_loss
-    distances = [(perceptual if perceptual and replaces_l1 else distance)(output, target) for output in outputs]
-    weights = [cfg.correction**left for left in reversed(range(len(outputs)))]  # the last iteration counts most
-    loss = torch.stack([w * d for w, d in zip(weights, distances, strict=True)]).sum() / sum(weights)
-    if perceptual and not replaces_l1:  # on the last iteration alone, since it is costly
-        loss = loss + 0.1 * perceptual(outputs[-1], target)
-    return loss
+def teacher_sampling(teacher: Generator) -> Sampling:
+    """How new pairs are made: by a deterministic sampler, so that a sample is a function of its noise."""
+    if "shifted" in teacher.samplers:
+        return replace(teacher.defaults, sampler="shifted", steps=20)
+    return replace(teacher.defaults, sampler=teacher.samplers[0], steps=50)
 
 
 @inference()
@@ -245,30 +300,34 @@ def held_out_error(model: GET, pairs: Data, batch_size: int, device: torch.devic
 @command
 def main() -> None:
     cfg = parse(Config, RECIPES, preset)
+    refuse_idle_flags(cfg)
     accelerator = start(cfg)
-    device, folder = accelerator.device, Path(cfg.pairs or f"{cfg.output_dir}/pairs")
+    device = accelerator.device
+    folder = Path(cfg.pairs or f"{cfg.output_dir}/pairs")
     teacher = common.load_teacher(cfg.teacher or "runs/dit", cfg.script) if cfg.teacher or not cfg.pairs else None
     space = (teacher or open_pairs(folder, cfg.num_pairs, cfg.script)[0]).space
 
     # Whatever can be refused comes before the pairs, which can take hours.
-    sampling = Sampling(cfg.teacher_steps, cfg.guidance)
     if teacher:
-        cfg.guidance = common.check_pairs(teacher, folder, sampling)["sampling"]["guidance"]
+        asked, usual = Sampling(cfg.teacher_steps, cfg.guidance), teacher_sampling(teacher.model)
+        cfg.guidance = common.check_pairs(teacher, folder, asked, usual)["sampling"]["guidance"]
         notice(f"The teacher's guidance is {cfg.guidance:g}.")
     get = GET(cfg, space).to(device)
-    perceptual = None if cfg.loss in ("l1", "l2") else common.Perceptual(cfg.loss, space, cfg.inception_file)
-    ema, optimizer = EMA(get, cfg.ema_decay), make_optimizer(get, cfg)
+    perceptual = None if cfg.loss in ("l1", "l2") else Perceptual(cfg, space, device)
+    ema = EMA(get, cfg.ema_decay)
+    hidden = [*get.injection_blocks, *get.injections, *get.equilibrium_blocks]
+    optimizer = make_optimizer(get, cfg, muon=[p for layer in hidden for p in layer.parameters() if p.ndim == 2])
     blank = space.blank(1, device)
     flops = layers.count_flops(lambda: ema.model(blank.x, blank.labels, None, cfg.iterations))
     notice(f"{cfg.model}: {flops // 2:,} multiply-adds per sample.")
     tune(get.blocks, cfg)
     model = accelerator.prepare(get)
+    against = perceptual.network.weights if perceptual and not perceptual.is_piq else ""  # which may then not score
     run = Run(
-        cfg, accelerator, space, flops=3 * flops, trained_against=perceptual.weights if perceptual else "",
-        model=model, ema=ema, optimizer=optimizer,
-    )  # fmt: skip
+        cfg, accelerator, space, flops=3 * flops, trained_against=against, model=model, ema=ema, optimizer=optimizer
+    )
     if teacher:
-        common.make_pairs(teacher, folder, cfg.num_pairs, sampling, cfg.seed)
+        common.make_pairs(teacher, folder, cfg.num_pairs, asked, cfg.seed, usual)
         del teacher
     data, held_out = open_pairs(folder, cfg.num_pairs, space=space)
 

@@ -10,7 +10,7 @@ recipe lets neighbouring patches mix, and adds the absolute error to the squared
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import common  # first, for a Ctrl-C during the slow imports
@@ -22,14 +22,14 @@ from torch import Tensor, nn
 
 from common import EMA, Checkpoint, Data, Rng, Run, layers, learning_rate, make_optimizer, open_data, open_validation
 from common.backend import autocast, command, inference, scalar, start, tune
-from common.config import ImageConfig, NonNegativeFloat, NonNegativeInt, PositiveInt, RunConfig, parse
+from common.config import ImageConfig, NonNegativeFloat, NonNegativeInt, PositiveInt, RunConfig, Schedule, parse
 from common.errors import UserError
 from common.interfaces import Batch, Generator, Sampling, Space
 
 # ---------------------------------------------------------------------------------------------------------- settings
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Config(ImageConfig, RunConfig):
     FIXED = ("model", "recipe", "patch_size", "latent_dim", "network")
 
@@ -39,34 +39,35 @@ class Config(ImageConfig, RunConfig):
     """Unset, the preset's, or one that suits the data."""
     latent_dim: PositiveInt | None = None
     """Values per patch. Unset, the preset's, or a third of a patch's values, up to 32."""
-    val_data: str = ""
-    """Images to validate on. Unset, the held-out split of --data."""
-    eval_every: NonNegativeInt = 500
-    """Steps between validations. The best checkpoint is kept as checkpoints/best."""
+    network: Literal["local", "plain"] = "local"
+    """'local' has rotary positions, and a convolution in each gated MLP. The paper's is the 'plain' ViT."""
 
-    max_steps: int = 2200
-    lr: float = 3e-3
-    conditional: bool = False
-
-    network: Literal["local", "plain"] = "plain"
-    """modern: 'local' has rotary positions, and a convolution in each gated MLP. paper: the 'plain' ViT."""
-    loss: Literal["mse_l1", "spectral", "mse"] = "mse"
-    """modern: 'mse_l1' adds the absolute error. 'spectral' matches local spectra from halfway. Arrays take 'mse'."""
+    loss: Literal["mse_l1", "spectral", "mse"] = "mse_l1"
+    """'mse_l1' adds the absolute error. 'spectral' matches local spectra from halfway. Arrays take 'mse'."""
     perceptual: str = ""
     """From halfway, match this frozen network's features: a Hub vision model or classifier run. It cannot score."""
     perceptual_weight: NonNegativeFloat = 2.0
     """Weight of that loss."""
-
-    _: KW_ONLY
     latent_noise: NonNegativeFloat = 0.0
     """Train the decoder on latents with noise of up to this times their size, so that it forgives a DiT's errors."""
 
+    val_data: str = ""
+    """Images to validate on. Unset, the held-out split of --data."""
+    eval_every: NonNegativeInt = 1000
+    """Steps between validations. The best checkpoint is kept as checkpoints/best."""
+
+    max_steps: int = 5000
+    batch_size: int = 16
+    lr: float = 5e-3
+    lr_schedule: Schedule = "linear"
+    conditional: bool = False
+
 
 RECIPES: dict[str, dict[str, Any]] = {
-    "modern": dict(network="local", loss="mse_l1"),
     "paper": dict(
-        optimizer="adamw", lr=1e-4, min_lr=1e-5, lr_schedule="step", warmup_steps=0, weight_decay=0.05,
-        max_grad_norm=0.0, crop="resized", flip=True, shuffle_buffer=10_000,
+        network="plain", loss="mse", optimizer="adamw", lr=1e-4, min_lr=1e-5, lr_schedule="step", warmup_steps=0,
+        weight_decay=0.05, max_grad_norm=0.0, crop="resized", flip=True, shuffle_buffer=10_000, batch_size=64,
+        max_steps=2200, eval_every=500,
     ),
 }  # fmt: skip
 
@@ -87,15 +88,35 @@ PRESETS = {  # depth of each half, width, heads, patch size, values per patch; 0
 
 
 def preset(model: str) -> dict[str, Any]:
-    """The settings that suit a --model under the modern recipe."""
-    if model == "tae_mini":
-        return dict(lr=5e-3, lr_schedule="linear", batch_size=16, max_steps=5000, eval_every=1000)
-    if not model.endswith("px256") or model not in PRESETS:
+    """The settings that suit a --model. The dataclass's own suit tae_mini."""
+    if model not in PRESETS:
+        raise UserError(f"--model {model} is unknown. Choose from {', '.join(PRESETS)}.")
+    if model == "tae_nano":
+        return dict(lr=3e-3, lr_schedule="wsd", batch_size=64, max_steps=2200, eval_every=500)
+    if not model.endswith("px256"):
         return {}
     return dict(
-        resolution="256", channels=3, lr=4e-4 if PRESETS[model][1] <= 1024 else 2e-4, warmup_steps=2000,
-        weight_decay=0.05, batch_size=256, max_steps=500_000, save_every=5000, sample_every=5000, eval_every=10_000,
+        resolution="256", channels=3, lr=4e-4 if PRESETS[model][1] <= 1024 else 2e-4, lr_schedule="wsd",
+        warmup_steps=2000, weight_decay=0.05, batch_size=256, max_steps=500_000, save_every=5000, sample_every=5000,
+        eval_every=10_000,
     )  # fmt: skip
+
+
+def patch_size(cfg: Config, space: Space) -> int:
+    """Unless told, one that gives 16 tokens, or 64 if each of those would hold more values than the network is wide."""
+    _, width, _, of_preset, _ = PRESETS[cfg.model]
+    patch = layers.suitable_patch(space.shape, width, tokens=16)
+    if space.shape[0] * patch**2 > width:
+        patch = layers.suitable_patch(space.shape, width, tokens=64)
+    return cfg.patch_size or of_preset or patch
+
+
+def refuse_idle_flags(cfg: Config, space: Space) -> None:
+    cfg.only_with(False, "a model that reads labels", "conditional")
+    cfg.only_with(space.codec.bounded or cfg.loss == "mse", "pictures", "loss")
+    cfg.only_with(cfg.perceptual, "--perceptual", "perceptual_weight")
+    if cfg.perceptual and not space.codec.bounded:
+        raise UserError("--perceptual compares pictures, and does not apply to arrays.")
 
 
 # ------------------------------------------------------------------------------------------------------------- model
@@ -120,19 +141,20 @@ def in_tiles(function: Callable[[Tensor, int, int], Tensor], x: Tensor, tile: tu
 class LocalBlock(nn.Module):
     """Rotary attention, and a gated MLP whose gate sees a token's eight neighbours, on (B, rows, columns, width)."""
 
-    rotary: Tensor
-
     def __init__(self, width: int, heads: int, tile: tuple[int, int]) -> None:
         super().__init__()
         self.heads, self.tile = heads, tile
-        self.norm, self.mlp_norm = nn.LayerNorm(width, eps=1e-6), nn.LayerNorm(width, eps=1e-6)
-        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
         hidden = 32 * round(width / 12)  # as many weights as a plain MLP of 4 times the width
-        self.gate, self.up = nn.Linear(width, hidden, bias=False), nn.Linear(width, hidden, bias=False)
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        self.mlp_norm = nn.LayerNorm(width, eps=1e-6)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.projection = nn.Linear(width, width)
+        self.gate = nn.Linear(width, hidden, bias=False)
+        self.up = nn.Linear(width, hidden, bias=False)
         self.convolution = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
         self.down = nn.Linear(hidden, width, bias=False)
         rotary = layers.rotary_positions(tile, width // heads).unflatten(1, tile)
-        self.register_buffer("rotary", rotary, persistent=False)
+        self.rotary = nn.Buffer(rotary, persistent=False)
 
     def attend(self, qkv: Tensor, rows: int, columns: int) -> Tensor:
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
@@ -154,7 +176,8 @@ class LocalViT(nn.Module):
         depth, width, heads, *_ = PRESETS[preset]
         self.embedding = nn.Linear(inputs, width)
         self.blocks = nn.ModuleList(LocalBlock(width, heads, tile) for _ in range(depth))
-        self.norm, self.output = nn.LayerNorm(width, eps=1e-6), nn.Linear(width, outputs, bias=bias)
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        self.output = nn.Linear(width, outputs, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.embedding(x).float()
@@ -166,18 +189,18 @@ class LocalViT(nn.Module):
 class TAE(nn.Module, Generator):
     """Images are in [-1, 1], of any size. `encode` and `decode` use standardised (B, latent_dim, rows, columns)."""
 
-    defaults, reads_data, any_size = Sampling(), True, True
-    pixel_mean: Tensor
-    pixel_std: Tensor
-    latent_mean: Tensor
-    latent_std: Tensor
+    defaults = Sampling()
+    reads_data = True
+    any_size = True
 
     def __init__(self, cfg: Config, space: Space) -> None:
         super().__init__()
-        _, width, _, patch, latent_dim = PRESETS[cfg.model]
-        self.shape, self.patch = space.shape, cfg.patch_size or patch or layers.suitable_patch(space.shape, width)
-        self.grid, values = layers.patch_grid(self.shape, self.patch), self.shape[0] * self.patch**2
-        self.latent_dim = cfg.latent_dim or latent_dim or max(1, min(32, values // 3))
+        self.shape = space.shape
+        self.patch = patch_size(cfg, space)
+        self.grid = layers.patch_grid(self.shape, self.patch)
+        values = self.shape[0] * self.patch**2
+        self.latent_dim = cfg.latent_dim or PRESETS[cfg.model][4] or max(1, min(32, values // 3))
+
         half: Any = LocalViT if cfg.network == "local" else ViT
         extent = self.grid if half is LocalViT else math.prod(self.grid)
         self.encoder = half(extent, values, self.latent_dim, cfg.model, bias=False)
@@ -194,10 +217,11 @@ class TAE(nn.Module, Generator):
         mean = std = torch.full(self.shape[:1], 0.5)  # of pixels in [0, 1]: this changes nothing
         if cfg.recipe == "paper" and self.bounded:  # ImageNet's
             mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-        for name, value in (("pixel_mean", 2 * mean - 1), ("pixel_std", 2 * std)):
-            self.register_buffer(name, value.reshape(self.shape[0], -1, 1).mean(1, keepdim=True), persistent=False)
-        self.register_buffer("latent_mean", torch.zeros(self.latent_dim))
-        self.register_buffer("latent_std", torch.ones(self.latent_dim))
+        mean, std = (each.reshape(self.shape[0], -1, 1).mean(1, keepdim=True) for each in (mean, std))  # if gray
+        self.pixel_mean = nn.Buffer(2 * mean - 1, persistent=False)
+        self.pixel_std = nn.Buffer(2 * std, persistent=False)
+        self.latent_mean = nn.Buffer(torch.zeros(self.latent_dim))
+        self.latent_std = nn.Buffer(torch.ones(self.latent_dim))
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -303,20 +327,18 @@ def measure_latents(tae: TAE, data: Data, batch_size: int) -> tuple[Tensor, Tens
 @command
 def main() -> None:
     cfg = parse(Config, RECIPES, preset)
-    if cfg.model not in PRESETS:
-        raise UserError(f"--model {cfg.model} is unknown. Choose from {', '.join(PRESETS)}.")
     accelerator = start(cfg)
     data = open_data(cfg, arrays=True)
     validation, limit = open_validation(cfg, cfg.val_data, data)
     space, device = data.space, accelerator.device
-    if cfg.perceptual and not space.codec.bounded:
-        raise UserError("--perceptual compares pictures, and does not apply to arrays.")
+    refuse_idle_flags(cfg, space)
     network = common.load_features(cfg.perceptual, flag="--perceptual") if cfg.perceptual else None
     spectral = SpectralLoss(space.shape).to(device) if cfg.loss == "spectral" and space.codec.bounded else None
 
     tae = TAE(cfg, space).to(device)
     cfg.patch_size, cfg.latent_dim = tae.patch, tae.latent_dim
-    ema, optimizer = EMA(tae, cfg.ema_decay), make_optimizer(tae, cfg)
+    ema = EMA(tae, cfg.ema_decay)
+    optimizer = make_optimizer(tae, cfg, muon=[p for block in tae.blocks for p in block.parameters() if p.ndim == 2])
     flops = 3 * layers.count_flops(lambda: ema.model(space.blank(1, device).x))
     tune(tae.blocks, cfg)
     model = accelerator.prepare(tae)
@@ -349,6 +371,11 @@ def main() -> None:
                 accelerator.backward(loss)
         run.update(optimizer, lr=learning_rate(step, cfg))
         ema.update(step)
+        if run.save_due() or run.due(cfg.eval_every):  # a validation may make this the best checkpoint
+            mean, std = measure_latents(ema.model, data, run.inference_batch)
+            for each in (tae, ema.model):
+                each.latent_mean.copy_(mean)
+                each.latent_std.copy_(std)
         if run.due(cfg.eval_every):
             error, similarity = compare(ema.model, validation, limit, run.inference_batch)
             if tae.bounded:  # the MSE of pixels in [0, 1]
@@ -359,11 +386,6 @@ def main() -> None:
             run.preview(ema.model, data=validation)
         if run.due(cfg.fid_every):
             run.score(ema.model)
-        if run.save_due():
-            mean, std = measure_latents(ema.model, data, run.inference_batch)
-            for each in (tae, ema.model):
-                each.latent_mean.copy_(mean)
-                each.latent_std.copy_(std)
 
 
 # ===================================================================================================================
@@ -374,8 +396,11 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.norm, self.mlp_norm = nn.LayerNorm(width, eps=1e-6), nn.LayerNorm(width, eps=1e-6)
-        self.qkv, self.projection, self.mlp = nn.Linear(width, 3 * width), nn.Linear(width, width), layers.MLP(width)
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        self.mlp_norm = nn.LayerNorm(width, eps=1e-6)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.projection = nn.Linear(width, width)
+        self.mlp = layers.MLP(width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
@@ -389,9 +414,11 @@ class ViT(nn.Module):
     def __init__(self, tokens: int, inputs: int, outputs: int, preset: str, bias: bool) -> None:
         super().__init__()
         depth, width, heads, *_ = PRESETS[preset]
-        self.embedding, self.positions = nn.Linear(inputs, width), nn.Parameter(0.02 * torch.randn(tokens, width))
+        self.embedding = nn.Linear(inputs, width)
+        self.positions = nn.Parameter(0.02 * torch.randn(tokens, width))
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
-        self.norm, self.output = nn.LayerNorm(width, eps=1e-6), nn.Linear(width, outputs, bias=bias)
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        self.output = nn.Linear(width, outputs, bias=bias)
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         x = self.embedding(x) + (self.positions if positions is None else positions)
@@ -431,11 +458,6 @@ class SpectralLoss(nn.Module):
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
         pixels = ((images - targets).square() + 1e-4).sqrt().mean()
         return pixels + 5 * (self.magnitudes(images) - self.magnitudes(targets)).abs().mean()
-
-
-def validate(tae: TAE, data: Data, limit: int | None, batch_size: int) -> float:
-    """The mean squared error alone."""
-    return compare(tae, data, limit, batch_size)[0]
 
 
 if __name__ == "__main__":

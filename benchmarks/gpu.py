@@ -40,7 +40,6 @@ CHAIN = {  # each run's flags on a GPU. Its script is the first word of its name
     "classifier": "--flip --max_steps 6000 --no_compile",
     "classifier_matched": "--flip --max_steps 6000 --no_compile --seed 1",  # the judge must be in no loss
     "dit": f"{SMALL} --max_steps 2500",
-    "dit_float32_stream": f"{SMALL} --max_steps 2500 --no_bf16_stream",
     "dit_input_mixing": f"{SMALL} --max_steps 2500 --mixing input",
     "tae": "--patch_size 4 --latent_dim 4 --flip --batch_size 256 --max_steps 4000 --no_compile",
     "speedup": "--nfe 1 --batch_size 128 --max_steps 600",

@@ -119,7 +119,7 @@ def presets(_: Path) -> None:
     with torch.device("meta"):
         models: dict[str, torch.nn.Module] = {
             **{
-                name: train_dit.DiT(train_dit.Config(model=name), latents)
+                name: train_dit.WhitenedDiT(train_dit.Config(model=name), latents)
                 for name in ("DiT-B/2", "DiT-L/2", "DiT-XL/2")
             },
             **{name: train_get.GET(train_get.Config(model=name), latents) for name in ("GET-B/2+", "ViT-XL/2")},

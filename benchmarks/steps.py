@@ -4,6 +4,8 @@ Ours is the script's own loop, with its data loading, logging and EMA. A baselin
 """
 
 import copy
+import dataclasses
+import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -170,28 +172,18 @@ def speedup(on_cpu: bool, turns: int) -> Iterator[Row]:
     def fresh_rollouts(run: Run) -> Step:
         cfg: Any = run.cfg
         device, denoiser = run.accelerator.device, pretrained.load_teacher(cfg.teacher).model
-        teacher, critic = (
-            train_speedup.NoisePredictor(denoiser),
-            train_speedup.NoisePredictor(copy.deepcopy(denoiser)).requires_grad_(),
-        )
-        sampler = train_speedup.Sampler(copy.deepcopy(denoiser), cfg, run.space).to(device).requires_grad_()
-        rollouts, calls = train_speedup.Rollouts(sampler, run.space, critic_steps=1), [0, 0]  # a new chain at each call
+        sampler = train_speedup.LayeredSampler(copy.deepcopy(denoiser), cfg, run.space).to(device).requires_grad_()
+        fresh = dataclasses.replace(cfg, critic_steps=1)  # a new chain at each call
+        method, calls = train_speedup.HSIVI(fresh, run.space, sampler, denoiser, None), [0, 0]
+        critic: Any = method.critic
 
-        def visit() -> tuple[train_speedup.Visit, Rng]:
+        def loss(function: Any, network: nn.Module) -> Tensor:
             calls[0] += 1
-            rng = Rng(0, calls[0], positions=range(batch), device=device)
-            return rollouts.visit(calls[0], rng), rng
+            return function(network, calls[0], Rng(0, calls[0], positions=range(batch), device=device))
 
-        train_critic = _stepper(
-            run,
-            lambda: train_speedup.critic_loss(critic, *visit()),
-            torch.optim.Adam(critic.parameters(), 1e-5, amsgrad=True),
-        )
-        train_sampler = _stepper(
-            run,
-            lambda: train_speedup.sampler_loss(sampler, critic, teacher, *visit()),
-            torch.optim.Adam(sampler.parameters(), 1e-6, amsgrad=True),
-        )
+        adam = functools.partial(torch.optim.Adam, amsgrad=True)
+        train_critic = _stepper(run, lambda: loss(method.critic_loss, critic), adam(critic.parameters(), 1e-5))
+        train_sampler = _stepper(run, lambda: loss(method.sampler_loss, sampler), adam(sampler.parameters(), 1e-6))
 
         def step() -> None:
             train_critic()

@@ -11,7 +11,6 @@ from .interfaces.codecs import psnr as psnr
 from .logs import exact_mean as exact_mean
 from .lora import add_lora as add_lora
 from .optim import learning_rate as learning_rate, make_optimizer as make_optimizer
-from .perceptual import Perceptual as Perceptual
 from .pretrained import (
     Pretrained as Pretrained,
     load_architecture as load_architecture,

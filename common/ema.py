@@ -32,13 +32,16 @@ class EMA(Generic[M]):
         stored = model.state_dict().keys()
         self._source, self._buffers = model, [name for name, _ in model.named_buffers() if name in stored]
 
+    def decay_at(self, step: int) -> float:
+        return min(self.decay, (1 - 1 / step) ** self.power)
+
     @torch.no_grad()
     def update(self, step: int) -> None:
         """Call after update number `step`, counted from 1."""
         self.updates += 1
         self.scatter()
         averages, sources = local(self._averages), local(self._sources)
-        weight = scalar(1 - min(self.decay, (1 - 1 / step) ** self.power), self._sources[0].device)
+        weight = scalar(1 - self.decay_at(step), self._sources[0].device)
         if isinstance(weight, float):
             torch._foreach_lerp_(averages, sources, weight)
         else:

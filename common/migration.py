@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import itertools
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -26,7 +28,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "text_encoder": {"condition_kind": "picture"},
     "beta_schedule": {  # train_dit.py
         "network": "plain", "tokens": 0, "sampler": "sde", "guidance_interval": [], "momentum": 0.95,
-        "adamw_factor": 1.0, "head_width": 0, "mixing": "hidden", "bf16_stream": False, "lora": 0, "posterior": False,
+        "adamw_factor": 1.0, "head_width": 0, "mixing": "hidden", "lora": 0, "posterior": False,
         "first_shape": [], "time_divisor": 127, "time_scale": 1000.0, "label_factor": 1.0,
     },
     "latent_dim": {"network": "plain", "loss": "mse", "latent_noise": 0.0},  # train_tae.py
@@ -41,7 +43,19 @@ _ADDED: dict[str, dict[str, Any]] = {
 def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings, or the data flags in a space."""
     added = {name: value for known, row in _ADDED.items() if known in stored for name, value in row.items()}
-    return added | {name: value for name, value in stored.items() if name != "data_rules"}
+    now = added | {name: value for name, value in stored.items() if name not in ("data_rules", "bf16_stream")}
+    if now.get("guidance_interval") == []:
+        now["guidance_interval"] = _first_interval(now)
+    return now
+
+
+def _first_interval(settings: Mapping[str, Any]) -> list[float]:
+    """Of their 20 steps, the shifted samplers guided those that ended at a noise level of 0.6 or less."""
+    if settings["sampler"] not in ("shifted", "sde") or settings.get("recipe") == "paper":
+        return [0.0, 1.0]
+    odds = math.exp(0.6 if settings.get("time_shift") is None else settings["time_shift"])
+    times = [odds * (20 - i) / (odds * (20 - i) + i) for i in range(21)]
+    return [0.0, min(1.0, next(t for t, t_next in itertools.pairwise(times) if t_next <= 0.6) + 1e-6)]
 
 
 def space(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,6 +92,7 @@ def checkpoint(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     for flag in ("val_data", "fid_ref"):
         state.get("first_reported", {}).pop(flag, None)
 
+    state.pop("unreported", None)
     # These named paths.
     state.get("scores", {}).pop("fid_method", None)
     if best := state.get("best"):

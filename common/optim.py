@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -39,24 +40,24 @@ def learning_rate(step: int, cfg: RunConfig) -> float:
 
 
 def make_optimizer(
-    model: nn.Module, cfg: RunConfig, adamw: Iterable[nn.Module] = (), faster: Mapping[nn.Module, float] | None = None
+    model: nn.Module,
+    cfg: RunConfig,
+    adamw: Iterable[nn.Module] = (),
+    *,
+    muon: Iterable[Tensor] | None = None,
+    faster: Mapping[nn.Module, float] | None = None,
 ) -> torch.optim.Optimizer:
-    """Muon takes the linear layers inside any ModuleList, except those named 'modulation' or inside `adamw`.
+    """Muon trains the matrices in `muon`, and AdamW the rest, with each module in `faster` at that many times its rate.
 
-    AdamW trains each module in `faster` at that many times its rate.
+    Unless told, Muon takes the linear layers inside any ModuleList, except those named 'modulation' or in `adamw`.
     """
     factors = {p: factor for module, factor in (faster or {}).items() for p in module.parameters()}
-    spared = {parameter for module in adamw for parameter in module.parameters()}
-    spared |= factors.keys() | {parameter for parameter in model.parameters() if not parameter.requires_grad}
-    hidden: dict[Tensor, str] = {}  # and the outermost list that each is in
-    for place, blocks in model.named_modules():
-        if cfg.optimizer == "muon" and isinstance(blocks, nn.ModuleList):
-            for name, layer in blocks.named_modules():
-                if isinstance(layer, nn.Linear) and "modulation" not in name and layer.weight not in spared:
-                    hidden.setdefault(layer.weight, place)
+    spared = {p for module in adamw for p in module.parameters()} | factors.keys()
+    matrices = (_listed_matrices(model) if muon is None else muon) if cfg.optimizer == "muon" else ()
+    hidden = {p for p in matrices if p.requires_grad and p not in spared}
     if hidden:
-        places = ", ".join(dict.fromkeys(hidden.values()))
-        notice(f"Muon trains {len(hidden)} matrices, in {places}. AdamW trains the rest.")
+        places = (re.sub(r"\.\d+\..*", "", name) for name, p in model.named_parameters() if p in hidden)
+        notice(f"Muon trains {len(hidden)} matrices, in {', '.join(dict.fromkeys(places))}. AdamW trains the rest.")
     groups, adamw_factor = defaultdict(list), cfg.adamw_factor if hidden else 1.0
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -74,6 +75,12 @@ def make_optimizer(
             "graphs": takes_graphs(model, cfg),
         },
     )  # fmt: skip
+
+
+def _listed_matrices(model: nn.Module) -> list[Tensor]:
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    layers = (named for each in lists for named in each.named_modules())
+    return [layer.weight for name, layer in layers if isinstance(layer, nn.Linear) and "modulation" not in name]
 
 
 def _orthogonalize(x: Tensor) -> Tensor:

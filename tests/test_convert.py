@@ -1,4 +1,4 @@
-"""examples/diffusers_convert.py, against plain diffusers."""
+"""common.convert, against plain diffusers."""
 
 import json
 
@@ -11,7 +11,7 @@ from common.rng import Rng
 
 from helpers import NANO, QUIET, config, refused, run, sample, tensors, write_vae
 
-CONVERT = "examples/diffusers_convert.py"
+CONVERT = "common.convert"
 
 
 def pipeline_pictures(folder, labels, guidance, monkeypatch):

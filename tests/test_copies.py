@@ -47,7 +47,7 @@ def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(i
 
 def test_a_copy_with_dropout_and_a_torch_optimizer_resumes_exactly(images, tmp_path):
     edited = SCRIPT.replace("tokens = block(tokens,", "tokens = block(F.dropout(tokens, 0.3, self.training),")
-    edited = edited.replace("make_optimizer(nn.ModuleDict(trained), cfg)", "torch.optim.NAdam(model.parameters())")
+    edited = edited.replace("make_optimizer_for(nn.ModuleDict(trained), cfg)", "torch.optim.NAdam(model.parameters())")
     assert "F.dropout" in edited and "NAdam" in edited
     flags = (put(tmp_path / "my_idea.py", edited.encode()), *NANO[1:], "--data", images, "--max_steps", 6)
     run(*flags, "--output_dir", tmp_path / "a")

@@ -9,19 +9,36 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
-from common import layers
+from common import layers, migration
+from common.convert.pipelines import to_transformer
 from common.domains.mri.codec import KSpace
 from common.interfaces import Sampling, Space
 from common.interfaces.codecs import Pixels
 from common.rng import Rng
 from common.schedulers import SAMPLERS
-from examples.diffusers_convert import to_transformer
-from train_dit import DDPM, Config, DiT, Flow, Gaussian, LocalSwiGLU, WhitenedDiT, make_process, preset
+from train_dit import (
+    DDPM,
+    Config,
+    DiT,
+    Flow,
+    Gaussian,
+    LocalSwiGLU,
+    WhitenedDiT,
+    make_network,
+    make_process,
+    preset,
+    resolve_settings,
+)
 
 from helpers import ROOT, randomize
 
 CPU = torch.device("cpu")
 MEAN, STD = 0.7, 0.6  # wide enough that clipping to [-1, 1] would show
+
+
+def network(cfg, space):
+    resolve_settings(cfg, space)
+    return make_network(cfg, space)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +88,7 @@ FLOW_STEPS = {"euler": 200, "multistep": 40, "shifted": 40, "sde": 200}
 
 def exact_process(**settings):
     cfg, space = Config(**settings), Space(KSpace((8, 8)))
+    resolve_settings(cfg, space)
     process = make_process(Exact(cfg), cfg, space)
     process.network.process[0] = process
     return process, space
@@ -128,12 +146,13 @@ def guided_steps(sampling, **settings):
     return [count == 2 for count in rows]
 
 
-@pytest.mark.parametrize(
-    "sampler, steps, guided", [("euler", 10, 10), ("shifted", 10, 5), ("sde", 10, 5), ("sde", 1, 1)]
-)
-def test_with_no_stored_interval_the_shifted_samplers_guide_only_steps_that_end_in_light_noise(sampler, steps, guided):
-    found = guided_steps(Sampling(steps, 2.0, sampler, ()), prediction="velocity", time_shift=0.6)
-    assert found == [False] * (steps - guided) + [True] * guided
+@pytest.mark.parametrize("sampler, guided", [("euler", 20), ("shifted", 10), ("sde", 10)])
+def test_a_run_that_stored_no_interval_guides_its_shifted_steps_that_end_in_light_noise(sampler, guided):
+    interval = migration.settings({"beta_schedule": "linear", "sampler": sampler, "time_shift": 0.6})[
+        "guidance_interval"
+    ]
+    found = guided_steps(Sampling(20, 2.0, sampler, interval), prediction="velocity", time_shift=0.6)
+    assert found == [False] * (20 - guided) + [True] * guided
 
 
 @pytest.mark.parametrize("sampler", FLOW_STEPS)
@@ -172,7 +191,7 @@ def test_the_samplers_keep_as_much_of_a_gaussian_s_variance_as_the_docs_say(samp
         Space(Pixels((4, 16, 16))),
         Rng(0, positions=range(16)),
     )
-    model = DiT(cfg, space).eval()  # untrained, it is the exact flow of its Gaussian
+    model = network(cfg, space).eval()  # untrained, it is the exact flow of its Gaussian
     model.gaussian.variance.copy_(torch.tensor([1, 0.3, 0.1, 0.05]) ** 2)
     with torch.no_grad():
         process = make_process(model, cfg, space)
@@ -202,7 +221,7 @@ def test_the_gaussian_gives_the_least_squares_velocity_and_leaves_a_target_of_un
 
 def test_an_untrained_whitened_network_already_samples_the_covariance_of_the_patches():
     cfg, space, patches = Config(model="DiT-Nano/2"), Space(Pixels((1, 16, 16))), correlated(10_000)
-    model, rng = DiT(cfg, space).eval(), Rng(0, positions=range(32))
+    model, rng = network(cfg, space).eval(), Rng(0, positions=range(32))
     model.gaussian.fit(patches)
     with torch.no_grad():
         x = make_process(model, cfg, space).generate(
@@ -214,34 +233,26 @@ def test_an_untrained_whitened_network_already_samples_the_covariance_of_the_pat
 
 def test_internal_guidance_leads_away_from_an_output_that_sees_only_the_first_blocks():
     cfg, space = Config(model="DiT-4x32x2/2", internal_guidance=2.5), Space(Pixels((3, 4, 4)))
-    model = randomize(DiT(cfg, space), 0.2)
+    model = randomize(network(cfg, space), 0.2)
     inputs = (torch.randn(2, 3, 4, 4), torch.tensor([100, 600]), *space.blank(2, CPU)[1:])
     final, early = model.train()(*inputs).chunk(2, dim=1)
     assert (final - early).std() > 0.1
-    assert torch.allclose(model.eval()(*inputs), 2.5 * final - 1.5 * early, atol=1e-4)
+    followed = Flow(model.eval(), cfg, space).velocity(inputs[0], inputs[1] / 1000, space.blank(2, CPU))
+    assert torch.allclose(followed, 2.5 * final - 1.5 * early, atol=1e-4)
     early.sum().backward()
     assert [bool(block.qkv.weight.grad.any()) for block in model.blocks] == [True, False, False, False]
 
 
-def test_the_whitened_network_means_the_same_in_training_and_sampling_and_samples_as_the_released_name_does():
-    cfg, space = Config(model="DiT-4x32x2/2"), Space(Pixels((3, 4, 4)))
-    released, batch = randomize(DiT(cfg, space), 0.2), space.blank(2, CPU)
-    model, z, t = WhitenedDiT(cfg, space), torch.randn(2, 3, 4, 4), torch.tensor([0.1, 0.6])
-    model.load_state_dict(released.state_dict())
-    assert torch.equal(model.train()(z, 1000 * t, *batch[1:]), model.eval()(z, 1000 * t, *batch[1:]))
-    assert torch.allclose(Flow(model, cfg, space).velocity(z, t, batch), released(z, 1000 * t, *batch[1:]), atol=1e-5)
-
-
-@pytest.mark.parametrize("kind, stream", [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, True)])
-def test_only_bf16_narrows_the_stream_and_the_velocity_stays_close(kind, stream):
-    cfg, space = Config(model="DiT-4x32x2/2", bf16_stream=stream, head_width=8), Space(Pixels((3, 4, 4)))
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16])
+def test_only_bf16_narrows_the_stream_and_the_velocity_stays_close(kind):
+    cfg, space = Config(model="DiT-4x32x2/2", head_width=8), Space(Pixels((3, 4, 4)))
     model, seen = randomize(WhitenedDiT(cfg, space), 0.1), []
     inputs = (torch.randn(2, 3, 4, 4), torch.tensor([100, 600]), *space.blank(2, CPU)[1:])
     exact = model(*inputs)
     model.blocks[-1].register_forward_hook(lambda _, __, tokens: seen.append(tokens.dtype))
     with torch.autocast("cpu", kind):
         assert (model(*inputs) - exact).norm() < 0.02 * exact.norm()
-    assert seen == [kind if stream and kind == torch.bfloat16 else torch.float32]
+    assert seen == [kind if kind == torch.bfloat16 else torch.float32]
 
 
 @pytest.mark.parametrize("mixing", ["hidden", "input"])
@@ -258,8 +269,8 @@ def test_the_local_mlp_mixes_a_token_with_its_eight_neighbours_and_no_others(mix
 )
 def test_a_large_preset_cuts_common_shapes_as_the_papers_do_and_shifts_time_with_their_size(shape, patch, shift):
     with torch.device("meta"):
-        model = DiT(Config(model="DiT-B", **preset("DiT-B")), Space(Pixels(shape)))
-    assert model.embedding.patch == patch and model.cfg.time_shift == pytest.approx(shift, abs=0.01)
+        model = network(cfg := Config(model="DiT-B", **preset("DiT-B")), Space(Pixels(shape)))
+    assert model.patch == patch and cfg.time_shift == pytest.approx(shift, abs=0.01)
 
 
 def test_attention_in_bf16_agrees_with_float32():
@@ -336,11 +347,12 @@ def test_the_last_step_s_chances_of_all_256_levels_add_up_to_one():
 @pytest.mark.parametrize("channels", [1, 2, 4, 32])
 def test_guidance_moves_every_predicted_channel_and_no_variance(channels, recipe):
     cfg, space = Config(model="DiT-Nano/2", recipe=recipe), Space(Pixels((channels, 4, 4)), list("abc"))
-    process, batch = make_process(randomize(DiT(cfg, space), 0.2), cfg, space), space.blank(2, CPU)
+    process, batch = make_process(randomize(network(cfg, space), 0.2), cfg, space), space.blank(2, CPU)
     x, t = torch.randn(2, channels, 4, 4), torch.tensor([100, 600])
     wanted, free = (process.network(x, t, torch.full((2,), label), batch.context) for label in (0, 3))
     guided = process.predict(x, t, batch, 3.0)
     assert (wanted - free).abs().amax(dim=(0, 2, 3)).min() > 1e-3
+    channels *= 2 if recipe == "modern" else 1  # the early output too
     assert torch.allclose(guided[:, :channels], (3 * wanted - 2 * free)[:, :channels], atol=1e-4)
     assert torch.allclose(guided[:, channels:], wanted[:, channels:], atol=1e-5)
 

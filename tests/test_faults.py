@@ -211,12 +211,12 @@ sys.addaudithook(hook)
         ("report", 6, "1 / 0", 1, 6),
         ("microbatches", 5, "torch.empty(2**60, dtype=torch.uint8)", 1, 4),
         ("update", 2, "os.kill(os.getpid(), signal.SIGHUP)", 129, 2),
-        ("update", 6, "os.kill(os.getpid(), signal.SIGTERM)", 143, 6),
+        ("update", 6, "os.kill(os.getpid(), signal.SIGTERM)", 0, 6),
         ("preview", 3, "os.kill(os.getpid(), signal.SIGTERM); time.sleep(40)", 143, 3),
     ],
     ids=["preview", "validation", "memory", "SIGHUP", "SIGTERM in the last step", "SIGTERM in a long preview"],
 )
-def test_the_last_finished_step_is_saved_and_the_rerun_makes_up_its_reports(
+def test_the_last_finished_step_is_saved_and_the_rerun_ends_with_the_unbroken_weights(
     command, unbroken, tmp_path, method, step, action, status, saved
 ):
     flags = (*command, "--output_dir", tmp_path)
@@ -225,7 +225,12 @@ def test_the_last_finished_step_is_saved_and_the_rerun_makes_up_its_reports(
     assert ("Traceback" in result.err) == (action == "1 / 0")
     assert ("--gradient_accumulation_steps" in result.err) == ("torch.empty" in action)
     run(*flags)
-    assert_as_unbroken(tmp_path, unbroken)
+    assert_identical(tmp_path, unbroken)
+    after = [
+        [line["val_mse"] for line in log(each) if line["step"] > saved and "val_mse" in line]
+        for each in (tmp_path, unbroken)
+    ]
+    assert after[0] == after[1]
 
 
 def test_a_copy_that_updates_after_it_reports_is_never_saved_halfway(command, unbroken, tmp_path):

@@ -213,9 +213,9 @@ def test_a_model_that_an_earlier_release_converted_has_its_licence_and_a_flow_it
 
 @pytest.mark.parametrize("interval", [(0, 1), (0, 0.6)])
 def test_students_learn_from_the_teacher_as_it_samples_by_default(teacher, images, interval, tmp_path):
-    guided = ("--guidance", 3, "--guidance_interval", *interval, "--steps", 2, "--lr", 0, "--max_steps", 1)
+    guided = ("--guidance", 3, "--guidance_interval", *interval, "--lr", 0, "--max_steps", 1)
     run(*NANO, "--data", images, "--init_from", teacher, *guided, "--output_dir", source := tmp_path / "guided")
-    get = ("train_get.py", *QUIET, "--model", "GET-Nano", "--teacher_steps", 2, "--num_pairs", 12, "--max_steps", 1)
+    get = ("train_get.py", *QUIET, "--model", "GET-Nano", "--num_pairs", 12, "--max_steps", 1)
     run(*get, "--teacher", source, "--output_dir", tmp_path / "get")
     pairs, model = open_pairs(tmp_path / "get/pairs", None)[0].head(8), load(source).model
     seen = model.generate(pairs.noise, pairs._replace(context=torch.zeros(8, 0)), Rng(0), model.defaults)
@@ -228,7 +228,7 @@ def test_students_learn_from_the_teacher_as_it_samples_by_default(teacher, image
     assert log(tmp_path / "default", "sampler_loss") != log(tmp_path / "none", "sampler_loss")
     t = torch.linspace(0.1, 0.9, 8)
     level = [each / (t**2 + (1 - t) ** 2).sqrt() for each in (1 - t, t)]
-    taught, unguided = (train_speedup.NoisePredictor(model, g).clean(pairs.noise, *level, pairs.labels) for g in (3, 1))
+    taught, unguided = (train_speedup.Predictor(model, g)(pairs.noise, *level, pairs.labels) for g in (3, 1))
     assert (taught != unguided).flatten(1).any(dim=1).tolist() == (t <= interval[1]).tolist()
 
 

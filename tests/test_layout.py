@@ -107,7 +107,7 @@ def unlisted(text):
     return set(used_names(text)) - listed
 
 
-@pytest.mark.parametrize("script", [*SCRIPTS, ROOT / "examples/diffusers_convert.py"], ids=lambda path: path.name)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
 def test_a_script_takes_only_the_documented_core_from_few_modules(script):
     assert unlisted(script.read_text()) == set()
     assert len({module for module, _ in used_names(script.read_text())}) <= 8

@@ -10,7 +10,7 @@ from common.evaluation.networks import Features
 from common.interfaces import Batch, Space
 from common.interfaces.codecs import Pixels
 from common.rng import Rng
-from train_speedup import Match
+from train_speedup import Moments, Views
 
 from helpers import (
     NANO,
@@ -31,15 +31,13 @@ MATCH = ("train_speedup.py", *QUIET, "--nfe", 1, "--max_steps", 3)
 MEANS, ROOT = torch.tensor([[0.0, 3], [2, -1], [5, 5]]), torch.tensor([[1.0, 0.8], [0, 0.5]])
 
 
-class Itself:
+def itself(images, rng):
     """A sample of two numbers is its own features."""
-
-    def views(self, images, rng):
-        return [images.flatten(1)[:, None]]
+    return [images.flatten(1)[:, None]]
 
 
 def fitted(classes=3, count=30_000):
-    rng, match = Rng(0, positions=range(count)), Match(Itself(), classes, Space(Pixels((2, 1, 1))), CPU)
+    rng, match = Rng(0, positions=range(count)), Moments(itself, classes, Space(Pixels((2, 1, 1))), CPU)
     labels = rng.integers(3)
     x = MEANS[labels] + rng.normal(2) @ ROOT
     match.fit(zip(x.split(7000), (Batch(x, part, None) for part in labels.split(7000)), [rng] * 5, strict=False))
@@ -65,8 +63,7 @@ def test_a_linear_sampler_learns_the_known_gaussians_from_small_batches(classes)
         optimizer.zero_grad()
         match(means[asked] + rng.normal(2) @ root, Batch(x, asked, None), rng).backward()
         optimizer.step()
-        for moments in match.moments:
-            moments.follow(32)
+        match.update(32)
     if classes == 3:
         assert torch.allclose(means, MEANS, atol=0.1) and torch.allclose(root.T @ root, ROOT.T @ ROOT, atol=0.1)
     else:  # without labels, only the whole is matched
@@ -79,7 +76,7 @@ def test_a_batch_that_is_not_finite_leaves_the_running_errors_as_they_were():
     for samples in (x[:8] + 1, x[:8] * torch.nan):
         before = {name: value.clone() for name, value in match.moments[0].state_dict().items()}
         match(samples, Batch(x, labels[:8], None), None)
-        match.moments[0].follow(8)
+        match.update(8)
     assert before["mean_error"].any()
     torch.testing.assert_close(match.moments[0].state_dict(), before, rtol=0, atol=0)
 
@@ -102,17 +99,17 @@ def test_a_timm_model_gives_timm_s_own_features_and_stages(tmp_path):
         network(2 * images - 1)[0], model.forward_head(model.forward_features(pixels), True), atol=1e-4
     )
 
-    gray = torch.zeros(2, 1, 32, 32)  # which any jitter leaves as it is
+    gray = torch.zeros(2, 1, *network.stage_size((32, 32)))
     pixels = (0.5 - torch.tensor(settings["mean"])) / torch.tensor(settings["std"])
     theirs = model.forward_intermediates(pixels[:, None, None].expand(2, 3, 64, 64), intermediates_only=True)
-    for ours, expected in zip(network._stages(gray, Rng(0, positions=range(2))), theirs[:0:-1], strict=True):
+    for ours, expected in zip(network.stages(gray), theirs[:0:-1], strict=True):
         assert torch.allclose(ours, expected, atol=1e-4)
 
 
 def test_the_views_reach_every_pixel_and_a_picture_s_do_not_depend_on_its_batch(classifier):
-    network, images = load_features(str(classifier)), torch.rand(3, 1, 8, 8, requires_grad=True)
-    views = network.views(images, Rng(0, positions=range(3)))
-    for together, alone in zip(views, network.views(images[2:], Rng(0, positions=range(2, 3))), strict=True):
+    see, images = Views(load_features(str(classifier)), 1, CPU), torch.rand(3, 1, 8, 8, requires_grad=True)
+    views = see(images, Rng(0, positions=range(3)))
+    for together, alone in zip(views, see(images[2:], Rng(0, positions=range(2, 3))), strict=True):
         assert torch.allclose(together[2:], alone, atol=1e-4)
     assert torch.autograd.grad(views[1].square().sum(), images)[0].all()
 
@@ -124,7 +121,7 @@ def test_the_views_see_brightness_and_grain_to_which_a_network_is_blind():
 
     flat, signs = torch.zeros(16, 16), (-1) ** torch.arange(16)
     images = torch.stack([flat, flat + 0.2, 0.05 * signs.outer(signs)])[:, None].requires_grad_()
-    thumbnail, *others = Blind().views(images, Rng(0, positions=range(3)))
+    thumbnail, *others = Views(Blind(), 1, CPU)(images, Rng(0, positions=range(3)))
     assert torch.allclose(thumbnail, torch.tensor([0, 0.2, 0])[:, None, None].expand(3, 1, 64))
     assert torch.allclose(torch.autograd.grad(thumbnail.sum(), images)[0], torch.tensor(20 / 4))
     assert max((view[2] - view[0]).abs().mean() for view in others) > 0.02  # the grain is 0.05

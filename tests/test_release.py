@@ -28,7 +28,9 @@ def test_a_released_run_goes_on_under_its_own_command_as_the_release_went_on(rel
     assert "Resuming" in message and "Changed" not in message
     assert log(work / name, "loss") == pytest.approx(record["losses"][name], rel=1e-3)
     known = json.loads((work / name / "paths.json").read_text())["settings"]
-    assert {key for key in before if known.get(key) != before[key]} - {"data_rules", "conditional"} == {"stop_at"}
+    assert {key for key in before if known.get(key) != before[key]} - {"data_rules", "bf16_stream", "conditional"} == {
+        "stop_at"
+    }
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)

@@ -15,7 +15,7 @@ from common.config import parse
 from common.interfaces import Space
 from common.interfaces.codecs import Pixels
 from common.rng import Rng
-from train_speedup import Config, Leaper, NoisePredictor, Rollouts, Sampler, SiD, critic_loss, sampler_loss, timesteps
+from train_speedup import HSIVI, Config, FewStepSampler, LayeredSampler, SiD, noise_in, timesteps
 
 from helpers import NANO, QUIET, assert_identical, config, last, refused, run, sample, snapshot, tensors, write_unet
 
@@ -51,23 +51,23 @@ def error(sampler):
 
 def test_the_critic_reaches_the_known_score_and_the_sampler_beats_ddim():
     torch.manual_seed(0)
-    cfg = Config(nfe=3, eta=0.8, grid="quadratic")
-    teacher, critic, sampler = NoisePredictor(Mixture()), NoisePredictor(Mixture()), Sampler(Mixture(), cfg, SPACE)
+    cfg = Config(nfe=3, eta=0.8, grid="quadratic", critic_steps=3, guidance=1)
+    method = HSIVI(cfg, SPACE, sampler := LayeredSampler(Mixture(), cfg, SPACE), Mixture(), None)
+    critic = method.critic
     optimizer, sampler_optimizer = (
         torch.optim.Adam(critic.parameters(), 5e-3),
         torch.optim.Adam(sampler.parameters(), 2e-3),
     )
-    rollouts = Rollouts(sampler, SPACE, 3)
 
     def train(steps, move_sampler):
         for step in steps:
             rng = Rng(0, step, positions=range(512))
             optimizer.zero_grad()
-            critic_loss(critic, rollouts.visit(step, rng), rng).backward()
+            method.critic_loss(critic, step, rng).backward()
             optimizer.step()
             if move_sampler and step % 3 == 0:
                 sampler_optimizer.zero_grad()
-                sampler_loss(sampler, critic, teacher, rollouts.visit(step, rng, ahead=1), rng).backward()
+                method.sampler_loss(sampler, step, rng).backward()
                 sampler_optimizer.step()
 
     def critic_error():
@@ -78,9 +78,11 @@ def test_the_critic_reaches_the_known_score_and_the_sampler_beats_ddim():
         x = (means + s * rng.normal(1))[:500].requires_grad_()
         score = torch.autograd.grad((-((x - means.T) ** 2) / (2 * s**2)).logsumexp(dim=1).sum(), x)[0]
         alpha, sigma = sampler.alpha[2].expand(500), sampler.sigma[2].expand(500)
-        return (critic(x, alpha, sigma, None) + sigma[:, None] * score).square().mean().item()
+        return (
+            (noise_in(x, critic(x, alpha, sigma, None), alpha, sigma) + sigma[:, None] * score).square().mean().item()
+        )
 
-    before, ddim = critic_error(), error(Sampler(Mixture(), Config(nfe=3, eta=1e-6, grid="quadratic"), SPACE))
+    before, ddim = critic_error(), error(LayeredSampler(Mixture(), Config(nfe=3, eta=1e-6, grid="quadratic"), SPACE))
     train(range(1, 601), move_sampler=False)
     assert critic_error() < 0.15 * before
     train(range(601, 1501), move_sampler=True)
@@ -90,17 +92,18 @@ def test_the_critic_reaches_the_known_score_and_the_sampler_beats_ddim():
 def test_sid_turns_a_blurred_first_guess_into_the_known_mixture():
     """A sample is 16 independent values, since the loss divides by a sample's mean error."""
     torch.manual_seed(0)
-    sampler, critic = Leaper(Mixture(), Config(nfe=2)), NoisePredictor(Mixture())
-    method, before = SiD(sampler, NoisePredictor(Mixture()), Space(Pixels((16,))), None), error(sampler)
+    sampler = FewStepSampler(Mixture(), cfg := Config(nfe=2, guidance=1))
+    method, before = SiD(cfg, Space(Pixels((16,))), sampler, Mixture(), None), error(sampler)
+    critic = method.critic
     turns = [
-        (torch.optim.Adam(critic.parameters(), betas=(0.0, 0.999)), 9e-3, method.critic_loss),
+        (torch.optim.Adam(critic.parameters(), betas=(0.0, 0.999)), 9e-3, partial(method.critic_loss, critic)),
         (torch.optim.Adam(sampler.parameters(), betas=(0.0, 0.999)), 3e-3, partial(method.sampler_loss, sampler)),
     ]
     for step in range(400):
         for optimizer, lr, loss in turns:
             optimizer.param_groups[0]["lr"] = lr * (1 - step / 400)
             optimizer.zero_grad()
-            loss(critic, step, Rng(0, step, positions=range(64))).backward()
+            loss(step, Rng(0, step, positions=range(64))).backward()
             optimizer.step()
     assert error(sampler) < 0.25 * before
 
@@ -108,11 +111,11 @@ def test_sid_turns_a_blurred_first_guess_into_the_known_mixture():
 @pytest.mark.parametrize(
     "flags, method, nfe",
     [
-        ("", "sid", 5), ("--student x", "sid", 1), ("--method hsivi", "hsivi", 5), ("--eta 0.3 --nfe 2", "hsivi", 2),
-        ("--noise-scale=layer", "hsivi", 5), ("--recipe paper", "hsivi", 10),
+        ("", "sid", 5), ("--student x", "sid", 1), ("--method hsivi", "hsivi", 5), ("--eta 0.3 --nfe 2", "sid", 2),
+        ("--recipe paper", "hsivi", 10),
     ],
 )  # fmt: skip
-def test_the_method_is_sid_unless_a_flag_asks_for_hsivi(flags, method, nfe, monkeypatch, tmp_path):
+def test_the_method_is_sid_unless_hsivi_is_named(flags, method, nfe, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["train_speedup.py", "--output_dir", str(tmp_path), *flags.split()])
     cfg = parse(Config, train_speedup.RECIPES, train_speedup.preset)
     assert (cfg.method, cfg.nfe, cfg.critic_steps == 1) == (method, nfe, method == "sid")
@@ -162,7 +165,7 @@ def test_an_untrained_chain_without_noise_is_diffusers_ddim(prediction, schedule
     teacher, cfg = pretrained.load_teacher(str(tmp_path)), Config(nfe=4, eta=1e-6, grid=grid, from_noise=False)
     expected = [800, 450, 200, 50, 0] if (schedule, grid) == ("linear", "auto") else [800, 600, 400, 200, 0]
     assert timesteps(cfg, teacher.model.signal).tolist() == expected
-    sampler, rng = Sampler(teacher.model, cfg, teacher.space), Rng(0, positions=range(2))
+    sampler, rng = LayeredSampler(teacher.model, cfg, teacher.space), Rng(0, positions=range(2))
     x = noise = rng.normal(3, 8, 8)
     ddim = DDIMScheduler.from_config(scheduler.config)
     for t, following in zip(expected, expected[1:], strict=False):

@@ -52,7 +52,9 @@ def floats(images):
 def test_presets_have_the_parameters_that_their_table_implies(patch, latent):
     _, width, depth = TABLE[patch]
     with torch.device("meta"):
-        model = TAE(Config(model=f"tae_patch{patch}_vocab{latent}_px256"), Space(Pixels((3, 256, 256))))
+        model = TAE(
+            Config(model=f"tae_patch{patch}_vocab{latent}_px256", network="plain"), Space(Pixels((3, 256, 256)))
+        )
         block = sum(p.numel() for p in torch.nn.TransformerEncoderLayer(width, 16, 4 * width).parameters())
     pixels, half = 3 * patch**2, depth * block + (256 // patch) ** 2 * width + 2 * width
     maps = (pixels + 1) * width + width * latent + (latent + 1) * width + (width + 1) * pixels

@@ -15,5 +15,5 @@ from common.config.flags import (
     Share,
     TransferConfig,
 )
-from common.config.parsing import LAUNCH, check_stored, former, from_dict, parse
-from common.config.stored import publishable, read_config
+from common.config.parsing import LAUNCH, parse
+from common.config.stored import check_stored, former, from_dict, publishable, read_config

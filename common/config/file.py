@@ -46,7 +46,7 @@ def as_flags(path: Path, cls: Any, typed: Collection[str]) -> list[str]:
         no_switch = "bool" in kind and not unset and str(value).lower() not in _TRUTH
         if name in ("script", "config") or misfit or no_switch:
             raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Type it, or see --help.")
-        if name in typed or unset or (name == "epochs" and "max_steps" in typed):
+        if name in typed or unset:
             continue
         if re.search(r"\bint\b", kind) and re.fullmatch(r"\d+(\.\d*)?e\+?\d\d?|\d+\.0+", str(value), re.IGNORECASE):
             value = f"{float(value):f}".removesuffix(".000000")  # 1e5 steps

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 import tyro
+
+from common.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,17 @@ Precision = Literal["auto", "no", "fp16", "bf16"]
 Schedule = Literal["constant", "cosine", "linear", "restarts", "step", "wsd"]
 
 
-@dataclass
-class RunConfig:
+class Flags:
+    typed: Sequence[str] = ()  # no flag: those to which the user has given another value than they would have had
+
+    def only_with(self, applies: object, what: str, *names: str) -> None:
+        """Refuse a flag that the user typed in vain. `what` is the thing that it needs, in words."""
+        if not applies and (idle := [name for name in names if name in self.typed]):
+            raise UserError(f"--{idle[0]} has no effect without {what}. Leave it out.")
+
+
+@dataclass(kw_only=True)
+class RunConfig(Flags):
     """Flags of every training script. An interval of 0 means never."""
 
     FIXED: ClassVar[tuple[str, ...]] = ()  # settings that give the weights their meaning: a resume cannot change them
@@ -35,7 +46,7 @@ class RunConfig:
 
     output_dir: str = ""
     """The run's folder, by default runs/<script name without train_>. A run found there is resumed."""
-    config: str = field(default="", kw_only=True)
+    config: str = ""
     """A run's config.json, to repeat it, or a YAML file of flags. The flags that you type win."""
     recipe: Literal["modern", "paper"] = "modern"
     """'paper' is the published method and settings; 'modern' is the best we measure. Your flags win over either."""
@@ -47,7 +58,7 @@ class RunConfig:
     """Decides the initial weights, the data order and all noise."""
     init_from: str = ""
     """Start a new run from this checkpoint's EMA weights."""
-    new_data: bool = field(default=False, kw_only=True)
+    new_data: bool = False
     """Resume although the data or its annotations have changed, as by growing or repacking."""
 
     batch_size: PositiveInt = 64
@@ -68,13 +79,13 @@ class RunConfig:
     """Size of each drop of the 'step' schedule."""
     warmup_steps: NonNegativeInt = 50
     """Steps of linear warm-up."""
-    beta1: Fraction = field(default=0.9, kw_only=True)
+    beta1: Fraction = 0.9
     """Adam's decay of gradients."""
     beta2: Fraction = 0.95
     """Adam's decay of squared gradients."""
-    momentum: Fraction = field(default=0.95, kw_only=True)
+    momentum: Fraction = 0.95
     """Muon's decay of gradients."""
-    adamw_factor: NonNegativeFloat = field(default=1.0, kw_only=True)
+    adamw_factor: NonNegativeFloat = 1.0
     """Beside Muon, AdamW takes this share of the learning rate."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay, on matrices only."""
@@ -117,9 +128,22 @@ class RunConfig:
     log_with: tuple[str, ...] = ()
     """Accelerate's trackers, such as tensorboard and wandb."""
 
+    def refuse_idle_flags(self) -> None:
+        self.only_with(self.optimizer == "muon", "--optimizer muon", "momentum", "adamw_factor")
+        self.only_with(self.lr_schedule != "constant", "an --lr_schedule that decays", "min_lr")
+        self.only_with(self.lr_schedule in ("restarts", "step"), "--lr_schedule restarts or step", "lr_period")
+        self.only_with(self.lr_schedule == "step", "--lr_schedule step", "lr_factor")
+        self.only_with(self.fid_every, "--fid_every", "fid_num", "fid_ref", "features")
+        uses_inception = (self.fid_every and "inception" in self.features) or "inception" in getattr(self, "loss", "")
+        self.only_with(uses_inception, "--fid_every and Inception's --features", "inception_file")
+        if "max_steps" in self.typed and vars(self).get("epochs"):
+            raise UserError("--max_steps and --epochs both set the run's length. Give one.")
+        if "steps" in self.typed:
+            raise UserError("The run's length is --max_steps. A sampler's --steps are a flag of common.sample.")
 
-@dataclass
-class ImageConfig:
+
+@dataclass(kw_only=True)
+class ImageConfig(Flags):
     """Flags of the scripts that read images."""
 
     known_classes = cast(Sequence[str], ())  # no flag: those of the model that will read the data, if it has been made
@@ -148,17 +172,17 @@ class ImageConfig:
     """For `datasets`: read as a stream, without a local copy."""
     shuffle_buffer: PositiveInt = 2000
     """For streams: samples that each worker holds for shuffling."""
-    value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = field(default=None, kw_only=True)
+    value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = None
     """LOW HIGH: black and white in pictures of more than 8 bits. Unset, it is found from the whole set."""
-    data_config: str = field(default="", kw_only=True)
+    data_config: str = ""
     """Which configuration to read, where a Hub data set or a folder has several."""
-    max_skipped: Share = field(default=0.05, kw_only=True)
+    max_skipped: Share = 0.05
     """The share of the samples that may be unreadable, or lack their label or caption, before the data is refused."""
-    metadata: str = field(default="", kw_only=True)
+    metadata: str = ""
     """The table of a folder's labels, captions or conditioning images: CSV, JSON or Parquet. Unset, one in it."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DataConfig(ImageConfig):
     """Flags of the scripts that also read beatmaps and k-space."""
 
@@ -173,7 +197,7 @@ class DataConfig(ImageConfig):
 
 
 @dataclass(kw_only=True)
-class ConditionConfig:
+class ConditionConfig(Flags):
     """Flags of a script that can condition on more than a class. Either condition takes the place of the classes."""
 
     text_encoder: str = ""

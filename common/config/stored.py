@@ -1,13 +1,18 @@
-"""A checkpoint's config.json, on its way from the disk and to a place where it may be published."""
+"""A checkpoint's config.json: the settings that it gives back, and its form where it may be published."""
 
 import contextlib
+import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from common import files, migration, privacy
+from common.errors import UserError
 
 FORMAT_VERSION = 2
+C = TypeVar("C")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -26,3 +31,67 @@ def publishable(path: Path) -> Path | bytes:
         return privacy.without_origin(files.read_bytes(path))
     config = privacy.public_config(read_config(path))
     return json.dumps(config, indent=2).encode()
+
+
+def from_dict(cls: type[C], values: Mapping[str, Any]) -> C:
+    """A dataclass from stored settings. Those that it no longer has are dropped."""
+    return cls(**as_stored(cls, values))
+
+
+def check_stored(cls: Any, values: Mapping[str, Any], where: Path) -> None:
+    """Refuse a stored setting that is not of its flag's type, where the type is one that JSON gives back."""
+    values = as_stored(cls, values)
+    fields = [field for field in dataclasses.fields(cls) if field.name in values and _is_plain(field.type)]
+    files.check_keys(values, {field.name: field.type for field in fields if values[field.name] != field.default}, where)
+
+
+def _is_plain(kind: Any) -> bool:
+    if get_origin(kind) is Annotated:
+        return _is_plain(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType, tuple):
+        return all(map(_is_plain, get_args(kind)))
+    return get_origin(kind) is Literal or kind in (int, float, str, bool, NoneType, ...)
+
+
+def former(cls: type) -> dict[str, Any]:
+    """The FORMER of a dataclass and of its bases."""
+    return {name: value for base in reversed(cls.__mro__) for name, value in vars(base).get("FORMER", {}).items()}
+
+
+def as_stored(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that was added after `values` were stored takes its `former` value."""
+    names, values = {field.name for field in dataclasses.fields(cls)}, {**former(cls), **values}
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if name in names}
+
+
+def settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any], Path]:
+    """The settings, space and file of a checkpoint, or of a folder's newest, if this kind of script wrote it."""
+    newest_first = sorted(folder.glob("step_*/config.json"), key=lambda path: (len(str(path)), path), reverse=True)
+    for path in [*newest_first, folder / "best/config.json", folder / "config.json"]:
+        try:
+            config = read_config(path)
+            settings, name = as_stored(cls, config["settings"]), Path(config["script"]).name
+        except (UserError, KeyError, TypeError):  # opening the checkpoint will say what is wrong with it
+            continue
+        if name != script.name and not settings.keys() >= set(cls.FIXED):
+            break
+        check_stored(cls, settings, path)
+        return settings, config["space"] if isinstance(config.get("space"), dict) else {}, path
+    return {}, {}, folder
+
+
+def for_fine_tuning(source: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The source's settings and space. A fine-tune keeps the model and what its samples are, and no training."""
+    folder = source / "checkpoints" if (source / "checkpoints").is_dir() else source
+    found, space, path = settings_in(folder, cls, script)
+    kept = {name: value for name, value in found.items() if name in (*cls.FIXED, *getattr(cls, "INHERITED", ()))}
+    codec = space.get("codec", {})
+    kept |= {"lora": 0, "first_shape": found.get("first_shape") or tuple(codec.get("shape", ()))}
+    if codec.get("kind") in ("pixels", "latents"):
+        channels, height, width = codec.get("image_shape", codec["shape"])
+        kept["resolution"] = f"{height}x{width}"
+        if channels > 1:  # gray data loses nothing in colour, and colour data would in gray
+            kept["channels"] = channels
+    if codec.get("kind") == "latents":
+        kept["vae"] = str(path.with_name("autoencoder"))
+    return {name: value for name, value in kept.items() if name in found}, space

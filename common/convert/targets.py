@@ -46,6 +46,8 @@ def empty_network(script: str, settings: Mapping[str, Any], space: Space) -> tup
     """The script's full settings, and its network without any values."""
     module = packaged(script)
     cfg = module.Config(**{**module.RECIPES.get(settings["recipe"], {}), **settings})
+    if script == "train_dit.py":
+        module.resolve_settings(cfg, space)
     with torch.device("meta"):
         return cfg, getattr(module, NETWORKS[script])(cfg, space)
 

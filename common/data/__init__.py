@@ -22,11 +22,12 @@ def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data", arr
     """
     data = _open(cfg, "train", train, flag, arrays)
     assert data is not None
+    _refuse_idle_flags(cfg, data)
     if not isinstance(cfg, ConditionConfig):
         return data
+    cfg.only_with(cfg.text_encoder, "--text_encoder", "caption_column", "caption_length")
+    cfg.only_with(cfg.condition_data, "--condition_data", "condition_kind")
     if not cfg.text_encoder:
-        if cfg.caption_column:
-            raise UserError("--caption_column has no effect without --text_encoder.")
         _mention_captions(data)
     if not (cfg.text_encoder or cfg.condition_data):
         return data
@@ -101,6 +102,20 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
     classes = f"{space.num_classes:,} classes ({some})" if space.classes else "no classes"
     notice(f"{data.name}: {count}{data.noun} of {shape}, {classes}, {data.reasons().total():,} skipped.")
     return data
+
+
+def _refuse_idle_flags(cfg: ImageConfig, data: Data) -> None:
+    kind, reader = data.space.kind, type(data).__module__.rpartition(".")[2]
+    cfg.only_with(kind == "beatmaps", "beatmaps", "seq_len", "stride", "tracks")
+    cfg.only_with(kind != "beatmaps", "pictures, arrays or k-space", "resolution")
+    cfg.only_with(data.holds_pictures, "pictures", "crop", "value_range", "kspace")
+    cfg.only_with(data.holds_pictures or kind == "arrays", "pictures or arrays", "channels")
+    cfg.only_with(data.is_stream, "shards or --streaming", "shuffle_buffer", "num_classes")
+    cfg.only_with(reader == "hub", "Parquet files or a Hub data set", "streaming")
+    has_columns = reader == "hub" or vars(data).get("key") or hasattr(data, "folder_notes")
+    cfg.only_with(has_columns, "a table, or an .npz", "image_column")
+    cfg.only_with(data.space.classes, "data whose labels are used", "label_column", "num_classes")
+    cfg.only_with(has_columns or reader == "shards", "a table, shards or an .npz", "label_column")
 
 
 def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:

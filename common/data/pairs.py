@@ -35,11 +35,10 @@ def _noise(seed: int, rows: range, shape: Sequence[int]) -> Tensor:
     return Rng(seed, "pair", positions=rows).normal(*shape)
 
 
-def _choose_sampling(teacher: Pretrained, folder: Path, asked: Sampling) -> dict[str, Any]:
-    """A folder goes on as it began. A new one takes the teacher's guidance, and its best deterministic sampler."""
+def _choose_sampling(teacher: Pretrained, folder: Path, asked: Sampling, usual: Sampling | None) -> dict[str, Any]:
+    """What was not `asked` for is as the folder began, or else `usual`, or else the teacher's own."""
     generator = teacher.generator()
-    sampler, steps = ("shifted", 20) if "shifted" in generator.samplers else (generator.samplers[0], 50)
-    usual = dataclasses.replace(generator.defaults, sampler=sampler, steps=steps)
+    usual = usual or dataclasses.replace(generator.defaults, sampler=generator.samplers[0])
     own = _read_manifest(folder)["sampling"] if (folder / "pairs.json").exists() else {}
     if own.get("sampler") in generator.samplers:
         usual = Sampling(**own)
@@ -50,11 +49,11 @@ def _choose_sampling(teacher: Pretrained, folder: Path, asked: Sampling) -> dict
     return chosen | ({"guidance_interval": interval} if guidance != 1 and interval != list(_ALL_LEVELS) else {})
 
 
-def check_pairs(teacher: Pretrained, folder: Path, asked: Sampling) -> dict[str, Any]:
+def check_pairs(teacher: Pretrained, folder: Path, asked: Sampling, usual: Sampling | None = None) -> dict[str, Any]:
     """Refuse a folder that `make_pairs` could not add to. Returns who will make the pairs, and how."""
 
     def check() -> dict[str, Any]:
-        wanted = {"teacher": teacher.fingerprint(), "sampling": _choose_sampling(teacher, folder, asked)}
+        wanted = {"teacher": teacher.fingerprint(), "sampling": _choose_sampling(teacher, folder, asked, usual)}
         if (folder / "pairs.json").exists():
             manifest = _read_manifest(folder)
             for key, flags in (("teacher", "--teacher"), ("sampling", "--guidance or --teacher_steps")):
@@ -74,10 +73,12 @@ def check_pairs(teacher: Pretrained, folder: Path, asked: Sampling) -> dict[str,
     return wanted
 
 
-def make_pairs(teacher: Pretrained, folder: Path, count: int | None, asked: Sampling, seed: int) -> None:
+def make_pairs(
+    teacher: Pretrained, folder: Path, count: int | None, asked: Sampling, seed: int, usual: Sampling | None = None
+) -> None:
     """Bring `folder` up to `count` pairs. A pair's noise is not stored: it follows from the seed and its number."""
     generator, space, device = teacher.generator(), teacher.space, PartialState().device
-    wanted = check_pairs(teacher, folder, asked)
+    wanted = check_pairs(teacher, folder, asked, usual)
     sampling = Sampling(**{"guidance_interval": _ALL_LEVELS} | wanted["sampling"])
 
     def settle() -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -12,9 +11,8 @@ from accelerate import PartialState
 from torch import Tensor, nn
 
 from common import files, pretrained
-from common.backend import autocast, resizing_on_device
+from common.backend import resizing_on_device
 from common.errors import UserError, brief, require
-from common.rng import Rng
 
 
 class Features(nn.Module):
@@ -45,65 +43,13 @@ class Features(nn.Module):
         """The last features that still have a place in the picture: (B, features, rows, columns)."""
         raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
 
-    def views(self, images: Tensor, rng: Rng) -> list[Tensor]:
-        """For a loss on moments, each as (B, places, width): a thumbnail, and each stage's places and their mean.
-
-        A narrow stage adds their deviation, which tells of texture, and its quarters, which tell of layout.
-        A trained network is nearly blind to brightness and grain, so the thumbnail and two stages of random filters
-        see those. Its gradient would drown theirs, so theirs is amplified.
-        """
-        views = [_thumbnail(_amplified(images, 20), 8)]
-        with autocast():  # noise hides what a network sees and an eye does not, such as specks on a flat background
-            stages = self._stages(images + 0.1 * rng.uniform(1, 1, 1) * rng.normal(*images.shape[1:]), rng)
-        for stage in [*stages, *_random_stages(_amplified(images, 5))]:
-            places = stage.flatten(2).mT
-            mean = places.mean(dim=1, keepdim=True)
-            if stage.shape[1] <= 256:
-                deviation = ((places - mean).square().mean(dim=1, keepdim=True) + 1e-6).sqrt()
-                views += [places, torch.cat([mean, deviation], dim=2), _thumbnail(stage, 2)]
-            else:
-                views += [places, mean]
-        return views
-
-    def _stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
-        """As `patches`, at up to four depths, of the pictures a little shrunk and moved at random."""
+    def stages(self, images: Tensor) -> list[Tensor]:
+        """As `patches`, at up to four depths from the last, of pictures that have the `stage_size`."""
         return [self.patches(images)]
 
-
-def _thumbnail(grid: Tensor, side: int) -> Tensor:
-    """About that many rows and columns, as one place. A TPU has adaptive pooling only for sizes that divide."""
-    return F.avg_pool2d(grid, [max(1, length // side) for length in grid.shape[2:]]).flatten(1)[:, None]
-
-
-def _amplified(images: Tensor, factor: float) -> Tensor:
-    """The same values, with that many times the gradient."""
-    return images.detach().float().lerp(images.float(), factor)
-
-
-def _random_stages(images: Tensor) -> list[Tensor]:
-    """The root makes a faint edge count nearly as a strong one does."""
-    first, second = _random_filters(images.shape[1], images.device)
-    edges = (F.conv2d(images, first, padding=1).square() + 1e-3) ** 0.25
-    return [edges, F.conv2d(F.avg_pool2d(edges, 2), second, padding=1).relu()]
-
-
-@cache
-def _random_filters(channels: int, device: torch.device) -> list[Tensor]:
-    """The same in every run. The first bank keeps a little of a filter's mean, to see brightness."""
-    first, second = Rng(0, positions=range(32)).normal(channels, 3, 3), Rng(1, positions=range(64)).normal(32, 3, 3)
-    banks = first - 0.8 * first.mean((1, 2, 3), keepdim=True), second - second.mean((1, 2, 3), keepdim=True)
-    return [F.normalize(bank.flatten(1)).view_as(bank).to(device) for bank in banks]
-
-
-def _jittered(images: Tensor, sizes: Sequence[int], rng: Rng) -> Tensor:
-    """With the edges repeated: a crop would seldom show them. Any backend has these matrix products' gradients."""
-    for size in sizes:  # the rows, and then the columns
-        length, share = images.shape[2], 1 + 0.15 * rng.uniform(1, 1)
-        new, old = (torch.arange(count, device=images.device) + 0.5 for count in (size, length))
-        centres = length * ((1 - share) * rng.uniform(1, 1) + share * new[:, None] / size)
-        weights = (1 - (centres.clamp(0.5, length - 0.5) - old).abs() / max(1, length / size)).relu()
-        images = ((weights / weights.sum(dim=2, keepdim=True))[:, None] @ images).mT
-    return images
+    def stage_size(self, size: Sequence[int]) -> Sequence[int]:
+        """The height and width that `stages` should be given, for pictures of that size."""
+        return size
 
 
 def _resized(images: Tensor, size: Sequence[int]) -> Tensor:
@@ -152,8 +98,11 @@ class Classifier(Features):
     def patches(self, images: Tensor) -> Tensor:
         return _on_a_grid(self._states(images)[-1])
 
-    def _stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
-        return _four_of(self._states(_jittered(images, self.shape[1:], rng)))
+    def stages(self, images: Tensor) -> list[Tensor]:
+        return _four_of(self._states(images))
+
+    def stage_size(self, size: Sequence[int]) -> Sequence[int]:
+        return self.shape[1:]
 
     def _states(self, images: Tensor) -> list[Tensor]:
         if not (hasattr(self.network, "stem") and hasattr(self.network, "blocks")):
@@ -220,10 +169,12 @@ class VisionModel(Features):
         body = self.network.base_model if self.classifies else self.network
         return _on_a_grid(_run(body, self._pixels(images)).last_hidden_state)
 
-    def _stages(self, images: Tensor, rng: Rng) -> list[Tensor]:
+    def stage_size(self, size: Sequence[int]) -> Sequence[int]:
         """A convolutional network sees enough of a small picture at twice its size, for far less work."""
-        size = min(self.size, max(64, 2 * max(images.shape[2:]))) if self.any_size else self.size
-        pixels = self._normalised(_jittered(images, (size, size), rng)).contiguous(memory_format=torch.channels_last)
+        return [min(self.size, max(64, 2 * max(size))) if self.any_size else self.size] * 2
+
+    def stages(self, images: Tensor) -> list[Tensor]:
+        pixels = self._normalised(images).contiguous(memory_format=torch.channels_last)
         return _four_of(_run(self.network, pixels, output_hidden_states=True).hidden_states)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:

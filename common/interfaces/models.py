@@ -157,7 +157,7 @@ class Sampling:
     steps: int | None = None
     guidance: float | None = None
     sampler: str | None = None
-    guidance_interval: tuple[float, ...] | None = None  # noise levels (low, high); () leaves it to the sampler
+    guidance_interval: tuple[float, ...] | None = None  # the noise levels (low, high) at which guidance applies
 
     def __post_init__(self) -> None:
         if (levels := self.guidance_interval) and not (len(levels) == 2 and 0 <= levels[0] <= levels[1] <= 1):

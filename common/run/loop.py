@@ -59,6 +59,12 @@ class Run:
             if not (self._data and self._data.size):
                 raise UserError("--epochs needs data of a known size, and a stream has none. Use --max_steps.")
             cfg.max_steps = math.ceil(epochs * self._data.size / cfg.batch_size)
+        for ema in (part for part in parts.values() if isinstance(part, EMA) and "ema_decay" in cfg.typed):
+            if (highest := ema.decay_at(cfg.max_steps)) < cfg.ema_decay:
+                raise UserError(
+                    f"--ema_decay {cfg.ema_decay} is a limit that this run would never reach: the decay grows with "
+                    f"the step, to {highest:.4f} at {cfg.max_steps:,}. Give a lower one, or leave it out."
+                )
         microbatch = cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
         self.inference_batch = max(16, microbatch)
         if cfg.log_with:
@@ -87,10 +93,7 @@ class Run:
         for module in self._parts.modules.values():
             backend.broadcast_weights(module)
         self._saved_step = self.step
-        # A step whose reports were cut short is taken again, with its stored weights in place of its own result.
-        self._retaking = state.pop("unreported", False) and not self._saver.has_new_data
         self.data_is_new = not self.step or self._saver.has_new_data
-        self.step -= self._retaking
         self._reporter = Reporter(cfg, accelerator, state, self.step, flops)
         if self.step < cfg.max_steps:  # a finished run's folder is left as it is
             self._reporter.open(self._saver.open(self._saved_step, carry or {}))
@@ -105,7 +108,6 @@ class Run:
         self._updaters = {name: Updater(each, accelerator.scaler, cfg.max_grad_norm) for name, each in optimizers}
         self._signals, self._phase = Signals(), Phase(parts.values())
         self._loaders: dict[int, Loader] = {}  # by the id of their data
-        self._unreported = False  # a signal has made this step leave out a report
 
     # ---- the loop
 
@@ -161,33 +163,21 @@ class Run:
         self._reporter.meters.add("grad_norm" if is_first else f"{name}_grad_norm", self._updaters[name].step(lr))
 
     def due(self, interval: int) -> bool:
-        """True at every multiple of `interval` and at the end of the run, unless the run is being interrupted."""
+        """True at every multiple of `interval`, and at the end of the run. The weights can then be read."""
         reached = bool(interval) and (self.step % interval == 0 or self.step == self.cfg.max_steps)
-        self._after_training()
-        if reached and self._stopping():
-            self._unreported = True
-            return False
-        # A signal need not wait for a report, unless every process is needed for the save.
+        self._phase.mark_trained()
+        # A signal cuts a long report short, unless every process is needed for the save.
         self._signals.waiting(reached and self._phase.trained and not self._parts.sharded)
         return self._settled_if(reached)
 
     def save_due(self) -> bool:
-        """True if this step will end in a checkpoint. Like `due`, it asks the other processes, so all must call it."""
+        """True if this step will end in a checkpoint. It asks the processes for signals, so all must call it."""
         self._signals.waiting(False)  # what a script does for a checkpoint is not abandoned
-        self._after_training()
+        self._phase.mark_trained()
         best = self._saver.state["best"]
         periodic = any(every and self.step % every == 0 for every in (self.cfg.save_every, self.cfg.keep_every))
         is_best = bool(best and best["step"] == self.step)
-        return self._settled_if(self._stopping() or periodic or self.step in (self._end, self._saved_step) or is_best)
-
-    saving = property(save_due)  # as released scripts ask
-
-    def _after_training(self) -> None:
-        self._phase.mark_trained()
-        if self._retaking and self._phase.trained:
-            self._retaking = False
-            self._saver.restore()
-            self._reporter.meters.forget()
+        return self._settled_if(self._stopping() or periodic or self.step == self._end or is_best)
 
     def _stopping(self) -> bool:
         return self._signals.stopping(self.step, self._read_ahead)
@@ -235,6 +225,8 @@ class Run:
 
     def preview(self, *generators: Generator | tuple[Generator, Sampling], data: Data | None = None) -> None:
         """A grid from fixed seeds. Several generators stand side by side, with the same noise."""
+        if self._stopping():
+            return
         began = time.perf_counter()
         images, columns = preview(generators, self.space, data or self._data, self.inference_batch)
         reads_data = any((each[0] if isinstance(each, tuple) else each).reads_data for each in generators)
@@ -244,6 +236,8 @@ class Run:
     def score(self, generator: Generator, data: Data | None = None) -> None:
         """FID and its companions, as `common.eval_fid` gives them."""
         assert self._scorer, "score() needs --fid_every"
+        if self._stopping():
+            return
         request = Request(generator, self.space, generator.defaults)
         result = self._scorer.of_generator(request, data or self._data, self.inference_batch)
         self.report("fid", **{name: result[name] for name in ("fid", "kid", "precision", "recall")})
@@ -259,8 +253,7 @@ class Run:
         backend.flush()
         reporter, every = self._reporter, self.cfg.log_every
         saving, last = self.save_due(), self.step == self._end or self._stopping()
-        self._unreported &= self._phase.reports_last
-        logging = (last or bool(reporter.pending) or bool(every and self.step % every == 0)) and not self._unreported
+        logging = last or bool(reporter.pending) or bool(every and self.step % every == 0)
         reporter.advance(last)
         if not (logging or saving):
             return
@@ -279,9 +272,9 @@ class Run:
         signalled = bool(self._signals.agreed)
         backend.on_main(lambda: self._saver.check(wait=saving and not signalled))  # one snapshot in memory at a time
         if saving:  # while updates fail, the weights just saved may be the cause, so the way back is kept
-            snapshot = self._saver.snapshot(self.step, reporter.picture, reporter.is_public, self._unreported)
+            snapshot = self._saver.snapshot(self.step, reporter.picture, reporter.is_public)
             self._saved_step = self.step
-            prune = not (failing or self._unreported)
+            prune = not failing
             if last:
                 backend.on_main(lambda: self._saver.write(snapshot, prune, hurried=signalled))
             elif snapshot:
@@ -306,9 +299,8 @@ class Run:
     def _close(self) -> None:
         for loader in self._loaders.values():
             loader.close()
-        complete = self.step == self.cfg.max_steps and not self._unreported
-        self._reporter.close(self.step, complete, interrupted=bool(self._signals.agreed))
-        if self._signals.agreed and (self.step < self._end or self._unreported):
+        self._reporter.close(self.step, self.step == self.cfg.max_steps, interrupted=bool(self._signals.agreed))
+        if self._signals.agreed and self.step < self._end:
             backend.gather(None)  # the launcher kills the others as soon as one process exits
             raise SystemExit(128 + self._signals.agreed)
 
@@ -325,11 +317,10 @@ class Run:
             try:
                 if step < self.step:
                     self._phase.rewind()
-                logged = self._reporter.collect_alone(step)
-                unreported = step == self.step and self._phase.reports_last and not logged
+                self._reporter.collect_alone()
                 if not signals.heard:
                     self._saver.outlast()
-                if snapshot := self._saver.snapshot(step, self._reporter.picture, self._reporter.is_public, unreported):
+                if snapshot := self._saver.snapshot(step, self._reporter.picture, self._reporter.is_public):
                     self._saver.write(snapshot, prune=False, hurried=bool(signals.heard))
                 notice(f"Step {step:,} is saved in {self.folder}. To go on, run the same command again.")
             except UserError as error:

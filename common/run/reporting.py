@@ -30,16 +30,16 @@ class Reporter:
         self._clock, self._clock_step, self._plotted = time.perf_counter(), step, -math.inf
         self._logs: logs.Logs | None = None
         self._trackers: Any = None
-        self._logged_step = step
+        self._first_step = step
 
     def open(self, settings: dict[str, Any]) -> None:
         def start_logs() -> None:
-            self._logs = logs.Logs(Path(self.cfg.output_dir), self._logged_step, self.cfg.max_steps)
+            self._logs = logs.Logs(Path(self.cfg.output_dir), self._first_step, self.cfg.max_steps)
             backend.at_exit(self._logs.close)
             if self.cfg.log_with:
                 from common.run.trackers import Trackers
 
-                self._trackers = Trackers(self.accelerator, settings, self.state["id"], self._logged_step)
+                self._trackers = Trackers(self.accelerator, settings, self.state["id"], self._first_step)
                 backend.at_exit(self._trackers.close)
 
         backend.on_main(start_logs)
@@ -78,11 +78,10 @@ class Reporter:
         self._clock, self._clock_step = now, step
         return steps / seconds
 
-    def collect_alone(self, step: int) -> bool:
-        """The same without the other processes, for a run that breaks off. Returns whether the step has its line."""
+    def collect_alone(self) -> None:
+        """The same without the other processes, for a run that breaks off."""
         self.meters.collect(alone=True)
         self.state["seconds"] += time.perf_counter() - self._clock
-        return self._logged_step == step
 
     def write_line(self, step: int, lr: float, steps_per_second: float, data: Data | None) -> None:
         cfg = self.cfg
@@ -105,7 +104,6 @@ class Reporter:
         backend.on_main(lambda: self._writer.write(record))
         if self._trackers:
             self._trackers.write(record)
-        self._logged_step = step
 
     def plot(self) -> None:
         """Draw the loss again, unless that was done a moment ago."""

@@ -52,17 +52,19 @@ class Saver:
             elif self.parts.frozen:
                 raise UserError("--lora adapts a trained model. Name it with --init_from.")
             return 0
-        from common.run.restoring import restore_modules
+        from common.run.restoring import restore_modules, restore_optimizers
 
         self._resumed = saved
         changes, self.has_new_data = check(cfg, self._origin, self._script, saved)
         self.state |= saved.config["state"]
-        if saved.step >= cfg.max_steps and not self.state.get("unreported"):
-            restore_modules(self.parts, saved)
+        restore_modules(self.parts, saved)
+        if saved.step >= cfg.max_steps:
             backend.on_main(lambda: self._mark_best(self.state))  # a kill may have come just before it
             notice(f"{saved.path} is this run's last step. Nothing is left to do, unless you raise --max_steps.")
             return saved.step
-        changes += self.restore()
+        changes += restore_optimizers(self.parts, saved, saved.config["settings"].get("optimizer") == cfg.optimizer)
+        if self.accelerator.scaler is not None and self.state.get("scaler"):
+            self.accelerator.scaler.load_state_dict(self.state["scaler"])
         self._keep_for_good(saved.step, saved.config["settings"])
         if saved.path.name == "best":
             self.state["kept"].append(saved.step)
@@ -74,16 +76,6 @@ class Saver:
         now = {each: self._origin.reported.get(each) for each in inputs}
         first = {each: self.state["first_reported"].setdefault(each, now[each]) for each in inputs}
         return name if now == first else f"{name}, of {files.digest(now)[:8]}"
-
-    def restore(self) -> list[str]:
-        """Put all that trains back as the resumed checkpoint has it, and say what had to start afresh."""
-        from common.run.restoring import restore_modules, restore_optimizers
-
-        saved, scaler = self._resumed, self.accelerator.scaler
-        restore_modules(self.parts, saved)
-        if scaler is not None and self.state.get("scaler"):
-            scaler.load_state_dict(self.state["scaler"])
-        return restore_optimizers(self.parts, saved, saved.config["settings"].get("optimizer") == self.cfg.optimizer)
 
     def _keep_for_good(self, step: int, settings: Mapping[str, Any]) -> None:
         """Note the steps that these settings keep, so that no later ones prune them."""
@@ -116,8 +108,8 @@ class Saver:
         self._carried = backend.on_main(write)
         return settings
 
-    def snapshot(self, step: int, picture: Path | None, is_public: bool, unreported: bool) -> Snapshot | None:
-        """The main process gets the copy. `unreported` says that the step's reports and log line are still owed.
+    def snapshot(self, step: int, picture: Path | None, is_public: bool) -> Snapshot | None:
+        """The main process gets the copy.
 
         The last preview, `picture`, goes on the card if it `is_public`, which is to show nothing of the data.
         """
@@ -137,7 +129,7 @@ class Saver:
         config = {
             "script": self._script_name, "script_digest": scripts.fingerprint(self._script_text), "step": step,
             "settings": settings, **self._origin.described,
-            "state": self.state | {"scaler": scaler.state_dict() if scaler else None, "unreported": unreported},
+            "state": self.state | {"scaler": scaler.state_dict() if scaler else None},
         }  # fmt: skip
         return Snapshot(config, tensors, extras)
 

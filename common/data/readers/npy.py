@@ -71,8 +71,6 @@ class FieldSet(Data):
             raise UserError(f"{path} is of {shape[1]}x{shape[2]}, not {cfg.resolution}. Arrays are not resized.")
         if train:
             notice(f"{path}: a sample's axes are taken as '{axes}'. If the channels are elsewhere, set --channels.")
-            if cfg.crop != "center":
-                notice(f"--crop {cfg.crop} does not apply to arrays.")
         self.space = Space(Fields(shape, axes, *self._moments()))
 
     @functools.cached_property
