@@ -20,9 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import EMA, Checkpoint, Data, Rng, Run, layers, learning_rate, make_optimizer, open_data, open_validation
+from common import EMA, Checkpoint, Data, Rng, Run, layers, learning_rate, make_optimizer, open_data
 from common.backend import autocast, command, inference, scalar, start, tune
-from common.config import ImageConfig, NonNegativeFloat, NonNegativeInt, PositiveInt, RunConfig, Schedule, parse
+from common.config import ImageConfig, NonNegativeFloat, PositiveInt, RunConfig, Schedule, ValidationConfig, parse
 from common.errors import UserError
 from common.interfaces import Batch, Generator, Sampling, Space
 
@@ -30,7 +30,7 @@ from common.interfaces import Batch, Generator, Sampling, Space
 
 
 @dataclass(kw_only=True)
-class Config(ImageConfig, RunConfig):
+class Config(ValidationConfig, ImageConfig, RunConfig):
     FIXED = ("model", "recipe", "patch_size", "latent_dim", "network")
 
     model: str = "tae_mini"
@@ -51,11 +51,7 @@ class Config(ImageConfig, RunConfig):
     latent_noise: NonNegativeFloat = 0.0
     """Train the decoder on latents with noise of up to this times their size, so that it forgives a DiT's errors."""
 
-    val_data: str = ""
-    """Images to validate on. Unset, the held-out split of --data."""
-    eval_every: NonNegativeInt = 1000
-    """Steps between validations. The best checkpoint is kept as checkpoints/best."""
-
+    eval_every: int = 1000
     max_steps: int = 5000
     batch_size: int = 16
     lr: float = 5e-3
@@ -304,14 +300,14 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
 
 
 @inference()
-def compare(tae: TAE, data: Data, limit: int | None, batch_size: int) -> tuple[float, float]:
+def compare(tae: TAE, data: Data, batch_size: int) -> tuple[float, float]:
     """The mean squared error in [-1, 1] and the SSIM, with every image counted once at any process count."""
 
     def scores(x: Tensor) -> Tensor:
         y = tae(x).clamp(-1, 1) if tae.bounded else tae(x)
         return torch.stack([(y - x).square().flatten(1).mean(dim=1), ssim(y, x)], dim=1)
 
-    means = common.exact_mean(scores(batch.x) for batch in data.batches(batch_size, limit, spread=True))
+    means = common.exact_mean(scores(batch.x) for batch in data.batches(batch_size))
     error, similarity = means.expand(2).tolist()
     return error, similarity
 
@@ -329,7 +325,7 @@ def main() -> None:
     cfg = parse(Config, RECIPES, preset)
     accelerator = start(cfg)
     data = open_data(cfg, arrays=True)
-    validation, limit = open_validation(cfg, cfg.val_data, data)
+    data, validation = common.hold_out(cfg, data)
     space, device = data.space, accelerator.device
     refuse_idle_flags(cfg, space)
     network = common.load_features(cfg.perceptual, flag="--perceptual") if cfg.perceptual else None
@@ -376,8 +372,8 @@ def main() -> None:
             for each in (tae, ema.model):
                 each.latent_mean.copy_(mean)
                 each.latent_std.copy_(std)
-        if run.due(cfg.eval_every):
-            error, similarity = compare(ema.model, validation, limit, run.inference_batch)
+        if validation and run.due(cfg.eval_every):
+            error, similarity = compare(ema.model, validation, run.inference_batch)
             if tae.bounded:  # the MSE of pixels in [0, 1]
                 run.report("val_mse", val_mse=error / 4, val_psnr=common.psnr(error), val_ssim=similarity)
             else:  # a share of each channel's variance

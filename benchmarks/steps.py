@@ -133,7 +133,7 @@ def tae(on_cpu: bool, turns: int) -> Iterator[Row]:
         model, x = model.to(run.accelerator.device), Synthetic(shape).head(batch).x
         return _stepper(run, lambda: F.mse_loss(model(x), x), torch.optim.AdamW(model.parameters(), 1e-4))
 
-    patches = {"open_data": lambda _: Synthetic(shape), "open_validation": lambda *_: (None, None)}
+    patches = {"open_data": lambda _: Synthetic(shape)}
     ours, theirs, _, profile, _ = race(
         train_tae, f"--model {name} --recipe paper --batch_size {batch} --eval_every 0", timm_loop, 10, turns, **patches
     )

@@ -26,7 +26,7 @@ from common.data.decoding.depth import NOT_FINITE
 from common.domains import domain
 from common.errors import UserError, brief, notice
 from common.evaluation.arrays import score_arrays
-from common.evaluation.nearest import SHOWN, write_nearest
+from common.evaluation.copies import CANDIDATES, write_nearest
 from common.evaluation.networks import is_dinov2
 from common.evaluation.protocols import PROTOCOLS, SAMPLES
 from common.evaluation.published import departures, load_network, make_scorer
@@ -62,7 +62,7 @@ class Config(SamplingConfig):
     json: bool = False
     """Print one JSON object for each score on standard output."""
     nearest: str = field(default="", kw_only=True)
-    """x.png: some samples, each beside the training images that are nearest in the features."""
+    """x.png: the 16 of 256 samples that are most like copies, each beside its nearest training images."""
     protocol: tyro.conf.DisallowNone[Literal["adm", "edm", "clean"] | None] = field(default=None, kw_only=True)
     """Score as that evaluator does: its network, its resizing, 50,000 samples of random classes, and its figures."""
     save_ref: str = field(default="", kw_only=True)
@@ -166,7 +166,7 @@ class Shared:
         scorer = self._scorers[key]
         for other in scorer.others.values():
             other.refuse_among(trained_against)
-        scorer.num, scorer.with_spread = num, True
+        scorer.num, scorer.thorough = num, True
         return scorer
 
     def forget(self) -> None:
@@ -230,9 +230,9 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
         if cfg.ref is None:
             return {}
         if cfg.nearest:
-            shown = data.space.codec.draw(*data.head(SHOWN, spread=True)[::2])
+            shown = data.space.codec.draw(*data.head(CANDIDATES, spread=True)[::2])
             training = generate.source_data(space, cfg.ref, "--ref")
-            write_nearest(shown, training, scorer.features, cfg.batch_size, cfg.output("nearest"))
+            write_nearest(shown, training, cfg.batch_size, cfg.output("nearest"))
         return _named(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
 
     loaded = shared.load(cfg)
@@ -275,9 +275,9 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
     trained_against = loaded.checkpoint.trained_against if loaded.checkpoint else []
     scorer = shared.scorer(cfg, space, num, trained_against, own)
     if cfg.nearest:
-        shown = torch.cat([images for images, _ in generate.pictures(request, min(num, SHOWN), inputs)])
+        shown = torch.cat([images for images, _ in generate.pictures(request, min(num, CANDIDATES), inputs)])
         training = generate.source_data(space, cfg.data, "--data", "train")
-        write_nearest(shown, training, scorer.features, cfg.batch_size, cfg.output("nearest"))
+        write_nearest(shown, training, cfg.batch_size, cfg.output("nearest"))
     result = scorer.of_generator(request, inputs, cfg.batch_size, cfg.keys(loaded, request, inputs, num))
     return _named(result, cfg, scorer) | described
 

@@ -93,7 +93,7 @@ class Logs:
         self.folder, self.step, self.total = folder, step, total
         self._bar = tqdm(disable=True)
         self._times: list[float] = []  # at the ends of the first steps
-        self._losses, self._fids = Curve(), Curve()
+        self._losses, self._val_losses, self._fids = Curve(), Curve(), Curve()
         path = folder / "log.jsonl"
         with files.atomic(path) as partial, open(partial, "wb") as kept, open(path, "a+b") as old:
             old.seek(0)
@@ -106,8 +106,9 @@ class Logs:
     def _note(self, record: dict[str, Any]) -> None:
         if record.get("loss") is not None:
             self._losses.add(record["step"], record["loss"])
-        if record.get("fid") is not None:
-            self._fids.add(record["step"], record["fid"])
+        for name, curve in (("val_loss", self._val_losses), ("fid", self._fids)):
+            if record.get(name) is not None:
+                curve.add(record["step"], record[name])
 
     def open_bar(self) -> None:
         self._bar = progress("training", self.total, "steps", initial=self.step)
@@ -154,9 +155,12 @@ class Logs:
         axes = figure.add_subplot(xlabel="step", ylabel="loss")
         if points:
             steps, losses = zip(*points, strict=True)
-            axes.plot(steps, losses, marker="." if len(points) < 30 else None)
+            axes.plot(steps, losses, marker="." if len(points) < 30 else None, label="training")
             if 0 < 10 * min(losses) < max(losses):
                 axes.set_yscale("log")
+        if self._val_losses.points:
+            axes.plot(*zip(*self._val_losses.points, strict=True), "C2.-", label="held out")
+            axes.legend()
         if self._fids.points:
             scores = axes.twinx()
             scores.plot(*zip(*self._fids.points, strict=True), "C1o-")

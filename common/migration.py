@@ -30,8 +30,9 @@ _ADDED: dict[str, dict[str, Any]] = {
         "network": "plain", "tokens": 0, "sampler": "sde", "guidance_interval": [], "momentum": 0.95,
         "adamw_factor": 1.0, "head_width": 0, "mixing": "hidden", "lora": 0, "posterior": False,
         "first_shape": [], "time_divisor": 127, "time_scale": 1000.0, "label_factor": 1.0,
+        "augment": 0.0, "dropout": 0.0, "eval_every": 0, "held_out": 0,
     },
-    "latent_dim": {"network": "plain", "loss": "mse", "latent_noise": 0.0},  # train_tae.py
+    "latent_dim": {"network": "plain", "loss": "mse", "latent_noise": 0.0, "held_out": 0},  # train_tae.py
     "teacher_steps": {"norm_eps": 1e-5},  # train_get.py
     "critic_steps": {"method": "hsivi", "from_noise": False, "beta1": 0.9, "match": ""},  # train_speedup.py
 }  # fmt: skip

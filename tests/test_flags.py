@@ -19,7 +19,7 @@ from helpers import ROOT, Process, config, last, log, pictures, put, run, write_
 # Beside those of the launch: a limit on damage, which sound data never meets, and where a copy of the log goes.
 EXEMPT = LAUNCH | {"gradient_checkpointing", "max_skipped", "log_with"}
 BASES = {
-    "train_dit": "--model DiT-1x16x2 --data {data}",
+    "train_dit": "--model DiT-2x16x2 --data {data}",
     "train_tae": "--model tae_nano --data {data}",
     "train_get": "--model GET-Nano --teacher {teacher} --num_pairs 12 --teacher_steps 1",
     "train_speedup": "--teacher {teacher} --nfe 1",
@@ -33,7 +33,8 @@ VALUES = dict(  # where any other value of the type would not do
     seed="5", keep="1", keep_every="1", save_every="3", log_every="1", eval_every="1", sample_every="2", epochs="1",
     fid_every="2 --features {classifier} --fid_num 4", max_grad_norm="0.001", ema_decay="0.001", min_lr="1e-4",
     lr="1e-3", sampler_lr="1e-4", weight_decay="0.5", momentum="0.3", beta1="0.3", beta2="0.3", label_dropout="0.9",
-    head_width="4", tokens="4", nfe="2", num_pairs="14", norm_eps="0.1", eta="0.3", correction="0.3",
+    augment="0.5", dropout="0.5", head_width="4", tokens="4", nfe="2", num_pairs="14",
+    norm_eps="0.1", eta="0.3", correction="0.3",
 )  # fmt: skip
 OWN = {
     "train_dit": {"model": "DiT-Nano"},

@@ -99,7 +99,7 @@ def in_full_precision() -> Iterator[None]:
 
 
 def resizing_on_device() -> contextlib.AbstractContextManager[Any]:
-    """Around a network that resizes bicubically, which XLA would do on the host."""
+    """Around code that resizes bicubically or warps, which XLA would do on the host."""
     return xla.ResizingByProducts() if xla.active() else contextlib.nullcontext()
 
 

@@ -110,6 +110,8 @@ def start(cfg: RunConfig) -> Accelerator:
             f"{accumulation} accumulation step(s). Use a multiple of {parts}, such as {sizes}."
         )
     cfg.compile = _choose_compile(cfg.compile, accelerator.device)
+    share = cfg.batch_size // accelerator.num_processes
+    job.more_accumulation = next((n for n in range(2 * accumulation, min(share, 10**5) + 1) if share % n == 0), 0)
     job.workers, job.new_data = cfg.num_workers, cfg.new_data
     job.folder, job.inputs, job.identities = Path(cfg.output_dir), {}, {}
     torch.manual_seed(cfg.seed)

@@ -37,11 +37,12 @@ class Job(threading.local):
     accelerator: Accelerator | None = None  # `connect` sets these three
     precision: Precision = "no"
     sharded = False
-    folder: Path | None = None  # of a training run. `start` sets these five
+    folder: Path | None = None  # of a training run. `start` sets these six
     inputs: Mapping[Path, Path] = {}  # where the run will keep a copy of each model that it learns from, and its source
     identities: Mapping[str, Any] = {}  # see `inputs.declare`
     workers: int | None = None
     new_data = False
+    more_accumulation = 0  # the least that would at least halve a microbatch, if any would
     cleanup: contextlib.ExitStack | None = None  # within a `scope`
     host_group: Any = None  # after the first `gather`
 
@@ -90,9 +91,11 @@ def _explain(error: Exception) -> str:
         return str(error)
     full = any(words in str(error) for words in ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED"))
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and full):
+        if not job.more_accumulation:
+            return f"Out of memory ({brief(error)}). Lower --batch_size, or add --gradient_checkpointing in training."
         return (
-            f"Out of memory ({brief(error)}). Lower --batch_size. To train with the same batch, "
-            "raise --gradient_accumulation_steps or add --gradient_checkpointing."
+            f"Out of memory ({brief(error)}). Try --gradient_accumulation_steps {job.more_accumulation}, which keeps "
+            "the same batch, or add --gradient_checkpointing."
         )
     if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in str(error):
         return CANNOT.format("it uses a model's weights outside that model's forward")

@@ -14,6 +14,7 @@ from common.config.flags import (
     Schedule,
     Share,
     TransferConfig,
+    ValidationConfig,
 )
 from common.config.parsing import LAUNCH, parse
 from common.config.stored import check_stored, former, from_dict, publishable, read_config

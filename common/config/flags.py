@@ -197,6 +197,18 @@ class DataConfig(ImageConfig):
 
 
 @dataclass(kw_only=True)
+class ValidationConfig(Flags):
+    """Flags of a script that measures itself on data that it does not train on."""
+
+    val_data: str = ""
+    """Data to validate on, or 'none'. Unset, the held-out split, or else a small part of a set of 100 or more."""
+    eval_every: NonNegativeInt = 100
+    """Steps between validations. Without --fid_every, the best checkpoint is kept as checkpoints/best."""
+    held_out: NonNegativeInt | None = None
+    """How many samples that part has, as the run decided at its start."""
+
+
+@dataclass(kw_only=True)
 class ConditionConfig(Flags):
     """Flags of a script that can condition on more than a class. Either condition takes the place of the classes."""
 

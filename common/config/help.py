@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import itertools
 import textwrap
+from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from common.config import flags
@@ -19,11 +20,12 @@ TOPICS = {
     "resuming and fine-tuning": "stop_at new_data init_from lora label_factor script",
     "optimizer": "seed epochs optimizer lr min_lr lr_schedule lr_period lr_factor warmup_steps beta1 beta2 momentum "
     "adamw_factor weight_decay max_grad_norm ema_decay",
-    "logs, checkpoints and scores": "log_every sample_every eval_every save_every keep keep_every log_with fid_every "
-    "fid_num fid_ref features inception_file",
+    "logs, checkpoints and scores": "log_every sample_every val_data eval_every save_every keep keep_every "
+    "log_with fid_every fid_num fid_ref features inception_file",
     "this machine": "mixed_precision compile gradient_accumulation_steps gradient_checkpointing num_workers threads",
 }
-RECORDS = ("first_shape", "time_divisor", "time_scale", "guided_channels", "steps", "spacing")  # of converted models
+# What a conversion or a run records of itself. These are not shown.
+RECORDS = ("first_shape", "time_divisor", "time_scale", "guided_channels", "steps", "spacing", "held_out")
 
 
 def _docstrings(cls: type) -> dict[str, str]:
@@ -48,7 +50,7 @@ def _topic(name: str) -> str:
     return next(listed, "data" if hasattr(flags.DataConfig, name) else "the method")
 
 
-def help_text(cls: Any) -> str:
+def help_text(cls: Any, defaults: Mapping[str, Any]) -> str:
     description, docstrings = inspect.getdoc(inspect.getmodule(cls)), _docstrings(cls)
     parser = argparse.ArgumentParser(
         usage="%(prog)s [--FLAG VALUE ...]", description=description, add_help=False,
@@ -58,8 +60,9 @@ def help_text(cls: Any) -> str:
     order = " ".join(TOPICS.values()).split()
     shown = [field for field in dataclasses.fields(cls) if field.name not in RECORDS]
     for field in sorted(shown, key=lambda field: order.index(field.name) if field.name in order else len(order)):
-        name, has_default = field.name, field.default not in (None, "", (), dataclasses.MISSING)
-        text = f"{docstrings.get(name, '')} {f'Default: {field.default}.' * has_default}".replace("%", "%%")
+        name, default = field.name, defaults.get(field.name)
+        text = docstrings.get(name, "") + ("" if default in (None, "", ()) else f" Default: {default}.")
+        text = text.replace("%", "%%")
         if "bool" in str(field.type):
             groups[_topic(name)].add_argument(f"--{name}", f"--no_{name}", action="store_true", help=text)
         else:

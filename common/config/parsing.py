@@ -33,6 +33,7 @@ LAUNCH = {
     "stop_at", "output_dir", "mixed_precision", "compile", "gradient_accumulation_steps", "threads", "num_workers",
     "script", "config", "new_data",
 }  # fmt: skip
+_HELP = {"-h", "--help"}
 _OUTPUTS = ("output_dir", "pairs", "out", "nearest", "save_ref")  # the flags that name a place to write to
 
 
@@ -53,12 +54,13 @@ def parse(
     words = sys.argv[1:] if words is None else words
     if not issubclass(cls, RunConfig):
         return _checked(_read_flags(cls, words))
-    if {"-h", "--help"} & set(words):
+    typed = _typed(cls, [word for word in words if word not in _HELP])
+    if _HELP & set(words):
         from common.config.help import help_text
 
-        print(help_text(cls))
+        print(help_text(cls, _defaults(cls, typed, recipes or {}, preset)))
         raise SystemExit(0)
-    cfg: Any = _checked(_merge(cls, _typed(cls, words), recipes or {}, preset, fine_tuning))
+    cfg: Any = _checked(_merge(cls, typed, recipes or {}, preset, fine_tuning))
     cfg.refuse_idle_flags()
     return cfg
 
@@ -84,33 +86,42 @@ def _typed(cls: Any, words: list[str]) -> dict[str, Any]:
     return {"epochs": 0} | typed if "max_steps" in typed and hasattr(cls, "epochs") else typed  # or those would win
 
 
+def _defaults(cls: Any, given: Settings, recipes: Mapping[str, Settings], preset: Preset | None) -> dict[str, Any]:
+    """The dataclass's, then the preset's, then the recipe's, as the `given` settings choose those."""
+    defaults = {each.name: each.default for each in dataclasses.fields(cls) if each.default is not dataclasses.MISSING}
+    defaults["output_dir"] = _default_folder(cls)
+    given = {"recipe": cls.recipe, **given}
+    suited = dict(preset(given.get("model", cls.model) if hasattr(cls, "model") else given)) if preset else {}
+    if given["recipe"] == "paper":  # the paper's settings stand: a preset only says what size the pictures are
+        suited = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
+    return defaults | suited | dict(recipes.get(given["recipe"], {}))
+
+
+def _default_folder(cls: Any) -> str:
+    return cls.output_dir or os.path.join("runs", Path(inspect.getfile(cls)).stem.removeprefix("train_"))
+
+
 def _merge(
     cls: Any, typed: Settings, recipes: Mapping[str, Settings], preset: Preset | None, fine_tuning: Preset | None
 ) -> RunConfig:
     script = Path(inspect.getfile(cls))
-    defaults = {
-        field.name: field.default for field in dataclasses.fields(cls) if field.default is not dataclasses.MISSING
-    }
-    defaults["output_dir"] = cls.output_dir or os.path.join("runs", script.stem.removeprefix("train_"))
-    repeated, written = _read_file(cls, typed, defaults["output_dir"])
+    repeated, written = _read_file(cls, typed)
     typed = {**written, **typed}
 
-    source = Path(files.output_path(typed.get("output_dir", defaults["output_dir"]), "--output_dir"))
+    source = Path(files.output_path(typed.get("output_dir", _default_folder(cls)), "--output_dir"))
     resumed, space, _ = settings_in(source / "checkpoints", cls, script)
     stored = resumed | repeated
     if is_fine_tune := not stored and typed.get("init_from") and "model" in cls.FIXED:
         source = files.locate(typed["init_from"], "--init_from")
         stored, space = for_fine_tuning(source, cls, script)
 
-    chosen = {"recipe": cls.recipe, **stored, **typed}
-    suited = dict(preset(chosen.get("model", cls.model) if hasattr(cls, "model") else chosen)) if preset else {}
-    if chosen["recipe"] == "paper":  # the paper's settings stand: a preset only says what size the pictures are
-        suited = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
-    elif is_fine_tune and fine_tuning:
-        suited |= fine_tuning(suited | {name: chosen[name] for name in stored})
-    defaults |= suited | dict(recipes.get(chosen["recipe"], {}))
-
-    inherited = {name: value for name, value in stored.items() if name not in LAUNCH and _is_plain(defaults.get(name))}
+    given = {**stored, **typed}
+    defaults = _defaults(cls, given, recipes, preset)
+    if is_fine_tune and fine_tuning and given.get("recipe", cls.recipe) != "paper":
+        defaults |= fine_tuning(defaults | {name: given[name] for name in stored})
+    inherited = {
+        name: value for name, value in stored.items() if name not in LAUNCH and _is_plain(defaults.get(name, []))
+    }
     untyped = defaults | inherited
     cfg = cls(**untyped | typed)
     cfg.typed = [name for name, value in typed.items() if value != untyped.get(name)]
@@ -135,7 +146,7 @@ def _is_plain(default: Any) -> bool:
     return isinstance(default, int | float | str | tuple | None)
 
 
-def _read_file(cls: Any, typed: Settings, default_folder: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_file(cls: Any, typed: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
     """--config: the settings of a run to repeat, or else those that a person wrote, which count as typed."""
     if not typed.get("config"):
         return {}, {}
@@ -145,7 +156,7 @@ def _read_file(cls: Any, typed: Settings, default_folder: str) -> tuple[dict[str
     path = path / "config.json" if path.is_dir() else path
     if (recorded := file.settings_of_run(path, cls)) is None:
         return {}, _typed(cls, file.as_flags(path, cls, typed))
-    if "output_dir" not in typed and path.resolve().is_relative_to(Path(default_folder).resolve()):
+    if "output_dir" not in typed and path.resolve().is_relative_to(Path(_default_folder(cls)).resolve()):
         raise UserError(f"--config {typed['config']} is in the run that this would write to. Give an --output_dir.")
     check_stored(cls, recorded, path)
     return as_stored(cls, recorded), {}

@@ -8,6 +8,7 @@ import os
 from common import backend, files
 from common.config import ConditionConfig, DataConfig, ImageConfig, from_dict
 from common.data import annotations
+from common.data.decoding.survey import ALL, look_at
 from common.data.readers import idx
 from common.domains import domain
 from common.errors import UserError, notice, printable
@@ -112,10 +113,18 @@ def _refuse_idle_flags(cfg: ImageConfig, data: Data) -> None:
     cfg.only_with(data.holds_pictures or kind == "arrays", "pictures or arrays", "channels")
     cfg.only_with(data.is_stream, "shards or --streaming", "shuffle_buffer", "num_classes")
     cfg.only_with(reader == "hub", "Parquet files or a Hub data set", "streaming")
-    has_columns = reader == "hub" or vars(data).get("key") or hasattr(data, "folder_notes")
+    has_columns = (
+        reader == "hub" or vars(data).get("key") or (hasattr(data, "folder_notes") and data.folder_notes.tables)
+    )
     cfg.only_with(has_columns, "a table, or an .npz", "image_column")
     cfg.only_with(data.space.classes, "data whose labels are used", "label_column", "num_classes")
-    cfg.only_with(has_columns or reader == "shards", "a table, shards or an .npz", "label_column")
+    has_labels = has_columns or reader == "shards" or cfg.label_column == "folders"
+    cfg.only_with(has_labels, "a table, shards or an .npz", "label_column")
+    annotated = cfg.conditional or isinstance(cfg, ConditionConfig) or data.other_splits
+    cfg.only_with(annotated, "labels, conditions or splits to read", "metadata")
+    if "value_range" in cfg.typed:
+        surveys = (look_at([each], data.picture) for each in data.selection(ALL, spread=True))
+        cfg.only_with(any(each.extremes for each in surveys), "pictures of more than 8 bits", "value_range")
 
 
 def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:

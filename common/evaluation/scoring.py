@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from torch import Tensor
 
 from common import backend, files, generate, migration, privacy
 from common.config import RunConfig
 from common.data.conditioned import Conditioned
 from common.errors import UserError, notice, progress, redact
-from common.evaluation import metrics
+from common.evaluation import copies, metrics
 from common.evaluation.features import Features, load_features
 from common.evaluation.metrics import Statistics
 from common.evaluation.networks import is_dinov2
@@ -38,7 +39,7 @@ class Scorer:
     its pictures, can be killed and taken up again. Its work stays on disk until `forget`.
     """
 
-    with_spread = False  # which can take longer than the FID itself
+    thorough = False  # with the FID's spread and the copy rate, which can take longer than the FID itself
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Scorer:
         self.features, self.name, self.num, self.batch_size = features, redact(name), num, batch_size
         self.protocol, self.others = protocol, dict(others or {})
         self._journals: list[Path] = []
+        self._real = reference if isinstance(reference, Data) else None
         if isinstance(reference, Statistics):
             self.reference, known = self._fitting(reference), files.checksum({"mu": reference.mean})
         else:
@@ -189,13 +191,15 @@ class Scorer:
 
         return work
 
-    def _measure(self, own: Round, classes: bool) -> Round:
+    def _measure(self, own: Round, of_samples: bool) -> Round:
         """With features in the place of the pictures."""
         images = own.pop("images")
+        if of_samples and self.thorough and self._real:
+            own["thumbnails"] = copies.thumbnails(images)
         with torch.no_grad(), backend.in_full_precision():
             for name, network in self._networks.items():
                 own[name], logits = network.measure(images)
-                own |= {"logits": logits} if name == "fid" and classes and logits is not None else {}
+                own |= {"logits": logits} if name == "fid" and of_samples and logits is not None else {}
         return {name: value.cpu() for name, value in own.items()}
 
     def _accumulate(
@@ -212,6 +216,7 @@ class Scorer:
         accumulators = {name: metrics.Accumulator() for name in self.others}
         accumulators["fid"] = main = metrics.Accumulator((total or 0) if split else metrics.KEPT)
         score, sums = metrics.InceptionScore(total or 0, split), defaultdict[str, float](float)
+        small: list[Tensor] = []  # up to 38 MB for 50,000 samples
 
         def measured(begin: int) -> Iterator[Round | None]:
             return (own and self._measure(own, of_samples) for own in work(begin))
@@ -224,6 +229,8 @@ class Scorer:
                     score.add(each["logits"])
                     if "asked" in each:
                         sums["agreed"] += int((each["logits"].argmax(dim=1) == each["asked"]).sum())
+                if "thumbnails" in each and main.count <= copies.MOST:
+                    small.append(each["thumbnails"])
                 if "errors" in each:
                     sums["errors"] += float(each["errors"].sum())
                 bar.update(len(each["fid"]))
@@ -233,6 +240,11 @@ class Scorer:
             "inception_score": score.result() if "inception_score" in self.protocol.figures else None,
             "class_agreement": sums["agreed"] / count if "agreed" in sums else None,
         } | ({"psnr": psnr(sums["errors"] / count)} if "errors" in sums else {})
+        if of_samples and self.thorough:
+            extras["copy_rate"] = None
+            if self._real and "psnr" not in backend.gather(extras)[0]:  # a reconstruction is meant to be a copy
+                real = copies.real_thumbnails(self._real, batch_size)["thumbnails"]
+                extras["copy_rate"] = copies.copy_rate(torch.cat(small), real) if small else None
         return {name: each.result() for name, each in accumulators.items() if each.count}, extras
 
     def _score(self, work: Work, total: int, batch_size: int, keys: Sequence[str]) -> dict[str, Any]:
@@ -253,7 +265,7 @@ class Scorer:
             )
             result["fid"] = metrics.frechet_distance(ours, theirs)
             result |= {name: metrics.frechet_distance(found[name], theirs.others[name]) for name in self.others}
-            if self.with_spread:
+            if self.thorough:
                 result["fid_spread"] = metrics.frechet_spread(ours, theirs)
             if theirs.kept is not None and "kid" in figures:
                 result["kid"] = metrics.kernel_distance(ours.kept, theirs.kept)

@@ -1,6 +1,7 @@
 from .asking import (
     choose_inputs as choose_inputs,
     choose_labels as choose_labels,
+    held_out_data as held_out_data,
     real_pictures as real_pictures,
     resolve as resolve,
     source_conditions as source_conditions,

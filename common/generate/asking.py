@@ -160,6 +160,25 @@ def source_conditions(
     unchanged = unchanged and not (backend.is_resuming() or backend.job.new_data)  # a run compares it with its own
     reading = dataclasses.replace(space, source=source)
     opened = source_data(reading, data, flag, split, labels=bool(space.classes), unchanged=unchanged)
+    opened = _with_conditions(opened, reading, partners, flag, split)
+    backend.declare("data", opened)
+    return opened
+
+
+def held_out_data(space: Space, data: str | None) -> Data:
+    """As a model in training needs it: the held-out split of its own data or of `data`, or else all of `data`."""
+    flag = "--val_data" if data else "--data"
+    cfg = _reading(space, data, flag, labels=bool(space.classes))
+    cfg.conditional = bool(space.classes)
+    held_out = open_held_out(cfg, flag)
+    if not (opened := held_out or (open_data(cfg, train=False, flag=flag) if data else None)):
+        raise UserError(f"{cfg.data} has no validation or test split.")
+    adopt_codec(opened, space.codec, flag)
+    return _with_conditions(opened, space, None, flag, "val" if held_out else None)
+
+
+def _with_conditions(opened: Data, space: Space, partners: str | None, flag: str, split: str | None) -> Data:
+    source = space.source or {}
     if space.conditioned:
         partners = os.path.abspath(os.path.expanduser(partners)) if partners else source["partners"]
         if privacy.is_withheld(partners):
@@ -171,7 +190,6 @@ def source_conditions(
         opened.settle(space.text, space.partner)
         if space.text:
             require_captions(opened, f"Name other data with {flag}.")
-    backend.declare("data", opened)
     return opened
 
 

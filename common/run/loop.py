@@ -28,6 +28,7 @@ from common.run.saving import Saver
 from common.run.signals import Signals
 from common.run.update import Updater
 
+_WELL_ABOVE = 1.05  # times its lowest, at which a final score is remarked on
 _LASTING = 20  # non-finite updates in a row that end a run; fp16 can need a dozen to find its scale
 
 
@@ -107,6 +108,7 @@ class Run:
         optimizers = self._parts.optimizers.items()
         self._updaters = {name: Updater(each, accelerator.scaler, cfg.max_grad_norm) for name, each in optimizers}
         self._signals, self._phase = Signals(), Phase(parts.values())
+        self._latest = "", math.nan  # the score that chooses the best checkpoint
         self._loaders: dict[int, Loader] = {}  # by the id of their data
 
     # ---- the loop
@@ -209,6 +211,7 @@ class Run:
             named = (
                 (f"FID of {self._scorer.num} samples", "fid_ref", "features") if self._scorer else (best, "val_data")
             )
+            self._latest = best, value
             measure, known = self._saver.measure(*named), self._saver.state["best"]
             if known is None or known["measure"] != measure or value < known["value"]:
                 self._saver.state["best"] = {"step": self.step, "measure": measure, "value": value}
@@ -300,6 +303,12 @@ class Run:
         for loader in self._loaders.values():
             loader.close()
         self._reporter.close(self.step, self.step == self.cfg.max_steps, interrupted=bool(self._signals.agreed))
+        (name, value), best = self._latest, self._saver.state["best"]
+        if self.step == self.cfg.max_steps and best and value > _WELL_ABOVE * best["value"]:
+            notice(
+                f"warning: {name} ended at {value:.4g}, and was {best['value']:.4g} at step {best['step']:,}. The run "
+                f"has probably overfitted since. That step is in {self.folder / 'checkpoints/best'}."
+            )
         if self._signals.agreed and self.step < self._end:
             backend.gather(None)  # the launcher kills the others as soon as one process exits
             raise SystemExit(128 + self._signals.agreed)

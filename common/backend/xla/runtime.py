@@ -85,10 +85,14 @@ def _stand_alone() -> None:
 
 
 class ResizingByProducts(torch.overrides.TorchFunctionMode):
-    """A bicubic filter is linear along each side, so it is two matrix products."""
+    """A bicubic filter is linear along each side, so it is two matrix products. A warp is torch's own gathers."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
+        if function is F.grid_sample:
+            modes = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+            mode, padding = modes[0].index(options["mode"]), modes[1].index(options["padding_mode"])
+            return torch._decomp.decompositions.grid_sampler_2d(*args, mode, padding, bool(options["align_corners"]))
         if function is not F.interpolate or options["mode"] != "bicubic" or not options["size"]:
             return function(*args, **options)
         x, sizes = args[0], np.broadcast_to(options["size"], 2).tolist()
