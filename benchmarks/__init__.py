@@ -1,1 +1,1 @@
-"""Measurements. Run each as a module from the repository's root; `docs/performance.md` has the results."""
+"""Measurements. Run each as a module from the repository's root; `docs/results.md` has the results."""

@@ -38,7 +38,7 @@ SMALL = "--model DiT-8x256x4/4 --lr 5e-3 --weight_decay 0.05 --flip --batch_size
 STUDENTS = {"speedup": ["dit"], "speedup_match": ["dit", "classifier_matched"], "get": ["dit"]}  # what each waits for
 CHAIN = {  # each run's flags on a GPU. Its script is the first word of its name
     "classifier": "--flip --max_steps 6000 --no_compile",
-    "classifier_matched": "--flip --max_steps 6000 --no_compile --seed 1",  # the judge must be in no loss
+    "classifier_matched": "--flip --max_steps 6000 --no_compile --seed 1",  # the scorer must be in no loss
     "dit": f"{SMALL} --max_steps 2500",
     "dit_input_mixing": f"{SMALL} --max_steps 2500 --mixing input",
     "tae": "--patch_size 4 --latent_dim 4 --flip --batch_size 256 --max_steps 4000 --no_compile",

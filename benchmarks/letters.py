@@ -3,6 +3,8 @@
 python -m benchmarks.letters --out runs/letters
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from benchmarks.harness import python
 from common.pretrained import load
 
 TURN = 15  # degrees. A move turns a picture by 14 on average
+WORST_FIT = 0.1  # a mean squared error that nearly every real letter stays below, in any pose
 
 
 def letter(width: int, height: int, stroke: int) -> Image.Image:
@@ -43,15 +46,16 @@ def outline(picture: Image.Image) -> np.ndarray:
     return np.asarray(mask.crop(mask.getbbox()).resize((16, 16), Image.Resampling.BILINEAR)) / 255
 
 
-def is_upright(picture: Image.Image) -> bool:
-    """Whether the upright letter fits it better than any that is mirrored or turned."""
+def reading(picture: Image.Image) -> str:
+    """By the pose of the letter that fits it best, if any fits."""
     upright = letter(60, 88, 14)
     poses = [
         each.rotate(angle, expand=True)
         for each in (upright, ImageOps.mirror(upright))
         for angle in (0, TURN, -TURN, 2 * TURN, -2 * TURN, 90, 180, 270)
     ]
-    return bool(np.argmin([np.square(outline(picture) - outline(pose)).sum() for pose in poses]) == 0)
+    errors = [np.square(outline(picture) - outline(pose)).mean() for pose in poses]
+    return "malformed" if min(errors) > WORST_FIT else "mirrored or turned" if np.argmin(errors) else "upright"
 
 
 def main(out: Path = Path("runs/letters"), seed: int = 0, init_from: str = "", max_steps: int = 1350) -> None:
@@ -59,13 +63,15 @@ def main(out: Path = Path("runs/letters"), seed: int = 0, init_from: str = "", m
     real = [Image.open(path) for path in (out / "data").iterdir()]
     flags = ("--seed", str(seed), "--max_steps", str(max_steps), "--init_from", init_from, "--sample_every", "0")
     python("train_dit.py", "--data", str(out / "data"), "--output_dir", str(out / "run"), *flags)
-    for name, pictures in {
+    sets: dict[str, Sequence[Image.Image]] = {
         "training pictures": real,
         "those, mirrored": list(map(ImageOps.mirror, real)),
         f"those, turned by {TURN} degrees": [each.rotate(TURN, Image.Resampling.BICUBIC) for each in real],
         "samples": load(out / "run").images(1000),
-    }.items():
-        print(f"{name}: {1 - np.mean(list(map(is_upright, pictures))):.1%} are mirrored or turned")
+    }
+    for name, pictures in sets.items():
+        counts = Counter(map(reading, pictures))
+        print(f"{name}:", ", ".join(f"{count / len(pictures):.1%} {kind}" for kind, count in counts.most_common()))
 
 
 if __name__ == "__main__":

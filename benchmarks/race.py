@@ -1,6 +1,6 @@
 """How much sooner the default DiT reaches the FD that each tuned baseline has after 30 minutes on one CPU core.
 
-python -m benchmarks.race --data CIFAR10 --features runs/judge
+python -m benchmarks.race --data CIFAR10 --features runs/scorer
 
 Whatever is already in its folder is reused, so it can be stopped, and two of them can share the work by --only.
 """

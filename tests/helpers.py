@@ -406,6 +406,7 @@ def randomize(model, std=0.05):
 # A line here puts a script through the checks of test_backends.py, test_gpu.py and test_xla.py.
 CASES = {
     "dit": "train_dit.py --model DiT-Nano --data {images} --flip",
+    "dit-augment": "train_dit.py --model DiT-Nano --data {images} --augment 0.5 --dropout 0.2",
     "dit-align": "train_dit.py --model DiT-Nano --data {images} --align {classifier}",
     "dit-paper": "train_dit.py --model DiT-Nano --data {images} --recipe paper",
     "beatmaps": "train_dit.py --model DiT-Nano --data {maps} --seq_len 16 --stride 8",

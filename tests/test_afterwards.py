@@ -120,15 +120,20 @@ def test_the_spread_is_that_of_fresh_samples():
     assert metrics.frechet_spread(statistics(400, 0.5), reference, 200) == pytest.approx(fresh, rel=0.2)
 
 
-def test_nearest_puts_a_copied_picture_beside_its_original(images, teacher, classifier, tmp_path):
-    copies = pictures(20)[0][[17, 3, 9]]
-    flags = ("--features", classifier, "--nearest", tmp_path / "x.png", "--batch_size", 4)
-    run("common.eval_fid", write_folder(tmp_path / "copies", copies), "--ref", images, *flags, processes=2)
-    cells = np.asarray(Image.open(tmp_path / "x.png"))[2:, 2:, 0].reshape(3, 10, 6, 10)[:, :8, :, :8]
-    assert np.array_equal(cells[:, :, 0], copies[..., 0]) and np.array_equal(cells[:, :, 1], copies[..., 0])
+def test_nearest_puts_the_copies_first_each_beside_its_original(images, teacher, classifier, tmp_path):
+    real = pictures(20)[0][[17, 3, 9]]
+    made = write_folder(tmp_path / "made", [*pictures(4, seed=9)[0], *real[:, :, ::-1]])
+    flags = ("--features", classifier, "--nearest", tmp_path / "x.png", "--batch_size", 4, "--json")
+    assert run("common.eval_fid", made, "--ref", images, *flags, processes=2).json["copy_rate"] == 3 / 7
+
+    def cells():
+        """Each is enlarged 12 times, above a caption of 40 rows."""
+        return np.asarray(Image.open(tmp_path / "x.png"))[2:, 2:, 0].reshape(-1, 138, 6, 98)[:, :96:12, :, :96:12]
+
+    assert sorted(map(bytes, cells()[:3, :, 1])) == sorted(map(bytes, real[..., 0]))
+    assert np.array_equal(cells()[:3, :, 0, ::-1], cells()[:3, :, 1])
     run("common.eval_fid", teacher, "--num", 3, "--steps", 4, *flags)
-    cells = np.asarray(Image.open(tmp_path / "x.png"))[2:, 2:, 0].reshape(3, 10, 6, 10)[:, :8, :, :8].mean(axis=(1, 3))
-    assert cells[:, 1] == pytest.approx([40, 125, 210], abs=15)
+    assert sorted(cells().mean(axis=(1, 3))[:, 1]) == pytest.approx([40, 125, 210], abs=15)
 
 
 def test_caches_are_listed_and_cleared(tmp_path):

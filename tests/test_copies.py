@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from helpers import NANO, QUIET, ROOT, assert_identical, config, last, log, put, refused, run, sample
+from helpers import CASES, NANO, QUIET, ROOT, assert_identical, config, last, log, put, refused, run, sample
 
 SCRIPT = (ROOT / "train_dit.py").read_text()
 TRAP = b"open('ran', 'w')\n"
@@ -43,6 +43,44 @@ def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(i
         run("common.eval_fid", each, *scoring, cwd=tmp_path).json for each in ("runs/my_idea", "made.npz")
     )
     assert of_run["fid"] == pytest.approx(of_file["fid"], rel=1e-5)
+
+
+EDITS = {  # a case, and a change to its script's text
+    "the views of --match": ("match", "amplified(images, 20), 8", "amplified(images, 20), 2"),
+    "the fine-tuning rate": ("fine-tune", 'Config.lr) / 3, "label', 'Config.lr) / 30, "label'),
+    "GET's feature loss": ("features", "(made - goal).abs()", "(made - goal).square()"),
+    "the patch embedding": ("dit", "return self.linear(patches) +", "return self.linear(patches).tanh() +"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_a_script_alone_changes_its_method(edit, images, teacher, classifier, tmp_path):
+    case, old, new = EDITS[edit]
+    cases = CASES | {
+        "fine-tune": CASES["dit"] + " --init_from {teacher}",
+        "features": CASES["get"] + " --loss {classifier}",
+    }
+    script, *flags = cases[case].format(images=images, teacher=teacher, classifier=classifier).split()
+    text = (ROOT / script).read_text()
+    assert text.count(old) == 1
+    for name, own in (("same", text), ("edited", text.replace(old, new))):
+        run(put(tmp_path / f"{name}.py", own.encode()), *flags, *QUIET, "--max_steps", 4, cwd=tmp_path)
+    assert log(tmp_path / "runs/same", "loss") != log(tmp_path / "runs/edited", "loss")
+
+
+def test_a_new_sampler_is_a_function_and_a_line(teacher, tmp_path):
+    halves = """def halves_step(now, before, t_next, rng):
+    middle = (now.t + t_next) / 2
+    return now.z + (middle - now.t) * now.v + (t_next - middle) * now.v
+
+
+FLOW_SAMPLERS = {"halves": (halves_step, False),"""
+    script = put(tmp_path / "train_dit.py", SCRIPT.replace("FLOW_SAMPLERS = {", halves).encode())
+    ours, euler, other = (
+        sample(teacher, tmp_path, "--script", script, "--num", 2, "--steps", 3, "--sampler", name)
+        for name in ("halves", "euler", "shifted")
+    )
+    assert np.abs(ours - euler).max() <= 1 < np.abs(ours - other).max()
 
 
 def test_a_copy_with_dropout_and_a_torch_optimizer_resumes_exactly(images, tmp_path):

@@ -54,6 +54,8 @@ def without_a_launcher(*argv, **env):
 
 MORE = {  # beside the cases that every backend gets
     "captions": "train_dit.py --model DiT-Nano --data {sentences} --text_encoder {captioned}/encoder --batch_size 8",
+    "moved-conditions": "train_dit.py --model DiT-Nano --data {captioned}/images --condition_data {captioned}/partners "
+    "--vae {vae} --align {classifier} --augment 0.5",
     "arrays": "train_dit.py --model DiT-Nano --data {arrays}",
     "latents": "train_dit.py --model DiT-Nano --data {images} --vae {vae} --crop resized",
     "lora": "train_dit.py --data {images} --init_from {teacher} --lora 2",

@@ -158,21 +158,15 @@ def open_pairs(
     if space:
         classes = space.num_classes or "no"
         notice(f"{folder}: {count:,} pairs of {space.shape}, {len(held)} held out, {classes} classes.")
-    early = [row for row in range(held[-1]) if row not in held]
-    return _Part(reader, early, range(held[-1] + 1, count)), _Part(reader, held, range(0))
+    return reader.subset(np.delete(np.arange(count), held)), reader.subset(np.array(held))
 
 
-class _Part(Data):
+class _Pairs(Data):
     noun, holds_pictures = "pairs", False
 
-    def __init__(self, reader: "_Ours | _Published", early: list[int], rest: range) -> None:
+    def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.reader, self.early, self.rest, self.size = reader, early, rest, len(early) + len(rest)
-        self.space, self.name = reader.space, str(reader.folder)
-
-    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
-        early = len(self.early)
-        return self.reader.read(self.early[record] if record < early else self.rest[record - early])
+        self.name, self.folder = str(folder), folder
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -186,13 +180,14 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest | {"space": migration.space(manifest["space"])}
 
 
-class _Ours:
+class _Ours(_Pairs):
     def __init__(self, folder: Path, count: int | None, script: Sequence[str], space: Space | None) -> None:
+        super().__init__(folder)
         manifest = _read_manifest(folder)
         self.space = space or restore_space(manifest["space"], folder, script, PartialState().device)
         self.space.trained_against = sorted({*self.space.trained_against, *manifest.get("trained_against", [])})
         self.space.licences = sorted({*self.space.licences, *manifest.get("licences", [])})
-        self.folder, self.seed, self.count, self.shape = folder, manifest["seed"], manifest["count"], self.space.shape
+        self.seed, self.count, self.shape = manifest["seed"], manifest["count"], self.space.shape
         self.store = Store(folder, min(count or self.count, self.count), manifest["rows_per_shard"])
         self.teacher, self.held_out = manifest["teacher"], range(*manifest.get("held_out", [0]))
         backend.declare("pairs", files.digest(manifest["sampling"]))
@@ -202,16 +197,16 @@ class _Ours:
                 f"or use the pairs before it with --num_pairs {missing[0] * self.store.per_shard}."
             )
 
-    def read(self, row: int) -> Example:
+    def read(self, row: int, chance: np.ndarray | None = None) -> Example:
         noise = _noise(self.seed, range(row, row + 1), self.shape)[0].numpy()
         return Example(self.store.read("samples", row).astype(np.float32), int(self.store.read("labels", row)), noise)
 
 
-class _Published:
+class _Published(_Pairs):
     """latent/N.pkl and image/N.pkl, matched by number. A file holds one sample, or a batch."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        super().__init__(folder)
         latents, images = (self._numbers(side) for side in ("latent", "image"))
         for lacking, having, unmatched in (
             ("image", "latent", np.setdiff1d(latents, images)),
@@ -259,7 +254,7 @@ class _Published:
     def _paths(self, index: int) -> tuple[Path, Path]:
         return self._path("latent", self.numbers[index]), self._path("image", self.numbers[index])
 
-    def read(self, row: int) -> Example:
+    def read(self, row: int, chance: np.ndarray | None = None) -> Example:
         index = int(np.searchsorted(self.firsts, row, side="right")) - 1
         place, paths = row - int(self.firsts[index]), self._paths(index)
         noise, one_hot, images = _load_pair(*paths)

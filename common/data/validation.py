@@ -1,6 +1,5 @@
 """The data that a run is measured on, and does not train on."""
 
-import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +31,7 @@ def hold_out(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
     if cfg.held_out:
         rows = part(data.size or 0, cfg.held_out)
         notice(f"{len(rows)} of the {data.size:,} {data.noun} are held out to validate. --val_data none trains on all.")
-        data, other = _rows(data, np.delete(np.arange(data.size or 0), rows)), other or _rows(data, np.array(rows))
+        data, other = data.subset(np.delete(np.arange(data.size or 0), rows)), other or data.subset(np.array(rows))
     return data, other
 
 
@@ -49,24 +48,8 @@ def _open(val_data: str, like: Data) -> Data | None:
         return None
     if space.classes and data.space.classes != space.classes:  # any other class is measured as the null class
         numbers = [space.num_classes if row is None else row for row in known_rows(data.space.classes, space.classes)]
-        data = _reading(data, functools.partial(_relabelled, data, numbers or [space.num_classes]))
+        data = data.reading(functools.partial(_relabelled, data, numbers or [space.num_classes]))
     return data
-
-
-def _reading(data: Data, read: Any) -> Data:
-    view: Any = copy.copy(data)
-    view.read = read
-    return view
-
-
-def _rows(data: Data, rows: np.ndarray) -> Data:
-    view = _reading(data, functools.partial(_read_row, data, rows))
-    view.size = len(rows)
-    return view
-
-
-def _read_row(data: Data, rows: np.ndarray, record: int, chance: np.ndarray | None = None) -> Example:
-    return data.read(int(rows[record]), chance)
 
 
 def _relabelled(data: Data, numbers: Sequence[int], record: Any, chance: np.ndarray | None = None) -> Example:

@@ -1,12 +1,14 @@
 """What every kind of data offers: examples by index or as a stream, and one ordered pass shared among processes."""
 
 import contextlib
+import copy
+import functools
 import itertools
 import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -211,6 +213,20 @@ class Data:
         if spread and limit and self.size:
             return part(self.size, limit)
         return itertools.islice(self.records(), limit)
+
+    def reading(self, read: Callable[..., Example]) -> "Data":
+        """The same data, but for its `read`."""
+        view: Any = copy.copy(self)
+        view.read = read
+        return view
+
+    def subset(self, rows: np.ndarray) -> "Data":
+        view = self.reading(functools.partial(self._read_among, rows))
+        view.size = len(rows)
+        return view
+
+    def _read_among(self, rows: np.ndarray, record: int, chance: np.ndarray | None = None) -> Example:
+        return self.read(int(rows[record]), chance)
 
     def prepare(self, batch: Batch, device: torch.device, rng: Rng | None = None) -> Batch:
         x, labels, context = (to_device(each, device) for each in batch)
