@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import EMA, Checkpoint, Pretrained, Rng, Run, layers, learning_rate, make_optimizer, nearest_timestep
-from common.backend import add_up, autocast, command, flush, inference, start, tune
+from common.backend import add_up, autocast, command, flush, in_full_precision, inference, start, tune
 from common.config import NonNegativeFloat, PositiveInt, RunConfig, Schedule, parse
 from common.errors import UserError, notice
 from common.interfaces import Batch, Condition, Generator, Sampling, Space
@@ -530,6 +530,7 @@ class Moments(nn.Module):
         return torch.cat([text, image], dim=1).float()
 
     @torch.no_grad()
+    @in_full_precision()  # a variance is a small difference of two large sums, which a GPU's TF32 would lose
     def fit(self, real: Iterable[tuple[Tensor, Batch, Rng]]) -> None:
         """From this process's share of the real pictures, which may be empty."""
         zeros = torch.zeros_like

@@ -1,20 +1,22 @@
-"""Prove a GPU with one command and no network: its tests, large DiT steps beside plain PyTorch, and the whole chain.
+"""Prove a GPU in about ten minutes, with no network: its tests, DiT-XL/2 beside plain PyTorch, and a race at DiT-S.
 
 python -m benchmarks.gpu --data CIFAR10
 
-It writes report.md, with pictures and profiles beside it. Without a GPU it runs in miniature.
+It writes report.md as it goes, with pictures and profiles beside it. Without a GPU it runs in miniature.
 """
 
 import contextlib
 import gc
+import importlib
 import math
 import multiprocessing
-import runpy
+import shlex
 import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -28,33 +30,36 @@ from benchmarks import plain_dit
 from benchmarks.curves import read_log
 from benchmarks.harness import ROOT, in_turns, now, race
 from benchmarks.steps import Synthetic
-from common import backend, eval_fid
+from common import Rng, backend, eval_fid, generate, pretrained
 from common.errors import UserError
+from common.layers import per_sample
 
 OURS = {"`train_dit.py`": "modern", "`train_dit.py --recipe paper`": "paper"}
-BASELINES = {"plain PyTorch, compiled": True, "plain PyTorch, eager": False}
+BASELINE = "plain PyTorch, compiled"
+# Each racer's flags, and the samplers of which it takes the best. The paper's own rate is for days of training.
+RACERS: dict[str, tuple[str, list[tuple[str | None, int | None]]]] = {
+    "default": ("", [(None, None)]),
+    "paper": (
+        "--recipe paper --lr 1e-3 --lr_schedule wsd --warmup_steps 100 --max_grad_norm 1 --no_flip",
+        [("dpm", 20), ("ddpm", 50)],
+    ),
+}
 
-SMALL = "--model DiT-8x256x4/4 --lr 5e-3 --weight_decay 0.05 --flip --batch_size 512"
-STUDENTS = {"speedup": ["dit"], "speedup_match": ["dit", "classifier_matched"], "get": ["dit"]}  # what each waits for
-CHAIN = {  # each run's flags on a GPU. Its script is the first word of its name
-    "classifier": "--flip --max_steps 6000 --no_compile",
-    "classifier_matched": "--flip --max_steps 6000 --no_compile --seed 1",  # the scorer must be in no loss
-    "dit": f"{SMALL} --max_steps 2500",
-    "dit_input_mixing": f"{SMALL} --max_steps 2500 --mixing input",
-    "tae": "--patch_size 4 --latent_dim 4 --flip --batch_size 256 --max_steps 4000 --no_compile",
-    "speedup": "--nfe 1 --batch_size 128 --max_steps 600",
-    "speedup_match": "--nfe 1 --batch_size 128 --match {out}/classifier_matched",
-    "get": "--batch_size 256 --max_steps 2000 --no_compile",
-}
-MINIATURE = {
-    "classifier": "--max_steps 2",
-    "classifier_matched": "--max_steps 2 --seed 1",
-    "dit": "--model DiT-Nano --max_steps 2",
-    "tae": "--model tae_nano --max_steps 2",
-    "speedup": "--nfe 1 --max_steps 2",
-    "speedup_match": "--nfe 1 --max_steps 2 --match {out}/classifier_matched",
-    "get": "--model GET-Nano --num_pairs 64 --teacher_steps 2 --max_steps 2",
-}
+
+@dataclass
+class Options:
+    """Nothing else should be using the GPU."""
+
+    data: str = ""
+    """Small pictures with classes and a held-out split, such as CIFAR-10. Unset, bundled Fashion-MNIST."""
+    out: Path = Path("runs/gpu")
+    """A new folder for the report and the runs."""
+    seconds: float = 180
+    """Of training steps, for each side of the race."""
+
+    @property
+    def data_flag(self) -> str:
+        return shlex.join(["--data", self.data]) if self.data else ""
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -83,8 +88,7 @@ def time_step(contender: str, model: str, batch: int, steps: int) -> Speed:
         timing = race(train_dit, flags, None, steps, 3, open_data=lambda _: Synthetic((4, 32, 32), 1000))
         seconds, flops, notes = timing.ours, timing.run._reporter.flops, (timing.profile, timing.kernels)
     else:
-        compiled = BASELINES[contender] and device.type != "cpu"
-        step, flops = plain_dit.make_step(train_dit.dimensions(model), batch, device, compiled)
+        step, flops = plain_dit.make_step(train_dit.dimensions(model), batch, device, compiled=device.type != "cpu")
         turns = in_turns(4, lambda: [step() for _ in range(steps)])[0]
         seconds, notes = [each / steps for each in turns[1:]], ("", "")
     return Speed(statistics.median(seconds), flops, backend.peak_memory_mb(device), *notes)
@@ -95,15 +99,12 @@ def warm_up(contender: str, model: str, batch: int) -> None:
     name = model.partition("/")[0]
     with mock.patch.dict(train_dit.PRESETS, {name: (3, *train_dit.PRESETS[name][1:])}):
         time_step(contender, model, batch, 1)
+    release_memory()
+
+
+def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def time_small(data: str) -> str:
-    """On the real data, once the first epoch has decoded it."""
-    multiprocessing.set_start_method(None, force=True)  # loader workers start as they would for a user
-    timing = race(train_dit, f"{SMALL} --data {data}" if data else SMALL, None, 100, 3)
-    return f"`train_dit.py {SMALL}` takes {1000 * statistics.median(timing.ours):.1f} ms a step: {timing.profile}."
 
 
 def peak_flops(device: torch.device) -> float:
@@ -113,89 +114,106 @@ def peak_flops(device: torch.device) -> float:
     return 10 * 2 * side**3 / min(in_turns(3, lambda: [matrix @ matrix for _ in range(10)])[0])
 
 
-def sizes(device: torch.device) -> dict[str, int]:
-    """Each model's batch: the largest power of two at which the eager baseline fits."""
+def large_model(device: torch.device) -> tuple[str, int]:
+    """And the largest batch that fits, as a power of two."""
     if device.type == "cpu":
-        return {"DiT-Nano/8": 2}
+        return "DiT-Nano/8", 2
     gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
-    room = {"DiT-B/2": min(256, (gigabytes - 4) / 0.13), "DiT-XL/2": (gigabytes - 16) / 0.45}
-    return {model: 2 ** int(math.log2(samples)) for model, samples in room.items() if samples >= 1}
+    model, samples = ("DiT-XL/2", (gigabytes - 16) / 0.45) if gigabytes > 20 else ("DiT-B/2", (gigabytes - 4) / 0.13)
+    return model, 2 ** int(math.log2(samples))
 
 
-def steps_table(workers: dict[tuple[str, str, int], ProcessPoolExecutor], device: torch.device, out: Path) -> list[str]:
+def steps_table(workers: dict[str, ProcessPoolExecutor], device: torch.device, out: Path) -> list[str]:
     """One contender at a time, each in a process of its own."""
-    peak, speeds = peak_flops(device), {}
-    for key, worker in workers.items():
+    (model, batch), peak, speeds = large_model(device), peak_flops(device), {}
+    for contender, worker in workers.items():
         with worker:
-            speeds[key] = worker.submit(time_step, *key, 4).result()
-        print(*key, f"{speeds[key].seconds:.3f} s a step", sep=", ", flush=True)
+            speeds[contender] = worker.submit(time_step, contender, model, batch, 4).result()
     lines = [
-        f"The peak is {peak / 1e12:.3g} TFLOP/s, as measured on one large matrix product.\n",
-        "| model | batch | step | images a second | against eager | share of peak | memory, GB |\n" + "|---" * 7 + "|",
+        f"{model} at batch {batch}. The peak is {peak / 1e12:.3g} TFLOP/s, as measured on one large matrix product.\n",
+        "| step | images a second | against the baseline | share of peak | memory, GB |\n|---|---|---|---|---|",
     ]
-    for (contender, model, batch), speed in speeds.items():
-        rate, ratio = batch / speed.seconds, speeds["plain PyTorch, eager", model, batch].seconds / speed.seconds
+    for contender, speed in speeds.items():
+        rate, ratio = batch / speed.seconds, speeds[BASELINE].seconds / speed.seconds
         figures = f"{rate:,.0f} | {ratio:.2f}× | {rate * speed.flops / peak:.0%} | {speed.memory_mb * 2**20 / 1e9:.1f}"
-        lines.append(f"| {model} | {batch} | {contender} | {figures} |")
-    profiled = {f"{key[1]}, {key[0]}": speed for key, speed in speeds.items() if speed.profile}
-    (out / "kernels.txt").write_text("\n".join(f"{name}\n{speed.kernels}" for name, speed in profiled.items()))
-    return [*lines, "", *(f"- {name}: {speed.profile}." for name, speed in profiled.items())]
+        lines.append(f"| {contender} | {figures} |")
+    (out / "kernels.txt").write_text("\n".join(f"{name}\n{speeds[name].kernels}" for name in OURS))
+    return [*lines, "", *(f"- {name}: {speeds[name].profile}." for name in OURS)]
 
 
-# ------------------------------------------------------------------------------------------------------------- chain
+# -------------------------------------------------------------------------------------------------------------- race
 
 
-def run_script(log: Path, *argv: object) -> None:
+def run_script(module: str, flags: str, folder: Path) -> None:
     multiprocessing.set_start_method(None, force=True)  # loader workers start as they would for a user
-    sys.argv = [str(word) for word in argv]
-    with open(log, "w") as file, contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    sys.argv = [module, *shlex.split(flags), "--output_dir", str(folder)]
+    with open(folder.with_suffix(".txt"), "w") as file, contextlib.redirect_stderr(file):
+        importlib.import_module(module).main()
 
 
-def train_chain(data: str, flags: dict[str, str], out: Path) -> None:
-    """All at once, but that the students wait for their teacher."""
-
-    def train(name: str, *after: Future[None]) -> None:
-        for job in after:
-            job.result()
-        script = "examples/train_classifier.py" if "classifier" in name else f"train_{name.split('_')[0]}.py"
-        source = ("--teacher", out / "dit") if after else ("--data", data)
-        rarely = ("--sample_every", 10**6, "--save_every", 0, "--threads", 2)  # a run's end has a preview and a save
-        own = [word.format(out=out) for word in flags[name].split()]
-        command, log = (ROOT / script, *source, *own, *rarely), out / f"{name}.txt"
-        with new_process() as process:
-            if error := process.submit(run_script, log, *command, "--output_dir", out / name).exception():
-                raise UserError(f"{script} failed ({error!r}). See {log}.")
-
-    with ThreadPoolExecutor(len(flags)) as pool:
-        jobs = {name: pool.submit(train, name) for name in flags if name not in STUDENTS}
-        jobs |= {name: pool.submit(train, name, *(jobs[need] for need in needs)) for name, needs in STUDENTS.items()}
-    for job in jobs.values():
-        job.result()
+def racer_flags(name: str, options: Options) -> str:
+    model = "DiT-S/2 --batch_size 256" if torch.cuda.is_available() else "DiT-Nano --batch_size 4"
+    return f"--model {model} {RACERS[name][0]} --eval_every 0 {options.data_flag}"
 
 
-def chain_table(flags: dict[str, str], num: int, out: Path) -> list[str]:
+def racer_step(name: str, options: Options, steps: int) -> float:
+    """Its seconds, on the real data."""
+    multiprocessing.set_start_method(None, force=True)
+    return min(race(train_dit, racer_flags(name, options), None, steps, 3).ours)
+
+
+def warm_up_racer(name: str, options: Options) -> None:
+    racer_step(name, options, 1)
+    release_memory()
+
+
+@backend.inference()
+def held_out_error(folder: Path) -> float:
+    """Of the estimate of the clean picture, at even noise levels. The recipes' own losses do not compare."""
+    loaded = pretrained.load(folder)
+    batch = generate.held_out_data(loaded.space, None).head(512, spread=True)
+    rng = Rng(0, positions=range(len(batch.x)), device=batch.x.device)
+    t = 0.05 + 0.9 * rng.uniform()
+    alpha, sigma = (1 - t) / t.hypot(1 - t), t / t.hypot(1 - t)
+    noisy = per_sample(alpha, batch.x) * batch.x + per_sample(sigma, batch.x) * rng.normal(*batch.x.shape[1:])
+    return float((loaded.model.denoise(noisy, alpha, sigma, batch.labels) - batch.x).square().mean())
+
+
+def run_racer(name: str, options: Options) -> str:
+    """Train for as many steps as fit the time, and return a row of the table."""
+    on_gpu, folder = torch.cuda.is_available(), options.out / name
+    steps = round(options.seconds / racer_step(name, options, 20)) if on_gpu else 2
+    flags = f"{racer_flags(name, options)} --max_steps {steps} --sample_every {steps} --save_every 0"
+    run_script("train_dit", flags, folder)
+    scores = {}
+    for sampler, sampling_steps in RACERS[name][1]:
+        settings = eval_fid.Config(str(folder), features=str(options.out / "classifier"), split="val")
+        settings.num, settings.batch_size = 5000 if on_gpu else 16, 500
+        settings.sampler, settings.steps = sampler, sampling_steps
+        result = eval_fid.evaluate(settings)
+        scores[f"{result['sampler']}, {result['steps']}"] = result["fid"]
+    best, seconds = min(scores, key=scores.__getitem__), read_log(folder)[-1]["seconds"]
+    picture = f"![{name}]({max(folder.glob('samples/*.png')).relative_to(options.out)})"
+    figures = f"{steps:,} | {seconds:.0f} | {held_out_error(folder):.4f} | {best} | {scores[best]:.2f}"
+    return f"| {name} | {figures} | {picture} |"
+
+
+def race_table(workers: dict[str, ProcessPoolExecutor], options: Options) -> list[str]:
     lines = [
-        f"FD is of {num:,} samples against the held-out split, in the features of a classifier trained here. "
-        "The runs shared the device with each other and with the tests.\n",
-        "| script | flags | seconds | FD | recall |\n|---|---|---|---|---|",
+        "FD is against the held-out split, in the features of a classifier trained here.\n",
+        "| recipe | steps | seconds | held-out error | sampler | FD | samples |\n" + "|---" * 7 + "|",
     ]
-    pictures = []
-    for name in (name for name in flags if "classifier" not in name):
-        settings = eval_fid.Config(str(out / name), features=str(out / "classifier"), split="val", num=num)
-        settings.batch_size = 500
-        scores, seconds = eval_fid.evaluate(settings), read_log(out / name)[-1]["seconds"]
-        figures = f"{seconds:.0f} | {scores['fid']:.2f} | {scores['recall']:.2f}"
-        lines.append(f"| `train_{name.split('_')[0]}.py` | `{flags[name]}` | {figures} |")
-        pictures.append(f"![{name}]({max((out / name).glob('samples/*.png')).relative_to(out)})")
-    return [*lines, "", *pictures]
+    for name, worker in workers.items():
+        with worker:
+            lines.append(worker.submit(run_racer, name, options).result())
+    return lines
 
 
 # ------------------------------------------------------------------------------------------------------------ report
 
 
 def run_tests(out: Path) -> tuple[bool, str]:
-    workers = str(backend.cores_per_process() // 2)
+    workers = str(max(1, 3 * backend.cores_per_process() // 4))
     command = [sys.executable, "-m", "pytest", "-q", "-n", workers, "tests/test_gpu.py"]
     result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     (out / "tests.txt").write_text(result.stdout)
@@ -204,12 +222,14 @@ def run_tests(out: Path) -> tuple[bool, str]:
 
 @backend.command
 def main() -> None:
-    data, out = tyro.cli(options, use_underscores=True)
-    began, device = time.perf_counter(), backend.connect().device
+    options = tyro.cli(Options, use_underscores=True)
+    began, device, out = time.perf_counter(), backend.connect().device, options.out
     on_gpu = device.type == "cuda"
-    flags = CHAIN if on_gpu else MINIATURE
-    keys = [(contender, model, batch) for model, batch in sizes(device).items() for contender in OURS | BASELINES]
-    workers = {key: new_process() for key in keys}
+    if (out / "report.md").exists():
+        raise UserError(f"{out} holds a report already. Give another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    steppers = {contender: new_process() for contender in (*OURS, BASELINE)}
+    racers = {name: new_process() for name in RACERS}
     sections: dict[str, list[str]] = {}
 
     def record(title: str, lines: list[str]) -> None:
@@ -220,34 +240,22 @@ def main() -> None:
         head = f"# Report on {hardware}\n\nWith {versions}, in {now() - began:.0f} seconds."
         (out / "report.md").write_text("\n".join([head, *(line for each in sections.values() for line in each), ""]))
 
-    # Whatever is not timed comes first, and all at once.
-    with ThreadPoolExecutor() as pool:
-        warming = [worker.submit(warm_up, *key) for key, worker in workers.items() if on_gpu]
-        chain = pool.submit(train_chain, data, flags, out)
+    # Whatever is not timed comes first, and all at once: the tests, the classifier and compiling.
+    with new_process() as process:
+        flags = f"--flip --no_compile --max_steps {6000 if on_gpu else 2} {options.data_flag}"
+        jobs = [process.submit(run_script, "examples.train_classifier", flags, out / "classifier")]
+        if on_gpu:
+            jobs += [worker.submit(warm_up, name, *large_model(device)) for name, worker in steppers.items()]
+            jobs += [worker.submit(warm_up_racer, name, options) for name, worker in racers.items()]
         passed, summary = run_tests(out) if on_gpu else (True, "Not run: they need a GPU.")
         record("Tests", [summary])
-    for job in warming:
-        job.result()
-    record("Training steps", steps_table(workers, device, out))
-    chain.result()
-    if on_gpu:
-        with new_process() as process:
-            record("A small model's step", [process.submit(time_small, data).result()])
-    record("The chain", chain_table(flags, 10_000 if on_gpu else 16, out))
+        for job in jobs:
+            job.result()
+    record("Training steps", steps_table(steppers, device, out))
+    record("The default against the paper's recipe", race_table(racers, options))
     print((out / "report.md").read_text())
     if not passed:
         raise UserError(f"Some tests failed. See {out / 'tests.txt'}.")
-
-
-def options(data: str = "", out: Path = Path("runs/gpu")) -> tuple[str, Path]:
-    """Nothing else should be using the GPU.
-
-    Args:
-        data: Small pictures with classes and a held-out split, such as CIFAR-10. Unset, bundled Fashion-MNIST.
-        out: A folder for the report and the runs. Runs that it already holds are resumed.
-    """
-    out.mkdir(parents=True, exist_ok=True)
-    return str(Path(data).resolve()) if data and Path(data).exists() else data, out.resolve()
 
 
 if __name__ == "__main__":

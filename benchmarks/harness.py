@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shlex
 import statistics
 import subprocess
 import sys
@@ -116,7 +117,7 @@ def race(
         run._saved_step = run.step  # nothing here is worth a checkpoint
 
     with tempfile.TemporaryDirectory() as folder:
-        options = f"{flags} --max_steps 100000 --sample_every 0 --save_every 0".split()
+        options = shlex.split(f"{flags} --max_steps 100000 --sample_every 0 --save_every 0")
         with (
             mock.patch.object(Run, "steps", alternate),
             mock.patch.object(sys, "argv", ["benchmark", *options, "--output_dir", folder]),

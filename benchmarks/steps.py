@@ -31,7 +31,7 @@ Step = Callable[[], None]
 
 
 class Synthetic(Data):
-    name, size, in_memory = "synthetic", 100_000, True
+    name, size, in_memory = "synthetic", 200_000, True  # too many to be augmented
 
     def __init__(self, shape: tuple[int, ...], classes: int = 0, pairs: bool = False) -> None:
         super().__init__()

@@ -17,14 +17,14 @@ def test_the_peer_has_the_published_parameter_count():
     assert sum(p.numel() for p in PlainDiT(12, 384, 6, 2).parameters()) == 32_865_056
 
 
-def test_the_gpu_command_reports_every_contender_and_script_with_its_picture(images, tmp_path):
+def test_the_gpu_command_reports_every_contender_and_both_racers_with_their_pictures(images, tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--data", images, "--out", tmp_path]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = (tmp_path / "report.md").read_text()
-    assert len(re.findall(r"^\| DiT-Nano.* \d+\.\d\d× ", report, re.MULTILINE)) == 4
-    assert re.findall(r"^\| `train_(\w+).py`", report, re.MULTILINE) == ["dit", "tae", "speedup", "speedup", "get"]
-    assert [(tmp_path / path).is_file() for path in re.findall(r"!\[.*\]\((.*)\)", report)] == [True] * 5
+    assert len(re.findall(r"^\|.* \d+\.\d\d× ", report, re.MULTILINE)) == 3
+    assert re.findall(r"^\| (\w+) \| 2 \|", report, re.MULTILINE) == ["default", "paper"]
+    assert [(tmp_path / path).is_file() for path in re.findall(r"!\[.*\]\((.*)\)", report)] == [True] * 2
 
 
 def test_the_time_to_a_goal_is_exact_on_a_power_law():

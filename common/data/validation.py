@@ -18,7 +18,13 @@ _FEWEST = 100  # samples of a set that can spare some
 
 def hold_out(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
     """The data to train on, and in the same space --val_data, or the held-out split, or a fixed part of `data`."""
+    data, other = _split(cfg, data)
     cfg.only_with(cfg.eval_every, "--eval_every", "val_data")
+    cfg.only_with(other or not cfg.eval_every, "data to validate on: --val_data, or a set of 100 or more", "eval_every")
+    return data, other
+
+
+def _split(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
     if cfg.val_data.lower() == "none" or not (cfg.eval_every or cfg.held_out):
         cfg.held_out = 0
         return data, None

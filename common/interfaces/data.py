@@ -1,7 +1,6 @@
 """What every kind of data offers: examples by index or as a stream, and one ordered pass shared among processes."""
 
 import contextlib
-import copy
 import functools
 import itertools
 import math
@@ -216,8 +215,8 @@ class Data:
 
     def reading(self, read: Callable[..., Example]) -> "Data":
         """The same data, but for its `read`."""
-        view: Any = copy.copy(self)
-        view.read = read
+        view = object.__new__(type(self))  # `copy.copy` would drop what `__getstate__` keeps from workers
+        vars(view).update(vars(self), read=read)
         return view
 
     def subset(self, rows: np.ndarray) -> "Data":
