@@ -42,7 +42,7 @@ class Config(RunConfig):
     guidance: float | None = None
     """The teacher's classifier-free guidance: unset, its own default. It is folded in, so the student needs none."""
     teacher_steps: PositiveInt | None = None
-    """Steps of the teacher's deterministic sampler. Unset, the folder's own, or 20 of 'shifted', or 50 of DDIM."""
+    """Steps of the teacher's deterministic sampler. Unset, the folder's own, or 8 for a default DiT, or 20 or 50."""
     pairs: str = ""
     """A folder of pairs to train on, or with --teacher to make them in. Unset, <output_dir>/pairs."""
     num_pairs: PositiveInt | None = None
@@ -279,8 +279,9 @@ def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Pe
 
 def teacher_sampling(teacher: Generator) -> Sampling:
     """How new pairs are made: by a deterministic sampler, so that a sample is a function of its noise."""
-    if "shifted" in teacher.samplers:
-        return replace(teacher.defaults, sampler="shifted", steps=20)
+    for sampler, steps in (("whitened", 8), ("shifted", 20)):
+        if sampler in teacher.samplers:
+            return replace(teacher.defaults, sampler=sampler, steps=steps)
     return replace(teacher.defaults, sampler=teacher.samplers[0], steps=50)
 
 

@@ -28,7 +28,8 @@ SMALL = "--batch_size 4 --threads 1 --mixed_precision no --no_compile --sample_e
 ENDLESS = "--max_steps 1000000 --log_every 1 --save_every 2 --keep 3"
 RUNS = {
     "dit": "train_dit.py --model DiT-Nano --data images --vae autoencoder --flip",
-    "tae": "train_tae.py --model tae_nano --data images --crop resized --eval_every 3 --sample_every 5",
+    "tae": "train_tae.py --model tae_nano --data images --crop resized --sample_every 5 "
+    "--val_data small --eval_every 3",
     "get": "train_get.py --model GET-Nano --teacher teacher --num_pairs 600 --teacher_steps 2 --eval_every 3",
     "speedup": "train_speedup.py --teacher teacher --nfe 2 --critic_steps 3 --sample_every 5",
     "captions": "train_dit.py --model DiT-Nano --data images --text_encoder encoder --condition_data small",

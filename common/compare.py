@@ -64,7 +64,7 @@ class History:
         data = flags.get("data") or flags.get("pairs") or flags.get("teacher") or "the bundled data"
         where = f"{flags.get('fid_ref' if key == 'fid' else 'val_data') or data}"
         where += f" at {flags['resolution']} px" if flags.get("resolution") else ""
-        guidance = f", guidance {flags['guidance']:g}" if flags.get("guidance", 1) != 1 else ""
+        guidance = f", guidance {flags['guidance']:g}" if flags.get("guidance") not in (None, 1) else ""
         if key != "fid":
             return f"{key} on {where}{guidance}"
         count = flags.get("fid_num") or "the usual count"

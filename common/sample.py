@@ -48,7 +48,7 @@ class SamplingConfig:
     guidance_interval: tyro.conf.DisallowNone[tuple[float, float] | None] = None
     """LOW HIGH: the noise levels, from 0 (clean) to 1, at which to guide. Unset, the model's default."""
     sampler: str | None = None
-    """shifted, sde, multistep or euler for flow models; ddpm, ddim or dpm for the others."""
+    """whitened, shifted, sde, multistep or euler for flow models; ddpm, ddim or dpm for the others."""
     batch_size: PositiveInt = 64
     """Samples at a time on each process."""
     weights: Literal["ema", "raw"] = "ema"

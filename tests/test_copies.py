@@ -69,12 +69,12 @@ def test_an_edit_to_a_script_alone_changes_its_method(edit, images, teacher, cla
 
 
 def test_a_new_sampler_is_a_function_and_a_line(teacher, tmp_path):
-    halves = """def halves_step(now, before, t_next, rng):
+    halves = """def halves_step(now, before, t_next, rng, network):
     middle = (now.t + t_next) / 2
     return now.z + (middle - now.t) * now.v + (t_next - middle) * now.v
 
 
-FLOW_SAMPLERS = {"halves": (halves_step, False),"""
+FLOW_SAMPLERS = {"halves": Sampler(halves_step),"""
     script = put(tmp_path / "train_dit.py", SCRIPT.replace("FLOW_SAMPLERS = {", halves).encode())
     ours, euler, other = (
         sample(teacher, tmp_path, "--script", script, "--num", 2, "--steps", 3, "--sampler", name)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
-from common import layers, migration
+from common import generate, layers, migration
 from common.convert.pipelines import to_transformer
 from common.domains.mri.codec import KSpace
 from common.interfaces import Sampling, Space
@@ -119,6 +119,52 @@ def test_the_shifted_sampler_is_of_second_order_on_its_uneven_grid(time_shift):
     assert coarse / fine > 3.3
 
 
+def whitened_process(shape):
+    """As it is before training, the exact model of a Gaussian whose axes differ in deviation a hundredfold."""
+    cfg, space = Config(model="DiT-Nano/2"), Space(Pixels(shape))
+    resolve_settings(cfg, space)
+    network, values = make_network(cfg, space), 4 * shape[0]
+    axes = torch.linalg.qr(Rng(1).normal(values, values)[0]).Q
+    network.gaussian.axes.copy_(axes)
+    network.gaussian.variance.copy_(torch.logspace(-3.5, 0.5, values))
+    return make_process(network, cfg, space), space
+
+
+@pytest.mark.parametrize("steps", [2, 3, 8])
+def test_the_whitened_sampler_follows_a_gaussian_s_flow_exactly_in_any_number_of_steps(steps):
+    process, space = whitened_process((3, 8, 8))
+    noise, sampling = Rng(0, positions=range(4)).normal(3, 8, 8), Sampling(steps, 1.0, "whitened")
+    made = process.generate(noise, space.blank(4, CPU), Rng(0), sampling)
+    axes, s, t = process.network.gaussian.axes, process.network.gaussian.variance, process.times(sampling)[-2]
+    deviation = ((1 - t) ** 2 * s + t**2).sqrt()  # of z at the last time. The flow only scales each axis to that
+    expected = (1 - t) * s / deviation**2 * deviation * (layers.patchify(noise, 2) @ axes)  # E[x | z]
+    assert (layers.patchify(made, 2) @ axes - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 8), (1, 6, 10)])
+def test_the_whitened_sampler_solves_the_same_equation_as_euler_s_and_far_sooner(shape):
+    process, space = whitened_process(shape)
+    randomize(process.network.blocks, 0.1)
+    randomize(process.network.output, 0.1)
+    layers.zero(process.network.time_embedding[-1])  # at random, it would make the velocity jump about with the time
+    noise = Rng(0).normal(*shape)
+
+    def end(steps, sampler):
+        with torch.no_grad():
+            return process.generate(noise, space.blank(1, CPU), Rng(0), Sampling(steps, 1.0, sampler))
+
+    truth = end(1000, "euler")
+    errors = [(end(60, sampler) - truth).norm() / truth.norm() for sampler in ("whitened", "euler")]
+    assert errors[0] < min(0.02, errors[1] / 2)
+
+
+def test_each_sampler_takes_its_own_number_of_steps_unless_told():
+    process, space = whitened_process((1, 8, 8))
+    asked = [Sampling(), Sampling(sampler="sde"), Sampling(5, sampler="sde")]
+    chosen = [generate.resolve(process, space, each) for each in asked]
+    assert [(each.sampler, each.steps) for each in chosen] == [("whitened", 8), ("sde", 20), ("sde", 5)]
+
+
 def test_two_sde_steps_are_ddpm_s_at_the_same_noise_levels():
     from diffusers import DDPMScheduler
 
@@ -172,7 +218,7 @@ def test_a_ddpm_s_interval_is_in_the_same_noise_levels():
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4, 32])
-@pytest.mark.parametrize("recipe, sampler", [("modern", s) for s in Flow.samplers] + [("paper", s) for s in SAMPLERS])
+@pytest.mark.parametrize("recipe, sampler", [("modern", s) for s in FLOW_STEPS] + [("paper", s) for s in SAMPLERS])
 def test_every_sampler_treats_every_channel_alike(recipe, sampler, channels):
     process, space = exact_process(recipe=recipe, prediction="velocity")
     rng = Rng(0, positions=range(2))

@@ -168,7 +168,9 @@ def test_no_read_error_leaves_a_gap_in_the_reference_statistics(images, classifi
     assert run(*flags, env=env, before=failing_reads("0005.png", range(9999), "EACCES")).json["num_reference"] == 11
     assert not list(tmp_path.glob("cache/statistics/*"))
     first = run(*flags, env=env, before=failing_reads("0005.png", range(1, 30, 2))).json
-    zero_the_middle(*tmp_path.glob("cache/statistics/*"))
+    statistics, thumbnails = tmp_path.glob("cache/statistics/*")
+    zero_the_middle(statistics)
+    zero_the_middle(thumbnails)
     assert first["num_reference"] == 12 and run(*flags, env=env).json == first
 
 

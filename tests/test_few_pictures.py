@@ -146,7 +146,7 @@ def test_the_network_is_told_of_every_move_and_a_conditioning_image_follows_its_
     assert torch.equal(unmoved, ~told.any(dim=1)) and unmoved.float().mean() == pytest.approx(0.75**5 / 2, abs=0.06)
 
 
-@pytest.mark.parametrize("passes, chosen", [(2, (0, 0)), (45.3, (0.13, 0)), (300, (0.25, 0)), (5000, (0.25, 0.1))])
+@pytest.mark.parametrize("passes, chosen", [(80, (0, 0)), (180, (0.11, 0)), (300, (0.18, 0)), (5000, (0.25, 0.1))])
 @pytest.mark.parametrize("kind", ["pictures", "arrays"])
 def test_unset_both_follow_the_passes(passes, chosen, kind, tmp_path):
     np.save(tmp_path / "x.npy", pictures(10)[0] if kind == "pictures" else np.ones((10, 2, 8, 8)))

@@ -110,7 +110,7 @@ def test_pairs_are_the_teacher_s_samples_and_extend_resume_and_never_mix(teacher
     data, held_out = open_pairs(pairs, None)
     assert (data.size, held_out.size) == (1440, 160)
     batch, model = data.head(1440), pretrained.load(teacher).model
-    expected = model.generate(batch.context, batch, Rng(0), Sampling(3, 2.0, "shifted", (0, 1))).clamp(-1, 1)
+    expected = model.generate(batch.context, batch, Rng(0), Sampling(3, 2.0, "whitened", (0, 1))).clamp(-1, 1)
     assert (batch.x - expected).abs().max() < 1e-3 and len(batch.context.unique(dim=0)) == 1440
 
     write_unet(tmp_path / "unet")

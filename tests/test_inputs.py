@@ -63,7 +63,7 @@ SCORING = ("--fid_every", 1, "--fid_num", 4, "--features", "{classifier}")
 SHARED = {"init_from": "own", "fid_ref": "pictures", "features": "classifier"}
 INPUTS = {  # for each script's flags, what they take
     "train_dit": SHARED | {"data": "pictures", "vae": "vae", "align": "classifier", "text_encoder": "encoder",
-                           "condition_data": "pictures"},
+                           "condition_data": "pictures", "val_data": "pictures"},
     "train_tae": SHARED | {"data": "pictures", "val_data": "pictures", "perceptual": "classifier"},
     "train_get": SHARED | {"teacher": "dit", "pairs": "pairs", "loss": "classifier"},
     "train_speedup": SHARED | {"teacher": "unet", "student": "get", "data": "pictures", "condition_data": "pictures",
@@ -202,7 +202,7 @@ def test_recompressed_and_zipped_pictures_go_on_with_the_flag_that_the_refusal_n
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("script", [NANO, (*TAE, "--eval_every", 1)], ids=["dit", "tae"])
+@pytest.mark.parametrize("script", [NANO, TAE], ids=["dit", "tae"])
 def test_an_array_that_grew_goes_on_in_the_run_s_first_units(script, tmp_path):
     fields = np.random.default_rng(0).normal(size=(12, 2, 8, 8)).astype(np.float32)
     np.save(tmp_path / "x.npy", fields)

@@ -222,7 +222,7 @@ def test_saved_statistics_give_the_same_figures_and_know_their_network(world, tm
     with np.load(saved) as arrays:
         assert arrays["sigma"] == pytest.approx(gaussian(world["real"]["pooled"])["sigma"], abs=1e-5)
     direct, through = (run("common.eval_fid", made, "--ref", each, *flags) for each in (real, saved))
-    assert through.json == direct.json | {"reference": str(saved)}
+    assert through.json == direct.json | {"reference": str(saved), "copy_rate": None}
     assert direct.json["sfid"] > 0 and "not one of ADM's files" in direct.json["protocol"]
     assert "--protocol adm" in refused("common.eval_fid", made, "--ref", saved, "--protocol", "clean", *world["flags"])
     assert "an input" in refused("common.eval_fid", made, "--ref", real, "--save_ref", made, *flags)

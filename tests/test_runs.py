@@ -90,7 +90,12 @@ def test_a_half_written_checkpoint_is_cleared_away_and_kept_steps_stay(command, 
     half = shutil.copytree(last(paused), paused / "checkpoints/.partial-0-step_0000011")
     (half / "config.json").unlink()
     assert "step_0000010" in run(*command, "--output_dir", paused, "--keep_every", 9).err
-    assert sorted(path.name[5:] for path in (paused / "checkpoints").iterdir()) == ["0000009", "0000011", "0000012"]
+    assert {path.name for path in (paused / "checkpoints").iterdir()} == {
+        "best",
+        "step_0000009",
+        "step_0000011",
+        "step_0000012",
+    }
     assert_identical(paused, runs / "whole")
 
 
@@ -102,7 +107,7 @@ def test_steps_are_ordered_as_numbers_when_they_gain_a_digit(command, paused):
         (folder / "config.json").write_text(json.dumps(stored))
     message = run(*command, "--output_dir", paused, "--max_steps", 10_000_001).err
     assert re.search("Resuming from .*step_10000000", message) and config(paused)["seed"] == 10
-    assert {path.name for path in (paused / "checkpoints").iterdir()} == {"step_10000000", "step_10000001"}
+    assert {path.name for path in (paused / "checkpoints").iterdir()} == {"best", "step_10000000", "step_10000001"}
 
 
 @pytest.mark.parametrize("name", ["optimizer.safetensors", "config.json"])

@@ -1,6 +1,7 @@
 """FSDP2 on CPU processes. test_backends.py takes every script through it."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -102,7 +103,7 @@ def test_a_copy_with_torch_s_optimizer_is_sharded_and_one_that_cannot_be_says_so
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
         return (put(tmp_path / "copy.py", text.replace(old, new).encode()), *flags, tmp_path / "run")
 
-    own_optimizer = ("make_optimizer(tae, cfg)", "torch.optim.RMSprop(tae.parameters())")
+    own_optimizer = (re.search(r"make_optimizer\(tae, .*", text)[0], "torch.optim.RMSprop(tae.parameters())")
     run(*edited(*own_optimizer))
     expected, command = log(tmp_path / "run", "loss"), edited(*own_optimizer)
     run(*command, "--stop_at", 2)

@@ -148,7 +148,7 @@ def test_the_feature_loss_is_zero_for_the_same_picture_and_two_for_opposite_feat
 
 
 def test_an_autoencoder_that_does_not_claim_any_size_keeps_its_own(images, tmp_path):
-    text = (ROOT / "train_tae.py").read_text().replace("Sampling(), True, True", "Sampling(), True, False")
+    text = (ROOT / "train_tae.py").read_text().replace("any_size = True", "any_size = False")
     run(put(tmp_path / "one_size.py", text.encode()), *SMALL, "--data", images, "--max_steps", 1, cwd=tmp_path)
     flags = (*NANO, "--data", images, "--resolution", 12, "--vae", "runs/one_size", "--output_dir", "dit")
     assert "Set --resolution" in refused(ROOT / flags[0], *flags[1:], cwd=tmp_path)

@@ -126,7 +126,7 @@ def test_a_finished_run_refuses_what_would_have_no_effect_and_is_left_alone_by_i
 
 
 def test_final_and_kept_checkpoints_outlive_the_settings_that_kept_them(command, finished):
-    before = snapshot(finished / "checkpoints")
+    before = {path: each for path, each in snapshot(finished / "checkpoints").items() if path.parent.name != "best"}
     run(*command, "--output_dir", finished, "--max_steps", 8, "--keep_every", 0)
     assert steps_saved(finished) == [3, 4, 8] and before.items() <= snapshot(finished / "checkpoints").items()
 
@@ -183,11 +183,11 @@ def test_another_tool_s_folder_is_refused(command, tmp_path, names):
 
 
 def test_one_optimizer_for_two_modules_with_like_names_resumes_exactly(images, tmp_path):
-    twin = "twin = make_model(cfg, data, device)\n    optimizer = make_optimizer(nn.ModuleList([model, twin]), cfg)"
-    loss = "loss = process.loss(batch, rng)"
+    twin = "twin = make_model(cfg, data, device)\n    optimizer = make_optimizer_for(nn.ModuleList([model, twin]), cfg)"
+    loss = "loss = process.loss(batch, rng, **training)"
     script = copy_of_script(
         tmp_path,
-        ("optimizer = make_optimizer(nn.ModuleDict(trained), cfg)", twin),
+        ("optimizer = make_optimizer_for(nn.ModuleDict(trained), cfg)", twin),
         ("ema=ema,", "ema=ema, twin=twin,"),
         (loss, f"{loss} + Flow(twin, cfg, space).loss(batch, rng)"),
     )
@@ -224,7 +224,7 @@ def test_muon_names_the_lists_that_it_takes_and_can_be_told_to_leave_one(capsys)
 
 def test_init_from_takes_the_model_from_the_checkpoint_and_says_what_starts_afresh(images, tmp_path):
     edits = [("ema=ema,", "ema=ema, critic=nn.Linear(2, 2),")]
-    edits += [("        if not modern:  #", "        self.extra = nn.Linear(2, 2)\n        if not modern:  #")]
+    edits += [("        self.cfg = cfg\n", "        self.cfg = cfg\n        self.extra = nn.Linear(2, 2)\n")]
     start, flags = ROOT / "tests/releases/fbf1690/stored/dit", (*QUIET, "--data", images, "--max_steps", 1, "--lr", 0)
     message = run(copy_of_script(tmp_path, *edits), *flags, "--init_from", start, "--output_dir", tmp_path / "a").err
     assert "Reset: extra.bias, extra.weight." in message and "no critic, which starts afresh" in message
@@ -287,7 +287,8 @@ def test_a_released_folder_of_pairs_keeps_its_held_out_ones_when_it_grows(tmp_pa
     ids=["type", "choice", "key", "space"],
 )
 def test_a_hand_edited_config_is_named_with_its_key(finished, tmp_path, edit, named):
-    shutil.rmtree(finished / "checkpoints/step_0000003")
+    for other in ("step_0000003", "best"):  # to which a resume would fall back
+        shutil.rmtree(finished / "checkpoints" / other)
     edit(stored := config(last(finished)))
     (last(finished) / "config.json").write_text(json.dumps(stored))
     resumed = untouched(finished, "train_dit.py", "--max_steps", 5)
@@ -300,15 +301,18 @@ def test_a_huge_seed_is_refused(command, tmp_path):
 
 
 def test_a_teacher_without_samplers_is_told_to_name_one(images, tmp_path):
-    script = copy_of_script(tmp_path, ('    samplers = ("multistep", "euler", "shifted", "sde")\n', ""))
+    script = copy_of_script(tmp_path, ("self.samplers[0] if", "'euler' if"), ("self.samplers = tuple(", "tuple("))
     run(script, *NANO[1:], "--data", images, "--max_steps", 1, cwd=tmp_path)
     for student in ("train_get.py", "train_speedup.py"):
         assert "`samplers`" in refused(student, "--teacher", "runs/my_idea", cwd=tmp_path)
 
 
-def test_a_flag_stays_text_in_the_model_card(images, tmp_path):
+def test_a_flag_stays_text_in_the_model_card(tmp_path):
     name = "<b>a | [b](c) `<i>` \\|*d*\n```\n# e"
-    run(*NANO, "--data", images, "--tracks", name, "--max_steps", 1, "--output_dir", "run", cwd=tmp_path)
+    data = write_folder(tmp_path / "data", pictures(4)[0])
+    rows = (json.dumps({"file_name": f"{index:04d}.png", name: index % 2}) for index in range(4))
+    put(data / "metadata.jsonl", "\n".join(rows).encode())
+    run(*NANO, "--data", data, "--label_column", name, "--max_steps", 1, "--output_dir", "run", cwd=tmp_path)
     page = MarkdownIt().enable("table").render((last(tmp_path / "run") / "README.md").read_text())
     assert not [tag for tag in ("<b>", "<i>", "<a ", "<em>", "<h1>e") if tag in page]
     assert page.count("&lt;b&gt;a | [b](c) `&lt;i&gt;` \\|*d*") == 2 and log(tmp_path / "run", "step") == [1]

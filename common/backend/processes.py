@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import errno
 import functools
+import gc
 import multiprocessing
 import os
 import sys
@@ -81,6 +82,8 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
             if not xla.active():  # gloo's threads must let go of our last tensors before Python ends, or they abort it
                 dist.barrier(job.host_group)
             dist.destroy_process_group()
+            job.host_group = None
+            gc.collect()  # a group's threads end only with its last reference
 
     return wrapped
 

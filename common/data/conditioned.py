@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,7 +21,9 @@ from common.data.readers.census import KEPT
 from common.errors import UserError, notice
 from common.interfaces import Batch, Condition, Data, Example, Space, Unreadable, collate, too_many
 from common.rng import Rng
-from common.text import TextEncoder
+
+if TYPE_CHECKING:
+    from common.text import TextEncoder
 
 _SURVEYED = 10_000  # captions that are looked at before the start
 _NONE: Any = np.zeros(0, np.float32)
@@ -90,7 +92,7 @@ class Conditioned(Data):
         listed = notes.partners.get(names[0], "") if notes else ""
         return listed if Path(listed).is_relative_to(os.path.abspath(partners.folder)) else partners.find(names)
 
-    def settle(self, text: TextEncoder | None, partner: tuple[int, ...]) -> None:
+    def settle(self, text: "TextEncoder | None", partner: tuple[int, ...]) -> None:
         self.space = dataclasses.replace(self.samples.space, classes=[], class_counts=[], text=text, partner=partner)
         self._has_text, self._decoder = bool(text), None
         if partner:
@@ -193,7 +195,7 @@ class Conditioned(Data):
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _flaw(caption: str, text: TextEncoder) -> str:
+def _flaw(caption: str, text: "TextEncoder") -> str:
     return "captions_absent" if not caption else "captions_cut" if text.count_tokens(caption) > text.length else ""
 
 
@@ -205,6 +207,8 @@ def add_conditions(reader: Data, cfg: ConditionConfig) -> Data:
     data, text = Conditioned(reader, cfg.caption_column, partners), None
     if cfg.text_encoder:
         captions = require_captions(data, "Name their column with --caption_column.")
+        from common.text import TextEncoder
+
         text = TextEncoder.fit(cfg.text_encoder, list({*filter(None, captions)}), cfg.caption_length)
         _refuse_lost_captions(data, text, captions, cfg)
         cfg.caption_length, cut = text.length, len(_cut(captions, text))
@@ -225,11 +229,11 @@ def add_conditions(reader: Data, cfg: ConditionConfig) -> Data:
     return data
 
 
-def _cut(captions: Sequence[str | None], text: TextEncoder) -> list[str]:
+def _cut(captions: Sequence[str | None], text: "TextEncoder") -> list[str]:
     return [each for each in captions if each and _flaw(each, text) == "captions_cut"]
 
 
-def _refuse_lost_captions(data: Data, text: TextEncoder, captions: list[str | None], cfg: ConditionConfig) -> None:
+def _refuse_lost_captions(data: Data, text: "TextEncoder", captions: list[str | None], cfg: ConditionConfig) -> None:
     data.refuse_losses(captions.count(None), len(captions), "They have no caption, and would train without one")
     if unknown := text.unknown(captions):
         why = f"--text_encoder {text.source} does not know most words of their captions, as of {unknown[0]!r}"
@@ -241,7 +245,7 @@ def _refuse_lost_captions(data: Data, text: TextEncoder, captions: list[str | No
         )
 
 
-def refuse_misread(prompts: Sequence[str | None], text: TextEncoder, may_cut: bool, share: float = 0) -> None:
+def refuse_misread(prompts: Sequence[str | None], text: "TextEncoder", may_cut: bool, share: float = 0) -> None:
     """Refuse prompts that a model would not read whole, if they are more than that share."""
     if too_many(len(unknown := text.unknown(prompts)), len(prompts), share):
         raise UserError(f"The model's text encoder does not know most words of {unknown[0]!r}. Reword that prompt.")

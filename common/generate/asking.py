@@ -40,6 +40,8 @@ def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
         raise UserError("--steps must be at least 1." if defaults.steps else "This model has no --steps to set.")
     if asked.sampler is not None and asked.sampler not in generator.samplers:
         raise UserError(f"--sampler {asked.sampler}: this model has {', '.join(generator.samplers) or 'no choice'}.")
+    if steps := getattr(generator, "usual_steps", {}).get(asked.sampler):  # another sampler may need more
+        defaults = dataclasses.replace(defaults, steps=steps)
     sampling = dataclasses.replace(defaults, **{name: v for name, v in vars(asked).items() if v is not None})
     if check := getattr(generator, "check_sampling", None):
         check(sampling)

@@ -17,7 +17,7 @@ from common.backend import flush
 from common.errors import UserError
 from common.generate.asking import source_data
 from common.generate.masks import read_mask
-from common.interfaces import Batch, Data, Denoiser, Generator, Request, Sampling, Space, Unreadable, collate
+from common.interfaces import Batch, Data, Denoiser, Generator, Point, Request, Sampling, Space, Unreadable, collate
 from common.interfaces.codecs import Latents, outer_codec
 from common.rng import Rng
 from common.schedulers import nearest_timestep
@@ -33,11 +33,20 @@ class Editor(nn.Module, Generator):
         self.model, self.space, self.originals, self.strength, self.mask = model, space, originals, strength, mask
         self.defaults = model.defaults
 
-    def levels(self, steps: int) -> list[float]:
-        """Evenly from the strength down to 0, moved to the model's own timesteps."""
+    def levels(self, sampling: Sampling) -> list[float]:
+        """From the strength down to 0: as a flow spaces its own, or else evenly, moved to the model's timesteps."""
+        if hasattr(self.model, "advance"):
+            return [self.strength * t for t in self.model.times(sampling)]
+        steps = sampling.steps or 1
         signal, t = self.model.signal.cpu(), torch.linspace(min(self.strength, 0.99), 0, steps + 1)[:-1]
         signal = signal[nearest_timestep(signal, 1 - t, t).unique_consecutive()]
         return [*((1 - signal).sqrt() / (signal.sqrt() + (1 - signal).sqrt())).tolist(), 0.0]
+
+    def advance(self, now: Point, before: Point | None, t_next: float, rng: Rng, sampling: Sampling) -> Tensor:
+        """A flow's own step, or else DDIM's."""
+        if hasattr(self.model, "advance"):
+            return self.model.advance(now, before, t_next, rng, sampling)
+        return now.z + (t_next - now.t) * now.v
 
     def estimate(self, z: Tensor, t: float, batch: Batch, sampling: Sampling) -> Tensor:
         norm, (low, high) = math.hypot(1 - t, t), sampling.guidance_interval or (0, 1)
@@ -57,8 +66,9 @@ class Editor(nn.Module, Generator):
         if self.strength == 1 and mask is None:
             return codec.decode(self.model.generate(noise, batch, rng, sampling))
 
-        known, levels = codec.encode(given), self.levels(sampling.steps or 1)
+        known, levels = codec.encode(given), self.levels(sampling)
         z = noise if self.strength == 1 else known + levels[0] * (noise - known)
+        before = None
         for t, t_next in itertools.pairwise(levels):
             for take in range(_TAKES if mask is not None and t_next else 1):
                 if take:
@@ -70,7 +80,9 @@ class Editor(nn.Module, Generator):
                     x = torch.where(F.adaptive_max_pool2d(mask.float(), x.shape[2:]) > 0, x, known)
                 elif mask is not None:
                     x = codec.encode(torch.where(mask, codec.decode(x), given))
-                z = x + t_next * (noise - x)
+                now = Point(x + t * (noise - x), t, noise - x)
+                z = self.advance(now, before, t_next, rng, sampling)
+                before = now if mask is None else None  # going back breaks the path
                 flush()
         return codec.decode(z) if mask is None else torch.where(mask, codec.decode(z), given)
 
@@ -94,7 +106,7 @@ def edit(request: Request, image: str | None, strength: float | None, mask: str 
     if not 0 <= strength <= 1:
         raise UserError(f"--strength {strength} must be from 0, which returns the picture, to 1, which ignores it.")
     if request.sampling.sampler != model.defaults.sampler:
-        raise UserError("--sampler does not apply to --init_image, which has a sampler of its own.")
+        raise UserError("--sampler does not apply to --init_image, which takes the model's own. Leave it out.")
     originals = source_data(space, image, "--init_image")
     if originals.is_stream or not (originals.holds_pictures or space.kind == "arrays"):
         raise UserError(f"--init_image {image} must be a picture, or a folder of them.")

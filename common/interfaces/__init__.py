@@ -11,4 +11,4 @@ from common.interfaces.data import (
     reason_for,
     too_many,
 )
-from common.interfaces.models import Batch, Codec, Condition, Denoiser, Generator, Request, Sampling, Space
+from common.interfaces.models import Batch, Codec, Condition, Denoiser, Generator, Point, Request, Sampling, Space

@@ -189,6 +189,14 @@ class Denoiser(Protocol):
         """
 
 
+class Point(NamedTuple):
+    """Where a sample z = (1 - t) x + t noise is at the time t, and its velocity there."""
+
+    z: Tensor
+    t: float
+    v: Tensor
+
+
 class Request(NamedTuple):
     """What a command asks of a generator, apart from how many samples."""
 
