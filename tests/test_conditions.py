@@ -266,7 +266,7 @@ def test_a_picture_without_a_partner_is_named(captioned, tmp_path):
 
 def test_each_input_gives_one_output_in_order_and_scores_add_psnr(captioned, classifier, tmp_path):
     flags = ("--data", captioned / "images", "--condition_data", captioned / "partners", "--batch_size", 16)
-    run(*NANO, *flags, "--max_steps", 200, "--sample_every", 200, "--output_dir", tmp_path / "run")
+    run(*NANO, *flags, "--augment", 0, "--max_steps", 200, "--sample_every", 200, "--output_dir", tmp_path / "run")
     inputs = tmp_path / "inputs"
     for name in ("0020", "0001", "0010", "0002"):
         put(inputs / f"{name}.png", (captioned / f"partners/{name}.png").read_bytes())

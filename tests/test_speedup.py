@@ -66,6 +66,7 @@ def test_the_critic_reaches_the_known_score_and_the_sampler_beats_ddim():
             method.critic_loss(critic, step, rng).backward()
             optimizer.step()
             if move_sampler and step % 3 == 0:
+                sampler_optimizer.param_groups[0]["lr"] = 2e-3 * (1501 - step) / 900  # or the two would circle for ever
                 sampler_optimizer.zero_grad()
                 method.sampler_loss(sampler, step, rng).backward()
                 sampler_optimizer.step()
