@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from common import backend, files, pretrained
 from common.config import parse
 from common.errors import UserError, brief, notice, require
-from common.interfaces import Batch, Denoiser, Space
+from common.interfaces import Batch, Denoiser, Sampling, Space
 from common.interfaces.codecs import Latents
 from common.rng import Rng
 
@@ -99,7 +99,8 @@ def find_parts(model: Any, space: Space) -> dict[str, Part]:
 def noise_levels(model: Any) -> dict[str, list[float]]:
     """Each (alpha, sigma) at which a denoiser's sampler stands, from noise to the clean sample."""
     if hasattr(model, "times"):
-        t = torch.tensor(model.times(model.defaults))
+        plain = model.defaults.sampler != "whitened"  # whose few steps suffice only in its own frame
+        t = torch.tensor(model.times(model.defaults if plain else Sampling(20, sampler="shifted")))
         alpha, sigma = (part / torch.hypot(1 - t, t) for part in (1 - t, t))
     else:
         usable = max(1, int((model.signal > 1e-5).sum()))  # a cosine schedule ends with no signal to estimate from

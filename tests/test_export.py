@@ -82,6 +82,11 @@ def test_a_denoiser_and_the_manual_s_loop_give_our_euler_samples(teacher, tmp_pa
     )
 
 
+def test_the_first_order_loop_gets_more_levels_than_the_whitened_sampler_needs(teacher):
+    model = pretrained.load(teacher).model
+    assert model.defaults.steps == 8 and len(export.noise_levels(model)["sigma"]) == 21
+
+
 def test_an_autoencoder_goes_out_in_halves_and_a_wrong_export_is_not_written(autoencoder, tmp_path, monkeypatch):
     exported(autoencoder, tmp_path / "x.pt2")
     encode, decode = (torch.export.load(tmp_path / f"x.{half}.pt2").module() for half in ("encoder", "decoder"))
