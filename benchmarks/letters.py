@@ -3,19 +3,21 @@
 python -m benchmarks.letters --out runs/letters
 """
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import tyro
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from benchmarks.harness import python
 from common.pretrained import load
 
 TURN = 15  # degrees. A move turns a picture by 14 on average
-WORST_FIT = 0.1  # a mean squared error that nearly every real letter stays below, in any pose
+WORST_FIT = 0.1  # a mean squared error, above which a shape is no F
 
 
 def letter(width: int, height: int, stroke: int) -> Image.Image:
@@ -46,16 +48,27 @@ def outline(picture: Image.Image) -> np.ndarray:
     return np.asarray(mask.crop(mask.getbbox()).resize((16, 16), Image.Resampling.BILINEAR)) / 255
 
 
+def tilt(picture: Image.Image) -> float:
+    """Degrees by which its edges are off the horizontal and the vertical."""
+    down, right = np.gradient(np.asarray(picture.convert("L").filter(ImageFilter.GaussianBlur(1)), float))
+    edges = right + 1j * down
+    return abs(float(np.angle((edges**4 / (np.abs(edges) ** 2 + 1e-9)).sum(), deg=True))) / 4
+
+
+@functools.cache
+def poses() -> np.ndarray:
+    """(8, letters, 16, 16): letters of many proportions, upright first, and then by quarter turns and mirrored."""
+    sizes = itertools.product(range(12, 19, 2), range(18, 27, 2), range(2, 5))
+    upright = np.stack([outline(letter(*size)) for size in sizes])
+    return np.stack([np.rot90(each, turns, (1, 2)) for each in (upright, upright[..., ::-1]) for turns in range(4)])
+
+
 def reading(picture: Image.Image) -> str:
-    """By the pose of the letter that fits it best, if any fits."""
-    upright = letter(60, 88, 14)
-    poses = [
-        each.rotate(angle, expand=True)
-        for each in (upright, ImageOps.mirror(upright))
-        for angle in (0, TURN, -TURN, 2 * TURN, -2 * TURN, 90, 180, 270)
-    ]
-    errors = [np.square(outline(picture) - outline(pose)).mean() for pose in poses]
-    return "malformed" if min(errors) > WORST_FIT else "mirrored or turned" if np.argmin(errors) else "upright"
+    """Any shape may be turned. Otherwise it goes by the pose that fits best, if any fits."""
+    errors = np.square(poses() - outline(picture)).mean(axis=(2, 3)).min(axis=1)
+    if tilt(picture) > TURN / 2 or (errors.argmin() and errors.min() <= WORST_FIT):
+        return "mirrored or turned"
+    return "upright" if errors.min() <= WORST_FIT else "malformed"
 
 
 def main(out: Path = Path("runs/letters"), seed: int = 0, init_from: str = "", max_steps: int = 1350) -> None:
