@@ -116,7 +116,7 @@ class TextEncoder:
     def __call__(self, captions: Sequence[str], device: torch.device) -> Tensor:
         """(B, length, width). Each token has unit scale, padding is zeros, and an empty caption is all padding."""
         if device.type == "xla":  # which takes two stacks of one shape for one graph, whichever rows repeat in them
-            masks = require("transformers.masking_utils", "--text_encoder", "transformers")
+            masks: Any = require("transformers.masking_utils", "--text_encoder", "transformers")
             masks.is_tracing = lambda *_: True  # as XLA is. Otherwise transformers reads each mask back
             return self._encode(list(captions), device).float()
         new = [caption for caption in dict.fromkeys(captions) if caption not in self._cache]
