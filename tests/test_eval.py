@@ -143,7 +143,7 @@ def test_a_run_scores_as_its_saved_samples_do_on_any_number_of_processes(teacher
     assert log(classifier, "val_accuracy") == [1]
     flags = ("--features", classifier, "--json", "--mixed_precision", "no", "--batch_size", 4)
     direct = run("common.eval_fid", teacher, "--num", 21, "--labels", 0, 1, 2, *flags).json
-    assert (direct["num_samples"], direct["num_reference"], direct["steps"], direct["guidance"]) == (21, 20, 20, 1)
+    assert (direct["num_samples"], direct["num_reference"], direct["steps"], direct["guidance"]) == (21, 20, 8, 1)
     assert direct["class_agreement"] > 0.9
     np.savez(tmp_path / "samples.npz", sample(teacher, tmp_path, "--num", 21).astype(np.uint8))
     saved = run("common.eval_fid", tmp_path / "samples.npz", "--ref", images, *flags).json
