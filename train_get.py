@@ -279,10 +279,9 @@ def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Pe
 
 def teacher_sampling(teacher: Generator) -> Sampling:
     """How new pairs are made: by a deterministic sampler, so that a sample is a function of its noise."""
-    for sampler, steps in (("whitened", 8), ("shifted", 20)):
-        if sampler in teacher.samplers:
-            return replace(teacher.defaults, sampler=sampler, steps=steps)
-    return replace(teacher.defaults, sampler=teacher.samplers[0], steps=50)
+    sampler = teacher.samplers[0]
+    steps = getattr(teacher, "usual_steps", {}).get(sampler, 50)
+    return replace(teacher.defaults, sampler=sampler, steps=steps)
 
 
 @inference()

@@ -30,7 +30,8 @@ from benchmarks import plain_dit
 from benchmarks.curves import read_log
 from benchmarks.harness import ROOT, in_turns, now, race
 from benchmarks.steps import Synthetic
-from common import Rng, backend, eval_fid, generate, pretrained
+from common import Rng, backend, eval_fid, pretrained
+from common.data.recorded import held_out_data
 from common.errors import UserError
 from common.layers import per_sample
 
@@ -171,7 +172,7 @@ def warm_up_racer(name: str, options: Options) -> None:
 def held_out_error(folder: Path) -> float:
     """Of the estimate of the clean picture, at even noise levels. The recipes' own losses do not compare."""
     loaded = pretrained.load(folder)
-    batch = generate.held_out_data(loaded.space, None).head(512, spread=True)
+    batch = held_out_data(loaded.space, None).head(512, spread=True)
     rng = Rng(0, positions=range(len(batch.x)), device=batch.x.device)
     t = 0.05 + 0.9 * rng.uniform()
     alpha, sigma = (1 - t) / t.hypot(1 - t), t / t.hypot(1 - t)
@@ -187,7 +188,7 @@ def run_racer(name: str, options: Options) -> str:
     run_script("train_dit", flags, folder)
     scores = {}
     for sampler, sampling_steps in RACERS[name][1]:
-        settings = eval_fid.Config(str(folder), features=str(options.out / "classifier"), split="val")
+        settings = eval_fid.Config(source=str(folder), features=str(options.out / "classifier"), split="val")
         settings.num, settings.batch_size = 5000 if on_gpu else 16, 500
         settings.sampler, settings.steps = sampler, sampling_steps
         result = eval_fid.evaluate(settings)

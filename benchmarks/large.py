@@ -110,9 +110,9 @@ def presets(_: Path) -> None:
     import train_dit
     import train_get
     import train_tae
+    from common.codecs import Pixels
     from common.config import RunConfig
     from common.interfaces import Space
-    from common.interfaces.codecs import Pixels
     from common.optim import make_optimizer
 
     latents, photographs = Space(Pixels((4, 32, 32)), list(map(str, range(1000)))), Space(Pixels((3, 256, 256)))

@@ -24,8 +24,9 @@ from benchmarks.harness import python
 from common import backend, files, generate, load_features, open_data, pretrained
 from common.config import DataConfig
 from common.data import open_held_out
+from common.data.base import Data
 from common.evaluation.scoring import Scorer
-from common.interfaces import Data, Request, Sampling
+from common.interfaces import Request, Sampling
 
 Name = Literal["default", "paper", "unet"]
 _QUIET = "--sample_every 0 --num_workers 0"
@@ -88,7 +89,7 @@ class Race:
         sampling = generate.resolve(
             loaded.model, loaded.space, Sampling(int(steps), None, name) if name else Sampling()
         )
-        rounds = generate.pictures(Request(loaded.model, loaded.space, sampling), self.num, batch_size=50)
+        rounds = generate.pictures(Request(loaded.model, loaded.space, sampling, self.num), batch_size=50)
         return torch.cat([images for images, _ in rounds])
 
     @functools.cached_property

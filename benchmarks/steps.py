@@ -21,8 +21,9 @@ import train_speedup
 import train_tae
 from benchmarks.harness import Row, python, race
 from common import layers, pretrained
-from common.interfaces import Data, Example, Space
-from common.interfaces.codecs import Pixels
+from common.codecs import Pixels
+from common.data.base import Data, Example
+from common.interfaces import Space
 from common.optim import make_optimizer
 from common.rng import Rng
 from common.run import Run
@@ -38,7 +39,7 @@ class Synthetic(Data):
         self.space, self.pairs = Space(Pixels(shape), list(map(str, range(classes)))), pairs
         self.x = np.random.default_rng(0).uniform(-1, 1, (64, *shape)).astype(np.float32)
 
-    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+    def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         example = Example(self.x[record % 64], record % max(1, self.space.num_classes))
         return example._replace(context=self.x[(record + 1) % 64]) if self.pairs else example
 

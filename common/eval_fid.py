@@ -11,7 +11,7 @@ import itertools
 import json
 import re
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,9 +20,12 @@ import tyro
 
 from common import backend, checkpoint, files, generate, privacy
 from common.checkpoint.scripts import fingerprint
+from common.codecs import Pixels
 from common.config import DataConfig, PositiveInt, Share, from_dict, parse
 from common.data import open_data
+from common.data.base import Data
 from common.data.decoding.depth import NOT_FINITE
+from common.data.recorded import source_conditions, source_data
 from common.domains import domain
 from common.errors import UserError, brief, notice
 from common.evaluation.arrays import score_arrays
@@ -32,15 +35,14 @@ from common.evaluation.protocols import PROTOCOLS, SAMPLES
 from common.evaluation.published import departures, load_network, make_scorer
 from common.evaluation.references import read_statistics, write_statistics
 from common.evaluation.scoring import Scorer, default_count
-from common.interfaces import Data, Sampling, Space
-from common.interfaces.codecs import Pixels
+from common.interfaces import Sampling, Space
 from common.pretrained import Pretrained
 from common.rng import Rng
-from common.sample import SamplingConfig, at_resolution
+from common.sample import SourceFlags, at_resolution
 
 
-@dataclass
-class Config(SamplingConfig):
+@dataclass(kw_only=True)
+class Config(generate.SamplingFlags, SourceFlags):
     ref: str | None = None
     """Anything that --data takes, an .npz of mu and sigma, or edm2's .pkl. Unset, the model's training data."""
     split: Literal["train", "val"] = "train"
@@ -53,30 +55,40 @@ class Config(SamplingConfig):
     """Unset, all of a folder or file; for a model, 50,000 on an accelerator and 1,000 on a CPU."""
     resolution: str = ""
     """For pictures or an autoencoder: N or HxW to bring both sides to. Unset, their own size."""
-    value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = field(default=None, kw_only=True)
+    value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = None
     """LOW HIGH: black and white in pictures of more than 8 bits. Unset, as in the model's training data."""
-    data_config: str = field(default="", kw_only=True)
+    data_config: str = ""
     """Which configuration of --ref to read, if it has several."""
-    max_skipped: Share | None = field(default=None, kw_only=True)
+    max_skipped: Share | None = None
     """The share of either side's pictures that may be unreadable. Unset, 0.05, or as in the model's training."""
     json: bool = False
     """Print one JSON object for each score on standard output."""
-    nearest: str = field(default="", kw_only=True)
+    nearest: str = ""
     """x.png: the 16 of 256 samples that are most like copies, each beside its nearest training images."""
-    protocol: tyro.conf.DisallowNone[Literal["adm", "edm", "clean"] | None] = field(default=None, kw_only=True)
+    protocol: tyro.conf.DisallowNone[Literal["adm", "edm", "clean"] | None] = None
     """Score as that evaluator does: its network, its resizing, 50,000 samples of random classes, and its figures."""
-    save_ref: str = field(default="", kw_only=True)
+    save_ref: str = ""
     """x.npz: write the reference's statistics there. For pictures without a --ref, write theirs, and score nothing."""
 
     def __post_init__(self) -> None:
         self.features = self.features or PROTOCOLS[self.protocol].features
         self.num = self.num or (SAMPLES if self.protocol else None)
+        if self.data_config and self.ref is None:
+            raise UserError("--data_config chooses a part of --ref, so give that too.")
+
+    def reading(self, flag: str) -> dict[str, Any]:
+        """The typed flags that say how to read the data of that flag."""
+        typed = {"value_range": self.value_range, "max_skipped": self.max_skipped, "metadata": self.metadata}
+        return typed | ({"data_config": self.data_config} if flag == "--ref" else {})
+
+    def open(self, space: Space, name: str | None, flag: str, split: str | None = None) -> Data:
+        return source_data(space, name, flag, split, **self.reading(flag))
 
     def output(self, flag: str) -> files.Output:
         return files.Output(Path(getattr(self, flag)), "eval_fid", f"--{flag}")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Sweep(Config):
     source: tyro.conf.Positional[tuple[str, ...]]  # type: ignore[assignment]
     """Runs, checkpoints, diffusers pipelines or Hub ids; or folders or .npz files of pictures."""
@@ -84,7 +96,7 @@ class Sweep(Config):
     """Sampler steps, or an equilibrium model's iterations: one value or several. Unset, the model's default."""
     guidance: tuple[float, ...] = ()  # type: ignore[assignment]
     """Classifier-free guidance, of which 1 is none: one value or several."""
-    all_checkpoints: bool = field(default=False, kw_only=True)
+    all_checkpoints: bool = False
     """Score each checkpoint of each run."""
 
     def scores(self) -> list[Config]:
@@ -147,9 +159,7 @@ class Shared:
             raise UserError(f"A score needs at least 2 images, and {cfg.source} with this --num gives {num}.")
         key, reference = files.digest(space.source, space.codec.describe(), bool(own)), None
         if key not in self._scorers:
-            reference = (
-                read_statistics(cfg.ref or "") or own or generate.source_data(space, cfg.ref, "--ref", cfg.split)
-            )
+            reference = read_statistics(cfg.ref or "") or own or cfg.open(space, cfg.ref, "--ref", cfg.split)
         features = self.features(cfg.features, cfg.inception_file, cfg.protocol)
         features.refuse_among(trained_against)
         if reference:
@@ -189,20 +199,6 @@ def _open_pictures(cfg: Config) -> Data:
     return data
 
 
-def _read_reference_as(cfg: Config, space: Space) -> None:
-    """Put the data flags that were typed where `source_data` finds them."""
-    flags = {
-        "value_range": cfg.value_range,
-        "reference_config": cfg.data_config,
-        "reference_max_skipped": cfg.max_skipped,
-    }
-    typed = {name: value for name, value in flags.items() if value not in (None, "")}
-    if cfg.data_config and cfg.ref is None:
-        raise UserError("--data_config chooses a part of --ref, so give that too.")
-    if typed and (space.source or cfg.ref):
-        space.source = (space.source or {}) | typed
-
-
 def _named(result: dict[str, Any], cfg: Config, scorer: Scorer) -> dict[str, Any]:
     """`protocol` is the bare name only if nothing departs from it."""
     if cfg.protocol == "edm" and is_dinov2(scorer.features):
@@ -219,67 +215,71 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
         result = evaluate(cfg, shared := Shared())
         shared.forget()
         return result
-    if _holds_pictures(cfg.source):
-        if cfg.ref is None and not cfg.save_ref:
-            raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
-        data = _open_pictures(cfg)
-        space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
-        _read_reference_as(cfg, space)
-        num = min(cfg.num or sys.maxsize, data.size or sys.maxsize)
-        scorer = shared.scorer(cfg, space, num, [], data if cfg.ref is None else None)
-        if cfg.ref is None:
-            return {}
-        if cfg.nearest:
-            shown = data.space.codec.draw(*data.head(CANDIDATES, spread=True)[::2])
-            training = generate.source_data(space, cfg.ref, "--ref")
-            write_nearest(shown, training, cfg.batch_size, cfg.output("nearest"))
-        return _named(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
+    return _score_pictures(cfg, shared) if _holds_pictures(cfg.source) else _score_model(cfg, shared)
 
+
+def _score_pictures(cfg: Config, shared: Shared) -> dict[str, Any]:
+    if cfg.ref is None and not cfg.save_ref:
+        raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
+    data = _open_pictures(cfg)
+    space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
+    num = min(cfg.num or sys.maxsize, data.size or sys.maxsize)
+    scorer = shared.scorer(cfg, space, num, [], data if cfg.ref is None else None)
+    if cfg.ref is None:
+        return {}
+    if cfg.nearest:
+        shown = data.space.codec.draw(*data.head(CANDIDATES, spread=True)[::2])
+        write_nearest(shown, cfg.open(space, cfg.ref, "--ref"), cfg.batch_size, cfg.output("nearest"))
+    return _named(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
+
+
+def _conditions(cfg: Config, space: Space) -> Data | None:
+    """Typed prompts, or else the reference's captions, and its true picture for each conditioning image."""
+    if cfg.prompts or cfg.prompt_file or not space.conditioned or (cfg.condition_data and not space.partner):
+        return cfg.own_inputs(space)
+    name, flag = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref or "") else (cfg.ref, "--ref")
+    data = source_conditions(space, name, cfg.condition_data, flag, cfg.split, **cfg.reading(flag))
+    if name or cfg.split == "val":
+        cfg.check_captions(data)
+    return data
+
+
+def _score_model(cfg: Config, shared: Shared) -> dict[str, Any]:
     loaded = shared.load(cfg)
     loaded = at_resolution(loaded, cfg.resolution) if hasattr(loaded.model, "any_size") else loaded
-    space, num = loaded.space, cfg.num or default_count()
-    _read_reference_as(cfg, space)
-    request, described = cfg.request(loaded, num), {"source": str(loaded.path), "weights": cfg.weights}
-    if (cfg.protocol or cfg.save_ref) and space.kind in ("arrays", "beatmaps"):
+    generator, space, num = loaded.generator(), loaded.space, cfg.num or default_count()
+    request, described = cfg.request(generator, space, num), {"source": str(loaded.path), "weights": cfg.weights}
+    has_fid = space.kind not in ("arrays", "beatmaps")
+    if (cfg.protocol or cfg.save_ref) and not has_fid:
         raise UserError(f"--protocol and --save_ref are for pictures, and this is a model of {space.kind}.")
-    if cfg.protocol and space.classes and request.labels is None and not request.generator.reads_data:
-        request = request._replace(labels=Rng(cfg.seed, "labels", positions=range(num)).integers(space.num_classes))
-    prompts = cfg.read_prompts()
-    if prompts or (cfg.condition_data and not space.partner):
-        inputs = generate.choose_inputs(request.generator, space, None, prompts, cfg.condition_data, cfg.cut_prompts)
-    elif space.conditioned:  # the reference gives the captions, and the true picture for each input
-        source = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref or "") else (cfg.ref, "--ref")
-        inputs = generate.source_conditions(space, source[0], cfg.condition_data, source[1], cfg.split)
-        if source[0] or cfg.split == "val":
-            inputs = generate.with_readable_captions(inputs, cfg.cut_prompts)
-    else:
-        inputs = None
-    if cfg.nearest and (space.kind in ("arrays", "beatmaps") or request.generator.reads_data):
+    if cfg.nearest and (generator.reads_data or not has_fid):
         raise UserError("--nearest needs a model that makes new pictures.")
+    if cfg.protocol and space.classes and request.labels is None and not generator.reads_data:
+        request = replace(request, labels=Rng(cfg.seed, "labels", positions=range(num)).integers(space.num_classes))
+    request = replace(request, inputs=_conditions(cfg, space))
+
     if space.kind == "arrays":
-        reference = generate.source_data(space, cfg.ref or cfg.data, "--ref", cfg.split)
-        return score_arrays(request, reference, num, cfg.batch_size) | described
+        reference = cfg.open(space, cfg.ref or cfg.data, "--ref", cfg.split)
+        return score_arrays(request, reference, cfg.batch_size) | described
     if space.kind == "beatmaps":
         ref = cfg.ref or cfg.data
         try:
-            held_out = generate.source_data(space, ref, "--ref", None if ref else "val")
+            held_out = cfg.open(space, ref, "--ref", None if ref else "val")
         except UserError as error:
             raise error if ref else UserError(f"Name held-out data with --ref. ({error})") from None
         return domain("beatmap").score(request, held_out, cfg.num) | described
 
     own = None
-    if request.generator.reads_data:  # reconstructions are compared with the set that they come from
+    if generator.reads_data:  # reconstructions are compared with the set that they come from
         from_ref = cfg.data is None and cfg.ref is not None and read_statistics(cfg.ref) is None
-        inputs = generate.source_data(space, *((cfg.ref, "--ref") if from_ref else (cfg.data, "--data")), cfg.split)
-        own = inputs if cfg.ref is None or cfg.data is None else None
-    trained_against = loaded.checkpoint.trained_against if loaded.checkpoint else []
-    scorer = shared.scorer(cfg, space, num, trained_against, own)
+        name, flag = (cfg.ref, "--ref") if from_ref else (cfg.data, "--data")
+        request = replace(request, inputs=cfg.open(space, name, flag, cfg.split))
+        own = request.inputs if cfg.ref is None or cfg.data is None else None
+    scorer = shared.scorer(cfg, space, num, loaded.checkpoint.trained_against if loaded.checkpoint else [], own)
     if cfg.nearest:
-        shown = torch.cat([images for images, _ in generate.pictures(request, min(num, CANDIDATES), inputs)])
-        training = generate.source_data(space, cfg.data, "--data", "train")
-        write_nearest(shown, training, cfg.batch_size, cfg.output("nearest"))
-    result = scorer.of_generator(request, inputs, cfg.batch_size, cfg.keys(loaded, request, inputs, num))
-    return _named(result, cfg, scorer) | described
+        shown = torch.cat([images for images, _ in generate.pictures(replace(request, num=min(num, CANDIDATES)))])
+        write_nearest(shown, cfg.open(space, cfg.data, "--data", "train"), cfg.batch_size, cfg.output("nearest"))
+    return _named(scorer.of_generator(request, cfg.batch_size, cfg.keys(loaded, request)), cfg, scorer) | described
 
 
 def keep(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:

@@ -16,10 +16,10 @@ import tyro
 from torch import Tensor, nn
 
 from common import backend, files, pretrained
+from common.codecs import Latents
 from common.config import parse
 from common.errors import UserError, brief, notice, require
 from common.interfaces import Batch, Denoiser, Sampling, Space
-from common.interfaces.codecs import Latents
 from common.rng import Rng
 
 _TOLERANCE = 2 / 255  # one gray level, in [-1, 1]

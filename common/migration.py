@@ -159,7 +159,9 @@ def cache_keys(data: Any, first_release: bool = False) -> list[str]:
 
 def parsed_beatmaps(names: list[str], paths: list[Path]) -> Any:
     """The tensors and metadata, unless they were made by a reader that skipped maps which today's can read."""
-    stored = files.read_sealed(files.cache_folder("beatmaps") / f"{files.digest(1, names, listing(paths))}.safetensors")
+    stored = files.read_tensors(
+        files.cache_folder("beatmaps") / f"{files.digest(1, names, listing(paths))}.safetensors"
+    )
     return stored if stored and (int(stored[1].get("rules", 0)) > 1 or stored[1]["skipped"] == "{}") else None
 
 

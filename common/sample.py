@@ -7,8 +7,8 @@ accelerate launch -m common.sample runs/dit --out samples.npz --num 50000 --guid
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,90 +18,46 @@ import tyro
 from torch import Tensor
 
 from common import backend, files, generate, migration, pretrained
-from common.config import NonNegativeInt, PositiveInt, Precision, parse
-from common.data.annotations.tables import read_prompts
-from common.data.conditioned import Inputs
+from common.codecs import Pixels
+from common.config import PositiveInt, Precision, parse
+from common.data.base import choose_size
 from common.domains import domain
 from common.errors import UserError, progress
-from common.generate.editing import Editor
+from common.generate.editing import Editor, edit
 from common.generate.journal import Journal, Round, resumable
-from common.interfaces import Data, Generator, Request, Sampling
-from common.interfaces.codecs import Pixels
-from common.interfaces.data import choose_size
+from common.interfaces import Request
 from common.logs import grid
 
 _GRID_LIMIT = 4096
 
 
-@dataclass
-class SamplingConfig:
+@dataclass(kw_only=True)
+class SourceFlags:
+    """Of the commands that sample from a stored model."""
+
     source: tyro.conf.Positional[str]
     """A run, a checkpoint, a diffusers pipeline, or a Hub id."""
-    seed: NonNegativeInt = 0
-    """Sample i of a seed is the same at any batch size or process count."""
-    labels: tuple[str, ...] = ()
-    """Classes to cycle through, by name or else by index."""
-    steps: PositiveInt | None = None
-    """Sampler steps, or an equilibrium model's iterations. Unset, the model's default."""
-    guidance: float | None = None
-    """Classifier-free guidance; 1 is none."""
-    guidance_interval: tyro.conf.DisallowNone[tuple[float, float] | None] = None
-    """LOW HIGH: the noise levels, from 0 (clean) to 1, at which to guide. Unset, the model's default."""
-    sampler: str | None = None
-    """whitened, shifted, sde, multistep or euler for flow models; ddpm, ddim or dpm for the others."""
-    batch_size: PositiveInt = 64
-    """Samples at a time on each process."""
     weights: Literal["ema", "raw"] = "ema"
     """Which of the checkpoint's weights to use."""
-    data: str | None = None
-    """Inputs for a model that needs some, such as an autoencoder. Unset, its training data."""
     script: tuple[str, ...] = ()
     """Files to rebuild the model from, in place of the scripts of the same names."""
+    batch_size: PositiveInt = 64
+    """Samples at a time on each process."""
     mixed_precision: Precision = "auto"
     """As in training."""
     threads: PositiveInt | None = None
     """CPU threads per process. Unset, the processes share all cores."""
-    prompts: tuple[str, ...] = ()
-    """For a model of captions: sample i takes prompt i, and they start again when they run out. Unset, the data's."""
-    prompt_file: str = ""
-    """The same from a file: one on each line, or a column of a CSV, JSON or Parquet table."""
-    cut_prompts: bool = field(default=False, kw_only=True)
-    """Cut a prompt that is longer than the model's --caption_length, in place of refusing it."""
-    condition_data: str | None = None
-    """For a model of conditioning images: a folder of them. Sample i takes input i, in name order."""
-    metadata: str = field(default="", kw_only=True)
-    """The table of captions or conditioning images for the data that this command reads."""
-
-    def read_prompts(self) -> Sequence[str]:
-        if not self.prompt_file:
-            return self.prompts
-        if self.prompts:
-            raise UserError("Give --prompts or --prompt_file, not both.")
-        if not (prompts := [*filter(None, read_prompts(Path(self.prompt_file).expanduser()))]):
-            raise UserError(f"--prompt_file {self.prompt_file} is empty, or a table with no column 'prompt' or 'text'.")
-        return prompts
 
     def load(self) -> pretrained.Pretrained:
-        folder = pretrained.locate_together(self.source, "SOURCE")
-        loaded = pretrained.load(folder, weights=self.weights, script=self.script)
-        if self.metadata:  # where `source_data` finds it
-            loaded.space.source = (loaded.space.source or {}) | {"reference_metadata": self.metadata}
-        return loaded
+        return pretrained.load(pretrained.locate(self.source, "SOURCE"), weights=self.weights, script=self.script)
 
-    def request(self, loaded: pretrained.Pretrained, num: int) -> Request:
-        """What these flags ask of a model, which must make sense for it."""
-        generator, space = loaded.generator(), loaded.space
-        asked = Sampling(self.steps, self.guidance, self.sampler, self.guidance_interval)
-        labels = generate.choose_labels(space, self.labels, num)
-        return Request(generator, space, generate.resolve(generator, space, asked), self.seed, labels)
-
-    def keys(self, loaded: pretrained.Pretrained, request: Request, inputs: Data | None, num: int) -> list[str]:
+    def keys(self, loaded: pretrained.Pretrained, request: Request) -> list[str]:
         """A journal's. They follow all that decides the samples, which the batch size and the process count do not."""
         stored = sorted(path for pattern in ("*.safetensors", "*.json") for path in loaded.path.rglob(pattern))
         script = files.digest_contents([loaded.checkpoint.script_file] if loaded.checkpoint else [])
         how = self.weights, backend.job.precision, loaded.space.shape
-        asked = request.sampling, request.seed, request.labels is not None and request.labels.tolist(), num
-        given, edit = [inputs] if inputs else [], None
+        asked = request.sampling, request.seed, request.labels is not None and request.labels.tolist(), request.num
+        given, edit = [request.inputs] if request.inputs else [], None
         if isinstance(editor := request.generator, Editor):
             edit = editor.originals, editor.strength, editor.mask is not None and files.checksum({"mask": editor.mask})
             given.append(editor.originals)
@@ -110,35 +66,19 @@ class SamplingConfig:
             if None in (known := [data.cache_key() for data in given]):
                 return []
             key = files.digest(files.fingerprint("model", stored), script, how, asked, known, edit and edit[1:])
-            return [key, *migration.journal_keys(stored, script, how, asked, inputs, edit)]
+            return [key, *migration.journal_keys(stored, script, how, asked, request.inputs, edit)]
 
         return backend.on_main(find)
 
 
 @dataclass(kw_only=True)
-class Config(SamplingConfig):
+class Config(generate.PictureFlags, SourceFlags):
     out: str
     """x.png for a grid, x.npz for arrays, or a new folder for one file per sample."""
-    num: PositiveInt | None = None
-    """How many samples. Unset, 64; or one for each input in a folder; or 1 with --beatmap."""
     beatmap: str = ""
     """For a beatmap model: the .osu file whose objects get new positions."""
-    init_image: str | None = None
-    """For a diffusion model: a picture to edit, or a folder of them. It is cropped and resized to the model's size."""
-    strength: float | None = None
-    """0 returns that picture and 1 ignores it. Unset, 0.6, or 1 with --mask."""
-    mask: str | None = None
-    """A picture that is white, or transparent, where --init_image is repainted. The rest comes back unchanged."""
     resolution: str = ""
     """For an autoencoder: N or HxW to work at. Unset, the size that it was trained on."""
-
-    def count(self, inputs: Data | None, generator: Generator) -> int:
-        """How many samples to make."""
-        partners, prompts = (len(inputs.partners), len(inputs.prompts)) if isinstance(inputs, Inputs) else (0, 0)
-        originals = (generator.originals.size or 0) if isinstance(generator, Editor) else 0
-        one_each = max(partners, originals) if partners or originals > 1 else 0
-        num = self.num or one_each or (1 if self.beatmap else max(64, prompts))
-        return min(num, inputs.size or num) if inputs and generator.reads_data else num
 
 
 def at_resolution(loaded: pretrained.Pretrained, resolution: str) -> pretrained.Pretrained:
@@ -212,24 +152,26 @@ def main() -> None:
     write_own = space.kind == "beatmaps" and (cfg.beatmap or out.suffix.lower() != ".png")
     if cfg.beatmap and not write_own:
         raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
-    request = generate.edit(cfg.request(loaded, 0), cfg.init_image, cfg.strength, cfg.mask)
-    asked = (cfg.data, cfg.read_prompts(), cfg.condition_data, cfg.cut_prompts)
-    data = None if write_own and not any(asked[1:3]) else generate.choose_inputs(request.generator, space, *asked)
-    total = cfg.count(data, request.generator)
-    request = request._replace(labels=generate.choose_labels(space, cfg.labels, total))
+    if write_own:
+        cfg.own_inputs(space)  # which refuses any
+        request = cfg.request(loaded.generator(), space, cfg.num or 1)
+        request = edit(request, cfg.init_image, cfg.strength, cfg.mask)  # likewise
+    else:
+        request = cfg.pictures(loaded.generator(), space)
+    total = request.num
     if out.suffix.lower() not in (".png", ".npz"):
         backend.on_main(lambda: hold_folder(cfg, output))
     if write_own:
-        domain("beatmap").write(request, cfg.beatmap, output, total)
+        domain("beatmap").write(request, cfg.beatmap, output)
         return
     if out.suffix.lower() == ".png" and total > _GRID_LIMIT:
         raise UserError(f"--num {total} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
     finish = generate.in_units if space.kind == "arrays" and out.suffix.lower() == ".npz" else generate.draw
     place = out.absolute().parent / f".unfinished-{out.absolute().name[-100:]}"
-    journal = Journal(place, keys) if (keys := cfg.keys(loaded, request, data, total)) else None
+    journal = Journal(place, keys) if (keys := cfg.keys(loaded, request)) else None
 
     def work(begin: int) -> Iterator[Round | None]:
-        for made in generate.samples(request, total, data, cfg.batch_size, begin=begin):
+        for made in generate.samples(request, cfg.batch_size, begin):
             yield {"images": finish(request.space, *made), "labels": made[1].labels.cpu()} if made else None
 
     def rounds() -> Iterator[tuple[Tensor, Tensor]]:

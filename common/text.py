@@ -27,6 +27,9 @@ class TextEncoder:
         self.source, self.length, self.width, self.digest = source, length, width, digest
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TextEncoder, (self.source, self.length, self.width, self.digest)  # a spawned worker needs no model
+
     @classmethod
     def fit(cls, source: str, captions: Sequence[str], length: int) -> "TextEncoder":
         """For a new run. A `length` of 0 holds the longest of `captions`."""
@@ -66,7 +69,7 @@ class TextEncoder:
 
     @functools.cached_property
     def _folder(self) -> Path:
-        return files.locate(self.source, "--text_encoder")
+        return files.fetch(self.source, "--text_encoder")
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -101,8 +104,17 @@ class TextEncoder:
         except Exception as error:  # transformers, tokenizers and safetensors raise unrelated types
             raise UserError(f"--text_encoder {self.source} cannot be loaded as one ({brief(error)}).") from None
 
+    @functools.lru_cache(maxsize=1 << 16)  # noqa: B019
     def count_tokens(self, caption: str) -> int:
         return len(self._tokenizer(caption, verbose=False)["input_ids"])
+
+    def flaw(self, caption: str) -> str:
+        """What is amiss with a caption, as the log counts it."""
+        return "captions_absent" if not caption else "captions_cut" if self.count_tokens(caption) > self.length else ""
+
+    def cut(self, captions: Sequence[str | None]) -> list[str]:
+        """Those that are too long for it."""
+        return [each for each in captions if each and self.count_tokens(each) > self.length]
 
     def as_read(self, caption: str, cut: bool = True) -> str:
         """What is left of a caption without its unknown words."""

@@ -8,9 +8,9 @@ import torch
 
 from common.config import DataConfig
 from common.data import open_data
+from common.data.base import collate
 from common.data.latents import encode_data
 from common.evaluation.features import load_features
-from common.interfaces import collate
 
 from helpers import NANO, QUIET, log, refused, run, sample, tensors
 

@@ -15,7 +15,7 @@ from common.config import ConditionConfig, DataConfig, RunConfig, parse
 from common.data import open_data
 from common.data.annotations.tables import read_prompts
 from common.errors import UserError
-from common.generate.masks import read_mask
+from common.generate.editing import read_mask
 
 from helpers import NANO, QUIET, encoded, pictures, put, refused, run, write_tar
 

@@ -10,7 +10,7 @@ from accelerate import PartialState
 from torch.utils.data import DataLoader
 
 from common.config import RunConfig
-from common.data.decoding import decoded
+from common.data.decoding import cache as decoded
 from common.data.loader import Loader
 from common.data.readers import indexed as images
 
@@ -39,7 +39,7 @@ def batches(data, steps):
 @pytest.mark.parametrize("start, workers", [(None, 0), ("fork", 3), ("spawn", 1)])
 def test_after_one_epoch_by_any_workers_no_file_is_needed(large, start, workers, monkeypatch):
     monkeypatch.setattr("common.data.loader.loader_workers", lambda: workers)
-    monkeypatch.setattr("common.interfaces.workers.DataLoader", partial(DataLoader, multiprocessing_context=start))
+    monkeypatch.setattr("common.data.workers.DataLoader", partial(DataLoader, multiprocessing_context=start))
     data = opened(large, train=True, flip=True)
     expected = batches(opened(large, flip=True), range(1, 3 * EPOCH + 1))
     assert torch.equal(batches(data, range(1, EPOCH + 1)), expected[:EPOCH])

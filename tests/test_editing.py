@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from common import generate, pretrained
+from common.codecs import Pixels
 from common.errors import UserError
+from common.generate.editing import edit
 from common.interfaces import Denoiser, Generator, Request, Sampling, Space
-from common.interfaces.codecs import Pixels
 
 from helpers import ROOT, encoded, pictures, put, refused, sample, write_unet
 
@@ -57,8 +58,8 @@ class Flat(nn.Module, Generator, Denoiser):
 
 def test_the_repainted_part_follows_the_known_one_as_the_true_conditional_does(inputs, tmp_path):
     path = str(put(tmp_path / "flat.png", encoded(np.full((8, 8), 200, np.uint8))))
-    request = generate.edit(Request(Flat(), Space(Pixels((1, 8, 8))), Flat.defaults), path, None, inputs[2])
-    made = torch.cat([images for images, _ in generate.pictures(request, 32)])[..., 4:].float()
+    request = edit(Request(Flat(), Space(Pixels((1, 8, 8))), Flat.defaults, 32), path, None, inputs[2])
+    made = torch.cat([images for images, _ in generate.pictures(request)])[..., 4:].float()
     assert (made.mean(dim=(1, 2, 3)) - 200).abs().max() < 5 and 2 < made.std() < 6  # the truth is 200, and 3.9
 
 

@@ -167,8 +167,8 @@ def test_a_run_scores_as_its_saved_samples_do_on_any_number_of_processes(teacher
 
 
 def test_labels_follow_the_class_frequencies():
+    from common.codecs import Pixels
     from common.interfaces import Space
-    from common.interfaces.codecs import Pixels
 
     space = Space(Pixels((1, 1, 1)), list("abcd"), [1, 0, 6, 3])
     assert space.labels_at((torch.arange(100) + 0.5) / 100).bincount().tolist() == [10, 0, 60, 30]

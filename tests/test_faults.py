@@ -17,8 +17,8 @@ import pytest
 import torch
 
 from common import pretrained
+from common.codecs import Pixels
 from common.interfaces import Space
-from common.interfaces.codecs import Pixels
 from common.logs import Logs
 
 from helpers import (

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 from common import encode_data
+from common.codecs import Pixels
 from common.errors import UserError
-from common.generate.asking import choose_labels
+from common.generate.request import choose_labels
 from common.interfaces import Space
-from common.interfaces.codecs import Pixels
 from common.pretrained import load
 from common.rng import Rng
 

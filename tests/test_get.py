@@ -9,10 +9,10 @@ import torch
 
 from common import pretrained
 from common.backend import tune
+from common.codecs import Pixels
 from common.data.pairs import open_pairs
 from common.errors import UserError
 from common.interfaces import Sampling, Space
-from common.interfaces.codecs import Pixels
 from common.rng import Rng
 from train_get import GET, Config, pair_loss
 

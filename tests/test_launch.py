@@ -12,7 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from common import backend, files
 from common.backend import launch
-from common.data.decoding import decoded
+from common.data.decoding import cache as decoded
 
 from helpers import NANO, ROOT, finish, launcher, pictures, run, spawn, steps_saved, write_vae
 
@@ -84,10 +84,10 @@ def test_a_folder_that_is_not_shared_is_refused_before_the_first_step(images, tm
 
 COUNT_READS = """
 import sys, common.files
-def read_sealed(path, original=common.files.read_sealed):
+def read_tensors(path, original=common.files.read_tensors):
     print("read through", path.name, file=sys.stderr)
     return original(path)
-common.files.read_sealed = read_sealed
+common.files.read_tensors = read_tensors
 """
 
 

@@ -12,16 +12,16 @@ import pytest
 import torch
 from PIL import Image, ImageCms, PngImagePlugin
 
+from common.codecs import Pixels
 from common.config import DataConfig
 from common.data import open_data, open_held_out, open_validation
 from common.data.decoding.decoder import Decoder
 from common.data.pairs import open_pairs
 from common.domains.beatmaps import points
 from common.errors import UserError
-from common.generate import choose_labels
+from common.generate.request import choose_labels
 from common.inspect import Config, describe
 from common.interfaces import Space
-from common.interfaces.codecs import Pixels
 
 from helpers import (
     contents,

@@ -11,9 +11,9 @@ from torch import nn
 
 import train_speedup
 from common import pretrained
+from common.codecs import Pixels
 from common.config import parse
 from common.interfaces import Space
-from common.interfaces.codecs import Pixels
 from common.rng import Rng
 from train_speedup import HSIVI, Config, FewStepSampler, LayeredSampler, SiD, noise_in, timesteps
 

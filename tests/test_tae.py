@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from common import pretrained
+from common.codecs import Pixels
 from common.config import DataConfig
 from common.data import open_data
 from common.data.latents import encode_data
 from common.errors import UserError
 from common.interfaces import Space
-from common.interfaces.codecs import Pixels
 from common.rng import part
 from train_tae import PRESETS, TAE, Config, ssim
 
@@ -224,10 +224,10 @@ def test_the_cache_is_shared_out_resumes_and_is_rebuilt_when_its_inputs_change(t
     in_workers = """
 import common.data.readers.indexed as images, torch
 images._SMALL_COUNT = 0
-def read(self, *args, original=images.Images.read):
+def read(self, *args, original=images.Images.load):
     assert torch.utils.data.get_worker_info(), "decoded by the training process"
     return original(self, *args)
-images.Images.read = read
+images.Images.load = read
 """
     second = shards("b", "--num_workers", 2, before=in_workers)
     assert second[kept] == first[kept] and [second[p][1] for p in (cut, lost)] == [first[p][1] for p in (cut, lost)]

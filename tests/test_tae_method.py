@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from common import pretrained
+from common.codecs import Pixels
 from common.interfaces import Space
-from common.interfaces.codecs import Pixels
 from train_tae import TAE, Config, SpectralLoss, feature_loss, ssim
 
 from helpers import NANO, QUIET, ROOT, config, last, log, pictures, put, refused, run, sample, write_folder

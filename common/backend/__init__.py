@@ -16,7 +16,6 @@ from common.backend.device import (
     to_device,
     tune,
 )
-from common.backend.inputs import declare, is_resuming, kept_copy
 from common.backend.launch import connect, start
 from common.backend.processes import (
     add_up,
@@ -25,8 +24,11 @@ from common.backend.processes import (
     broadcast_weights,
     command,
     cores_per_process,
+    declare,
     gather,
+    is_resuming,
     job,
+    kept_copy,
     loader_workers,
     on_main,
     replicas_here,

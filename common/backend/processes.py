@@ -40,7 +40,7 @@ class Job(threading.local):
     sharded = False
     folder: Path | None = None  # of a training run. `start` sets these six
     inputs: Mapping[Path, Path] = {}  # where the run will keep a copy of each model that it learns from, and its source
-    identities: Mapping[str, Any] = {}  # see `inputs.declare`
+    identities: Mapping[str, Any] = {}  # see `declare`
     workers: int | None = None
     new_data = False
     more_accumulation = 0  # the least that would at least halve a microbatch, if any would
@@ -229,3 +229,27 @@ def loader_workers() -> int:
     if job.workers is not None:
         return job.workers
     return min(8, cores_per_process() // (4 if PartialState().device.type == "cpu" else 1))
+
+
+def declare(name: str, identity: Any) -> None:
+    """Say that a run depends on what a flag names: `identity` is its fingerprint, or the `Data` itself.
+
+    Whatever opens an input calls this, and `run/changes.py` compares them all. `name` is the flag, and after a space,
+    which side of it, if it has several.
+    """
+    job.identities = {**job.identities, name: identity}
+
+
+def kept_copy(flag: str, source: str, name: str) -> str:
+    """`source`, or if that path is gone, the copy that the run has made of it in its folder `name`."""
+    if not job.folder or Path(source).expanduser().exists() or not (copy := job.folder / name).is_dir():
+        return source
+    if files.read_json(job.folder / "config.json").get(flag) != source:
+        return source
+    notice(f"--{flag} {source} is no folder here, so the run goes on with its copy, {copy}.")
+    return str(copy.absolute())
+
+
+def is_resuming() -> bool:
+    """Whether this command trains on in a folder that has checkpoints."""
+    return bool(job.folder and any(job.folder.glob("checkpoints/*/config.json")))

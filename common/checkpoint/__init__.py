@@ -1,5 +1,14 @@
 """The checkpoint format. `docs/checkpoints.md` describes it."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # `__init__.pyi` lists its names
+from common.checkpoint.reading import (
+    FROZEN,
+    Checkpoint,
+    Damaged,
+    check_space,
+    describe_space,
+    is_ours,
+    open_autoencoder,
+    restore_space,
+)
+from common.checkpoint.series import latest, link_folder, mark_best, pin, prune, saved_steps, step_folder
+from common.checkpoint.writing import Snapshot, write

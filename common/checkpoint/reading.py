@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from common import domains, files, licences, privacy
+from common.codecs import Latents, Pixels, size_text
 from common.config import check_stored, from_dict, read_config
 from common.config.stored import FORMAT_VERSION
 from common.errors import UserError, brief
 from common.interfaces import Codec, Space
-from common.interfaces.codecs import Latents, Pixels, size_text
 
 FROZEN = "frozen/model.safetensors"  # with --lora, the weights that the other files leave out
 C = TypeVar("C")
@@ -90,7 +90,7 @@ class Checkpoint:
 
     def build(self) -> Any:
         """What the `load` function of the checkpoint's script makes of it."""
-        from common.checkpoint.importing import find_script
+        from common.checkpoint.scripts import find_script
 
         script, hint = find_script(self.path, self.config, self.scripts)
         self.script_file = Path(str(script.__file__))
@@ -110,7 +110,7 @@ class Checkpoint:
         return merged(self.read_frozen() | weights)
 
     def read_frozen(self) -> dict[str, Tensor]:
-        if not (found := files.read_sealed(self.path / FROZEN)):
+        if not (found := files.read_tensors(self.path / FROZEN)):
             raise Damaged(f"{self.path / FROZEN} is missing or damaged. Restore it from a copy.")
         return found[0]
 
@@ -179,7 +179,7 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
     if kind == "pixels":
         codec = Pixels(shape)
     elif kind == "fields":
-        from common.interfaces.fields import Fields
+        from common.codecs.fields import Fields
 
         codec = Fields(shape, *(stored["codec"][key] for key in ("axes", "mean", "std")))
     elif kind == "latents":
@@ -204,7 +204,7 @@ def open_autoencoder(
 ) -> Latents:
     """The codec of one of our checkpoints, or of a diffusers autoencoder, for pictures of that shape."""
     if not is_ours(folder):
-        from common.interfaces.vae import diffusers_latents
+        from common.codecs.vae import diffusers_latents
 
         return diffusers_latents(folder / "vae" if (folder / "vae").is_dir() else folder, shape, device)
     source = Checkpoint(folder, "ema", tuple(scripts), device)

@@ -1,11 +1,20 @@
-"""How a checkpoint names and recognises the script that made it."""
+"""How a checkpoint names the script that made it, and finds it again without running anything unasked."""
 
+import ast
 import hashlib
-from collections.abc import Mapping
-from pathlib import Path
+import importlib.util
+import shlex
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from types import ModuleType
 from typing import Any
 
+from torch import Tensor
+
 from common import files
+from common.errors import UserError, brief, notice
 
 PACKAGE = Path(__file__).resolve().parents[2]
 
@@ -41,3 +50,69 @@ def is_stored(path: Path) -> bool:
             if b"format_version" in text or b"num_processes" in text or any(parent.glob("*.safetensors")):
                 return True
     return False
+
+
+_importing = threading.Lock()
+
+
+def find_script(folder: Path, config: Mapping[str, Any], given: Sequence[str]) -> tuple[ModuleType, str]:
+    """The imported script, and a hint to add to any error if it is not the text that made the checkpoint."""
+    name = PurePosixPath(str(config["script"]))
+    if name.is_absolute() or ".." in name.parts or name.suffix != ".py" or "\\" in str(name):
+        raise UserError(
+            f"{folder} names the script '{name}', which is not a Python file within the working directory "
+            "or the package. It is refused, and nothing was run."
+        )
+    saved = shlex.quote(str(folder / name.name))
+    hint = f"To use the copy saved with it, read that file and pass: --script {saved}"
+    chosen = [Path(path).expanduser() for path in given]
+    if missing := [path for path in chosen if not path.is_file()]:
+        raise UserError(f"--script {missing[0]} does not exist.")
+    named = [path for path in chosen if path.name == name.name]
+    if named:
+        return _import(named[0]), ""
+
+    places = [Path.cwd()] + ([PACKAGE] if str(name.parent) in (".", "examples") else [])
+    for place in places:
+        path = (place / name).resolve()
+        if path.is_file() and path.is_relative_to(place) and (is_packaged(path) or not is_stored(path)):
+            module = _import(path)
+            if edited_since(config, path):
+                notice(f"{name} has been edited since it made {folder}. {hint}")
+            return module, "" if fingerprint(path.read_bytes()) == config.get("script_digest") else hint
+    if len(chosen) == 1:  # the script under a new name
+        return _import(chosen[0]), hint
+    raise UserError(f"{folder} was made by {name}, which is not in the working directory or the package. {hint}")
+
+
+def packaged(name: str) -> ModuleType:
+    """One of today's own scripts."""
+    return _import(PACKAGE / name)
+
+
+def _length(x: Any) -> Any:
+    """A loaded script's `len`. Python's own makes an int of a tensor's length, which fixes an export's batch size."""
+    return x.shape[0] if isinstance(x, Tensor) else len(x)
+
+
+def _import(path: Path) -> ModuleType:
+    try:
+        text = path.read_bytes()
+        tree = ast.parse(text)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as Python: {brief(error)}. Nothing was run.") from None
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    if "load" not in functions or [arg.arg for arg in functions["load"].args.args] != ["checkpoint"]:
+        raise UserError(f"{path} is no training script: it does not define `load(checkpoint)`. Nothing was run.")
+    name = f"_script_{fingerprint(text)}"
+    with _importing:
+        if name not in sys.modules:
+            module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, origin=str(path)))
+            vars(module).update(__file__=str(path), len=_length)
+            sys.modules[name] = module  # dataclasses look their module up while it loads
+            try:
+                exec(compile(tree, str(path), "exec"), vars(module))  # the very text that was checked
+            except BaseException:
+                del sys.modules[name]
+                raise
+    return sys.modules[name]

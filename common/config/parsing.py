@@ -112,7 +112,7 @@ def _merge(
     resumed, space, _ = settings_in(source / "checkpoints", cls, script)
     stored = resumed | repeated
     if is_fine_tune := not stored and typed.get("init_from") and "model" in cls.FIXED:
-        source = files.locate(typed["init_from"], "--init_from")
+        source = files.fetch(typed["init_from"], "--init_from")
         stored, space = for_fine_tuning(source, cls, script)
 
     given = {**stored, **typed}

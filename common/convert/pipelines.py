@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from common import checkpoint, files, licences, migration, pretrained, privacy
+from common.codecs import Pixels
 from common.config import publishable
 from common.convert import targets
+from common.diffusers_models import load, require_all
 from common.errors import UserError, brief, notice
 from common.interfaces import Codec, Space
-from common.interfaces.codecs import Pixels
-from common.interfaces.diffusers_models import load, require_all
 from common.run.card import licence_section
 
 NULL_CLASS = 1000  # where DiTPipeline looks for it

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import torch
 
 from common import checkpoint, layers, licences, pretrained
-from common.checkpoint.importing import packaged
+from common.checkpoint.scripts import packaged
+from common.codecs import Pixels
 from common.convert import targets
 from common.convert.torch_files import Weights, read
 from common.errors import UserError
 from common.interfaces import Space
-from common.interfaces.codecs import Pixels
 
 Kind = Literal["dit", "sit", "repa", "get", "tae"]
 Converted = tuple[str, dict[str, Any], Space]  # the script, its settings beyond the paper's, and the space

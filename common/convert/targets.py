@@ -11,8 +11,8 @@ from torch import Tensor
 
 from common import checkpoint
 from common.checkpoint import scripts
-from common.checkpoint.importing import packaged
 from common.checkpoint.reading import mismatch
+from common.checkpoint.scripts import packaged
 from common.errors import UserError
 from common.interfaces import Space
 from common.run.card import licence_section

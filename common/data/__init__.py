@@ -6,14 +6,16 @@ import math
 import os
 
 from common import backend, files
+from common.codecs import outer_codec, size_text
 from common.config import ConditionConfig, DataConfig, ImageConfig, from_dict
-from common.data import annotations
+from common.data.annotations.columns import caption_in
+from common.data.base import Data, Unreadable
+from common.data.conditions import add_conditions
 from common.data.decoding.survey import ALL, look_at
 from common.data.readers import idx
 from common.domains import domain
 from common.errors import UserError, notice, printable
-from common.interfaces import Codec, Data, Unreadable
-from common.interfaces.codecs import outer_codec, size_text
+from common.interfaces import Codec
 
 
 def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data", arrays: bool = False) -> Data:
@@ -32,8 +34,6 @@ def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data", arr
         _mention_captions(data)
     if not (cfg.text_encoder or cfg.condition_data):
         return data
-    from common.data.conditioned import add_conditions
-
     return add_conditions(data, cfg)
 
 
@@ -137,5 +137,5 @@ def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
 
 def _mention_captions(data: Data) -> None:
     with contextlib.suppress(UserError, Unreadable):  # a table that is not used need not be readable
-        if any(notes and annotations.columns.caption_in(notes) for notes in map(data.notes, data.selection(32, True))):
+        if any(notes and caption_in(notes) for notes in map(data.notes, data.selection(32, True))):
             notice(f"{data.name} has captions, which are not used. To train on them, add --text_encoder.")

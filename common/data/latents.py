@@ -12,11 +12,11 @@ from torch import Tensor
 from common import backend, files, migration, pretrained
 from common.checkpoint import is_ours, open_autoencoder
 from common.data import adopt_codec
-from common.data.conditioned import Conditioned
+from common.data.base import Data, Example, Unreadable, collate
+from common.data.conditions import refuse_gray_maps
 from common.data.readers.indexed import Images
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, notice
-from common.interfaces import Data, Example, Unreadable, collate
 
 FORMAT_VERSION = 1
 
@@ -29,12 +29,9 @@ def encode_data(
     With `keep_pixels`, a batch's context is the uint8 pictures that its latents stand for. With `draw`, training
     draws the latents of pictures from the posterior, where the autoencoder has one.
     """
-    if isinstance(data, Conditioned):
-        data.use(encode_data(data.samples, vae, script, keep_pixels, draw))
-        return data
     if not (data.space.codec.bounded or data.space.kind == "arrays"):
         raise UserError("--vae encodes pictures or arrays. It does not combine with beatmaps or k-space.")
-    folder = pretrained.locate_input(backend.kept_copy("vae", vae, "autoencoder"), "--vae")
+    folder = pretrained.locate(backend.kept_copy("vae", vae, "autoencoder"), "--vae", keep=True)
     if data.space.kind == "arrays" and not is_ours(folder):
         raise UserError(
             f"--vae {vae} encodes pictures, and {data.name} holds arrays. Latents that were made elsewhere are not "
@@ -42,28 +39,30 @@ def encode_data(
         )
     codec = open_autoencoder(folder, data.space.shape, script, PartialState().device)
     adopt_codec(data, codec, "--vae")
+    refuse_gray_maps(data.space)
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
     data.keeps_pixels, data.draws = keep_pixels, draw and data.holds_pictures and hasattr(codec.model, "moments")
-    if isinstance(data, Images) and data.decoder.crop == "center" and (key := backend.on_main(data.cache_key)):
-        return cached if (cached := _Cached(data, key)).complete() else data
+    pictures = data.view(conditions=None)
+    if not isinstance(pictures, Images) or pictures.decoder.crop != "center":
+        return data
+    if (key := backend.on_main(pictures.cache_key)) and (cache := LatentCache(pictures, key)).complete():
+        return data.view(latents=cache, in_memory=False)
     return data
 
 
-class _Cached(Data):
-    holds_pictures = False
+class LatentCache:
+    """Those of all `pictures`, in shards that any run with the same pictures and autoencoder finds again."""
 
     def __init__(self, pictures: Images, key: str) -> None:
-        super().__init__()
-        self.name, self.size, self.space, self.skipped = pictures.name, pictures.size, pictures.space, pictures.skipped
-        self.flip, self.pictures = pictures.decoder.flip, pictures
-        self.draws = pictures.draws
-        per_shard = rows_per_shard(math.prod(self.space.shape) * (1 + self.flip) * (1 + self.draws))
+        self.pictures, self.flip = pictures, pictures.decoder.flip
+        space, size, draws = pictures.space, pictures.size, pictures.draws
+        per_shard = rows_per_shard(math.prod(space.shape) * (1 + self.flip) * (1 + draws))
         self.manifest = {
             "format_version": FORMAT_VERSION, "data": key, "flip": self.flip,
-            "classes": files.digest(self.space.classes), "codec": self.space.codec.describe(), "count": self.size,
-            "rows_per_shard": per_shard, **({"moments": True} if self.draws else {}),
+            "classes": files.digest(space.classes), "codec": space.codec.describe(), "count": size,
+            "rows_per_shard": per_shard, **({"moments": True} if draws else {}),
         }  # fmt: skip
-        self.store = Store(files.cache_folder("latents") / backend.on_main(self._name), self.size or 0, per_shard)
+        self.store = Store(files.cache_folder("latents") / backend.on_main(self._name), size or 0, per_shard)
 
     def _name(self) -> str:
         cache, name = files.cache_folder("latents"), files.digest(self.manifest)
@@ -86,7 +85,7 @@ class _Cached(Data):
             backend.on_main(lambda: files.write_json(store.folder / "latents.json", self.manifest))
             backend.require_shared(store.folder, "GENERATIVE_SCRIPTS_CACHE")
             chunks = ([(row, row) for row in store.rows(shard)] for shard in store.own(todo))
-            with contextlib.closing(self.pictures.read_ahead(chunks, self.size)) as decoded:
+            with contextlib.closing(self.pictures.read_ahead(chunks, self.pictures.size)) as decoded:
                 store.fill(todo, lambda rows: self._encode(rows, next(decoded)), "encoding")
             store.survey_together()
         store.check_shared()
@@ -101,12 +100,6 @@ class _Cached(Data):
                 return True
         return False
 
-    def underlying(self) -> Images:
-        return self.pictures
-
-    def annotated(self) -> files.Fingerprint:
-        return self.pictures.annotated()
-
     def _encode(self, rows: range, readable: dict[int, Example]) -> dict[str, Tensor]:
         """'latents' is (rows, views, C, H, W), the mirrored view second, 2 C if it draws. -1 labels a bad file."""
         blank = Example(np.zeros(self.pictures.decoder.shape, np.uint8), -1)
@@ -114,15 +107,17 @@ class _Cached(Data):
         pieces = []
         for first in range(0, len(examples), 32):
             x = backend.to_device(collate(examples[first : first + 32]).x, PartialState().device)
-            pieces.append(torch.stack([self.encode(view) for view in (x, x.flip(-1))[: 1 + self.flip]], dim=1).cpu())
+            pieces.append(
+                torch.stack([self.pictures.encode(view) for view in (x, x.flip(-1))[: 1 + self.flip]], dim=1).cpu()
+            )
         if not (latents := torch.cat(pieces)).isfinite().all():
             raise UserError("--vae gave latents that are not finite. Try --mixed_precision bf16 or no.")
         return {"latents": latents, "labels": torch.tensor([int(example.label) for example in examples])}
 
-    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+    def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         label = int(self.store.read("labels", record))
         if label < 0:
-            raise Unreadable(f"image {record} of {self.name}", "it was unreadable when the cache was made")
+            raise Unreadable(f"image {record} of {self.pictures.name}", "it was unreadable when the cache was made")
         latents = self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)]
         if self.pictures.keeps_pixels:  # the same chance mirrors the picture too
             return Example(latents, label, self.pictures.read(record, chance).x)

@@ -7,13 +7,13 @@ from common import files
 from common.config import DataConfig
 from common.data import splits
 from common.data.annotations.folder import OTHER_TABLE, FolderNotes
+from common.data.base import Data
 from common.data.decoding.decoder import EXTENSIONS
 from common.data.readers import hub, idx, npy, npz, shards, unread
 from common.data.readers.folder import ImageFolder
 from common.data.readers.tree import Tree, list_files, unwrap
 from common.domains import FILES, domain
 from common.errors import UserError
-from common.interfaces import Data
 
 _KINDS = "images, IDX or Parquet files, shards, beatmaps or .h5 files, nor one .npz or .npy"
 

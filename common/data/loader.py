@@ -12,9 +12,10 @@ from torch.utils.data import get_worker_info
 
 from common.backend import loader_workers
 from common.config import RunConfig
+from common.data.base import Data, Example, Unreadable, collate
+from common.data.workers import Workers
 from common.errors import UserError
-from common.interfaces import Batch, Data, Example, Unreadable, collate
-from common.interfaces.workers import Workers
+from common.interfaces import Batch
 from common.rng import Rng, mix
 
 _PATIENCE = 1000  # unreadable samples in a row that end a run
@@ -87,7 +88,8 @@ class Loader:
         """Steps come in order, though the last two may be asked for again."""
         while self._step < step:
             self._shares[self._step + 1] = batch = next(self._workers)
-            self._data.count_flaws(batch)
+            if text := self._data.space.text:
+                self._data.tally.update(filter(None, map(text.flaw, batch.context.text)))
             self._read += len(batch.x)
             self._refuse_losses()
             self._shares.pop(self._step - 1, None)

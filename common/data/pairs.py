@@ -16,11 +16,12 @@ from torch import Tensor
 
 from common import backend, files, generate, migration
 from common.checkpoint import check_space, describe_space, restore_space
+from common.codecs import Pixels
 from common.config import publishable
+from common.data.base import Data, Example
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, brief, notice
-from common.interfaces import Data, Example, Sampling, Space
-from common.interfaces.codecs import Pixels
+from common.interfaces import Sampling, Space
 from common.pretrained import Pretrained
 from common.rng import Rng, part
 
@@ -81,7 +82,7 @@ def make_pairs(
     wanted = check_pairs(teacher, folder, asked, usual)
     sampling = Sampling(**{"guidance_interval": _ALL_LEVELS} | wanted["sampling"])
 
-    def settle() -> dict[str, Any]:
+    def write_manifest() -> dict[str, Any]:
         if (folder / "pairs.json").exists():
             manifest = _read_manifest(folder)
         else:
@@ -103,7 +104,7 @@ def make_pairs(
         files.write_json(folder / "pairs.json", manifest)
         return manifest
 
-    manifest = backend.on_main(settle)
+    manifest = backend.on_main(write_manifest)
     backend.require_shared(folder, "--pairs")
     seed = manifest["seed"]
     batch_size = max(1, min(128, 2**18 // math.prod(space.shape)))
@@ -197,7 +198,7 @@ class _Ours(_Pairs):
                 f"or use the pairs before it with --num_pairs {missing[0] * self.store.per_shard}."
             )
 
-    def read(self, row: int, chance: np.ndarray | None = None) -> Example:
+    def load(self, row: int, chance: np.ndarray | None = None) -> Example:
         noise = _noise(self.seed, range(row, row + 1), self.shape)[0].numpy()
         return Example(self.store.read("samples", row).astype(np.float32), int(self.store.read("labels", row)), noise)
 
@@ -230,7 +231,7 @@ class _Published(_Pairs):
         self.count = int(self.firsts[-1])
         self.space = Space(Pixels(self.shape), [str(label) for label in range(self.classes)])
         for row in part(self.count, min(64, len(latents))):
-            self.read(row)  # the rest are checked as they are read
+            self.load(row)  # the rest are checked as they are read
 
     def _counts(self) -> list[int]:
         """Each file's. Where there are very many, files of one size are taken to have one count."""
@@ -254,7 +255,7 @@ class _Published(_Pairs):
     def _paths(self, index: int) -> tuple[Path, Path]:
         return self._path("latent", self.numbers[index]), self._path("image", self.numbers[index])
 
-    def read(self, row: int, chance: np.ndarray | None = None) -> Example:
+    def load(self, row: int, chance: np.ndarray | None = None) -> Example:
         index = int(np.searchsorted(self.firsts, row, side="right")) - 1
         place, paths = row - int(self.firsts[index]), self._paths(index)
         noise, one_hot, images = _load_pair(*paths)

@@ -92,7 +92,7 @@ class Store:
             for first in range(0, len(todo), state.num_processes):
                 turn = todo[first : first + state.num_processes]
                 for shard in self.own(turn):
-                    files.write_sealed(self.path(shard), make(self.rows(shard)))
+                    files.write_tensors(self.path(shard), make(self.rows(shard)))
                 backend.gather(None)
                 bar.update(sum(len(self.rows(shard)) for shard in turn))
 
@@ -115,7 +115,7 @@ def _handle(path: Path) -> Any:
 
 @functools.cache  # so that each state of a file is read through once
 def _survey(path: Path, state: str) -> tuple[int, list[int]]:
-    if (stored := files.read_sealed(path)) and "labels" in stored[0]:
+    if (stored := files.read_tensors(path)) and "labels" in stored[0]:
         labels = stored[0]["labels"].numpy()
         return len(labels), np.flatnonzero(labels < 0).tolist()
     notice(f"warning: {path} is damaged.")

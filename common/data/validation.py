@@ -1,16 +1,13 @@
 """The data that a run is measured on, and does not train on."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
-from common import backend, generate
+from common import backend
 from common.classes import known_rows
 from common.config import ValidationConfig
+from common.data.base import Data
+from common.data.recorded import held_out_data
 from common.errors import UserError, notice
-from common.interfaces import Data, Example
 from common.rng import part
 
 _FEWEST = 100  # samples of a set that can spare some
@@ -43,10 +40,10 @@ def _split(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
 
 def _open(val_data: str, like: Data) -> Data | None:
     space = like.space
-    if not (val_data or {"val", "test"} & set(like.underlying().other_splits)):
+    if not (val_data or {"val", "test"} & set(like.other_splits)):
         return None
     try:
-        data = generate.held_out_data(space, val_data or None)
+        data = held_out_data(space, val_data or None)
     except UserError as error:
         if val_data:
             raise
@@ -54,10 +51,5 @@ def _open(val_data: str, like: Data) -> Data | None:
         return None
     if space.classes and data.space.classes != space.classes:  # any other class is measured as the null class
         numbers = [space.num_classes if row is None else row for row in known_rows(data.space.classes, space.classes)]
-        data = data.reading(functools.partial(_relabelled, data, numbers or [space.num_classes]))
+        data = data.view(class_numbers=numbers or [space.num_classes])
     return data
-
-
-def _relabelled(data: Data, numbers: Sequence[int], record: Any, chance: np.ndarray | None = None) -> Example:
-    example = data.read(record, chance)
-    return example._replace(label=numbers[example.label])

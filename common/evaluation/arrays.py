@@ -1,5 +1,6 @@
 """Scores for a model of arrays, where no feature network applies: how each channel compares with the reference's."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from common import backend, generate
-from common.interfaces import Data, Request
+from common.data.base import Data
+from common.interfaces import Request
 from common.logs import exact_mean
 
 
@@ -25,10 +27,11 @@ def _moments(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     return mean, variance.sqrt(), 1 - step / (2 * variance)
 
 
-def score_arrays(request: Request, reference: Data, num: int, batch_size: int) -> dict[str, Any]:
+def score_arrays(request: Request, reference: Data, batch_size: int) -> dict[str, Any]:
     """The worst channel's errors. Those of the mean and the deviation are in the reference's deviations."""
     decode = backend.inference()(request.space.codec.decode)
-    rounds = generate.samples(request, num, reference, batch_size, spread=True)
+    num = request.num
+    rounds = generate.samples(dataclasses.replace(request, inputs=reference, spread=True), batch_size)
     mean, std, smooth = _moments(decode(made[0]) for made in rounds if made)
     real_mean, real_std, real_smooth = _moments(
         batch.x for _, batch in reference.shares(batch_size, max(num, 10_000), spread=True) if batch

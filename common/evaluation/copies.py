@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import backend, files
+from common.data.base import Data
 from common.errors import progress
 from common.generate.previews import captioned
-from common.interfaces import Data
 from common.logs import grid
 from common.rng import part
 
@@ -44,7 +44,7 @@ def real_thumbnails(data: Data, batch_size: int) -> dict[str, Tensor]:
     path = (
         files.cache_folder("statistics") / f"thumbnails_{files.digest(known, data.space.codec.image_shape)}.safetensors"
     )
-    stored = files.read_sealed(path) if known else None
+    stored = files.read_tensors(path) if known else None
     if all(backend.gather(bool(stored))) and stored:
         return stored[0]
     own = []
@@ -56,7 +56,7 @@ def real_thumbnails(data: Data, batch_size: int) -> dict[str, Tensor]:
     positions, small = (torch.cat(list(map(torch.from_numpy, side))) for side in zip(*pieces, strict=True))
     found = {"positions": positions.sort().values, "thumbnails": small[positions.argsort()]}
     if known and not any(backend.gather(bool(data.skipped))):
-        backend.on_main(lambda: files.write_sealed(path, found) if files.can_write(path.parent) else None)
+        backend.on_main(lambda: files.write_tensors(path, found) if files.can_write(path.parent) else None)
     return found
 
 

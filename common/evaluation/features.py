@@ -17,7 +17,7 @@ def load_features(name: str, inception_file: str = "", flag: str = "--features")
         network = Inception(inception_file, clean=name != "inception-tf")
     else:
         try:
-            folder = pretrained.locate_input(_NAMED.get(name, name), flag)
+            folder = pretrained.locate(_NAMED.get(name, name), flag, keep=True)
         except UserError as error:
             raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {OFFLINE}") from None
         network = Classifier(folder, flag) if is_ours(folder) else VisionModel(folder, flag)

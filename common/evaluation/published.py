@@ -2,6 +2,7 @@
 
 from common.config import DataConfig
 from common.data import open_data
+from common.data.base import Data
 from common.errors import notice
 from common.evaluation.features import Features, load_features
 from common.evaluation.inception import Spatial
@@ -9,7 +10,6 @@ from common.evaluation.metrics import Statistics
 from common.evaluation.networks import is_dinov2
 from common.evaluation.protocols import SAMPLES, Protocol
 from common.evaluation.scoring import Scorer
-from common.interfaces import Data
 
 
 def load_network(name: str, inception_file: str, protocol: str | None) -> Features:

@@ -11,8 +11,10 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, files, generate, migration, privacy
+from common.codecs import psnr
 from common.config import RunConfig
-from common.data.conditioned import Conditioned
+from common.data.base import Data, may_pass
+from common.data.recorded import source_data
 from common.errors import UserError, notice, progress, redact
 from common.evaluation import copies, metrics
 from common.evaluation.features import Features, load_features
@@ -21,8 +23,7 @@ from common.evaluation.networks import is_dinov2
 from common.evaluation.protocols import PROTOCOLS, Protocol
 from common.evaluation.references import read_statistics
 from common.generate.journal import Journal, Round, resumable
-from common.interfaces import Data, Request, Space, may_pass
-from common.interfaces.codecs import psnr
+from common.interfaces import Request, Space
 
 FORMAT_VERSION = 1  # of cached statistics
 Work = Callable[[int], Iterator[Round | None]]  # from a position on: this process's uint8 "images", with any notes
@@ -113,7 +114,7 @@ class Scorer:
             raise UserError(f"--fid_every: FID does not apply to {space.kind}. Score the run with common.eval_fid.")
         if (num := cfg.fid_num or default_count()) < 2:
             raise UserError("--fid_num must be at least 2.")
-        reference = read_statistics(cfg.fid_ref or "") or generate.source_data(space, cfg.fid_ref, "--fid_ref")
+        reference = read_statistics(cfg.fid_ref or "") or source_data(space, cfg.fid_ref, "--fid_ref")
         backend.declare("fid_ref", reference if isinstance(reference, Data) else files.checksum({"mu": reference.mean}))
         features = load_features(cfg.features, cfg.inception_file)
         return cls(features, reference, reference.name if isinstance(reference, Data) else str(cfg.fid_ref), num)
@@ -123,18 +124,18 @@ class Scorer:
         keys = [files.digest(known, data.space.codec.image_shape, self.num)] if known else []
         return self._score(self._read(data, self.num), min(self.num, data.size or self.num), self.batch_size, keys)
 
-    def of_generator(
-        self, request: Request, data: Data | None, batch_size: int, keys: Sequence[str] = ()
-    ) -> dict[str, Any]:
-        generator, space, sampling, seed, labels = request
-        if labels is None and not generator.reads_data:
-            request = request._replace(labels=space.labels_at((torch.arange(self.num) + 0.5) / self.num))
+    def of_generator(self, request: Request, batch_size: int, keys: Sequence[str] = ()) -> dict[str, Any]:
+        generator, space, data, total = request.generator, request.space, request.inputs, request.num
+        if request.labels is None and not generator.reads_data:
+            request = dataclasses.replace(request, labels=space.labels_at((torch.arange(total) + 0.5) / total))
         comparable = bool(space.classes) and self.features.classes == tuple(space.classes)
-        paired = generator.reads_data or bool(space.partner and isinstance(data, Conditioned))  # batch.x is the truth
-        total = min(self.num, data.size or self.num) if data and paired else self.num
+        paired = generator.reads_data or bool(space.partner and data and data.conditions)  # batch.x is the truth
+        if data and paired:
+            total = min(total, data.size or total)
+        request = dataclasses.replace(request, num=total, spread=True)
 
         def work(begin: int) -> Iterator[Round | None]:
-            for made in generate.samples(request, total, data, batch_size, spread=True, begin=begin):
+            for made in generate.samples(request, batch_size, begin):
                 if made is None:
                     yield None
                     continue
@@ -145,7 +146,7 @@ class Scorer:
                     own["errors"] = (difference / 127.5).square().flatten(1).mean(dim=1)
                 yield own
 
-        return self._score(work, total, batch_size, keys) | dataclasses.asdict(sampling) | {"seed": seed}
+        return self._score(work, total, batch_size, keys) | vars(request.sampling) | {"seed": request.seed}
 
     def statistics(self, data: Data) -> Statistics:
         """Of all of `data`, from the cache if it has them."""
@@ -279,7 +280,7 @@ class Scorer:
 
 
 def _restore(path: Path, size: int | None) -> Statistics | None:
-    tensors, metadata = files.read_sealed(path) or ({}, {})
+    tensors, metadata = files.read_tensors(path) or ({}, {})
     if metadata.get("format_version") != str(FORMAT_VERSION):
         return None
     if "checksum" not in metadata and tensors["count"] < (size or 0):  # such files were written after read errors too
@@ -290,6 +291,6 @@ def _restore(path: Path, size: int | None) -> Statistics | None:
 def _store(statistics: Statistics, path: Path) -> None:
     tensors = {name: torch.as_tensor(getattr(statistics, name)) for name in ("mean", "covariance", "count", "kept")}
     try:
-        files.write_sealed(path, tensors, format_version=str(FORMAT_VERSION))
+        files.write_tensors(path, tensors, format_version=str(FORMAT_VERSION))
     except UserError as error:
         notice(f"warning: the reference statistics are not cached. {error}")

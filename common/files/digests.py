@@ -1,17 +1,15 @@
-"""Fingerprints of values and files, and checksums of tensors."""
+"""Fingerprints of values and files."""
 
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import xxhash
-from torch import Tensor
 
 from common.files.reading import retried
 
@@ -75,12 +73,3 @@ def _state(path: str) -> tuple[int, int]:
 def _read_block(path: str, block: int) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), _BLOCK, block * _BLOCK)
-
-
-def checksum(tensors: Mapping[str, Tensor]) -> str:
-    """XXH3 of the names, types, shapes and bytes of tensors on the host."""
-    hasher = xxhash.xxh3_64()
-    for name, value in sorted(tensors.items()):
-        hasher.update(f"{name} {value.dtype} {list(value.shape)}".encode())
-        hasher.update(value.reshape(-1).view(torch.uint8).numpy().data)
-    return hasher.hexdigest()

@@ -70,7 +70,7 @@ def is_stored(folder: Path) -> bool:
     return keys >= {"num_processes", "stop_at", "keep_every"} or keys >= {"format_version", "script", "space"}
 
 
-def locate(source: str, flag: str) -> Path:
+def fetch(source: str, flag: str) -> Path:
     """The folder that a path or a Hub id stands for."""
     path = Path(source).expanduser()
     if not source or not path.exists():
@@ -89,11 +89,11 @@ def _download(repository: str, flag: str) -> Path:
     from huggingface_hub import snapshot_download
 
     wanted = _AUTOENCODER if flag == "--vae" else _MODEL
-    fetch = functools.partial(snapshot_download, repository, allow_patterns=wanted, etag_timeout=10)
+    download = functools.partial(snapshot_download, repository, allow_patterns=wanted, etag_timeout=10)
     try:
-        folder = fetch(ignore_patterns=[*_NEVER, "*.fp16[.-]*"])
+        folder = download(ignore_patterns=[*_NEVER, "*.fp16[.-]*"])
         if not any(Path(folder).rglob("*.safetensors")):
-            fetch(ignore_patterns=_NEVER)
+            download(ignore_patterns=_NEVER)
     except Exception as error:  # the Hub's client raises many unrelated types
         raise UserError(
             f"{flag} {repository} is not a folder here, and could not be fetched from the Hub ({brief(error)}). "

@@ -1,5 +1,5 @@
 """Making samples on all processes: from noise, for conditions, or by editing a picture."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # `__init__.pyi` lists its names
+from common.generate.previews import preview, side_by_side
+from common.generate.request import PictureFlags, SamplingFlags, resolve
+from common.generate.sampling import draw, in_units, pictures, samples, to_pil

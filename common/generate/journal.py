@@ -25,7 +25,7 @@ class Journal(NamedTuple):
     keys: Sequence[str]  # a digest of all that decides the rounds, and then any that it went by before
 
     def _stored(self, first: int) -> tuple[list[Round], int] | None:
-        tensors, notes = files.read_sealed(self.folder / f"{first}.safetensors") or ({}, {})
+        tensors, notes = files.read_tensors(self.folder / f"{first}.safetensors") or ({}, {})
         if notes.get("key") not in self.keys or notes.get("format_version") != str(_FORMAT_VERSION):
             return None
         rounds: dict[int, Round] = defaultdict(dict)
@@ -37,7 +37,7 @@ class Journal(NamedTuple):
         tensors = {f"{index}/{name}": value for index, each in enumerate(rounds) for name, value in each.items()}
         notes = {"key": self.keys[0], "end": str(end), "format_version": str(_FORMAT_VERSION)}
         try:
-            files.write_sealed(self.folder / f"{first}.safetensors", tensors, **notes)
+            files.write_tensors(self.folder / f"{first}.safetensors", tensors, **notes)
         except UserError as error:
             notice(f"warning: if this command is stopped, it will lose its work from here on. {error}")
             return False

@@ -13,8 +13,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from common import backend
+from common.data.base import Data
 from common.generate.sampling import pictures
-from common.interfaces import Batch, Data, Generator, Request, Sampling, Space
+from common.interfaces import Batch, Generator, Request, Sampling, Space
 from common.rng import Rng
 
 
@@ -39,7 +40,7 @@ def preview(
         jobs.insert(0, (_Originals(), Sampling()))
     panels = []
     for generator, sampling in jobs:
-        rounds = pictures(Request(generator, space, sampling), num, data, batch_size, spread=True)
+        rounds = pictures(Request(generator, space, sampling, num, inputs=data, spread=True), batch_size)
         panels.append(torch.cat([images for images, _ in rounds]))
     if data and space.conditioned:
         own = [

@@ -7,25 +7,22 @@ from PIL import Image
 from torch import Tensor
 
 from common import backend
+from common.codecs import Latents, fields_of
 from common.errors import UserError
-from common.interfaces import Batch, Data, Request, Space
-from common.interfaces.codecs import Latents, fields_of
+from common.interfaces import Batch, Request, Space
 from common.rng import Rng
 
 
-def samples(
-    request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False, begin: int = 0
-) -> Iterator[tuple[Tensor, Batch] | None]:
+def samples(request: Request, batch_size: int = 64, begin: int = 0) -> Iterator[tuple[Tensor, Batch] | None]:
     """This process's (samples, batch they were made for) in each round, or None when a round has nothing for it."""
-    generator, space, sampling, seed, labels = request
+    generator, space, labels = request.generator, request.space, request.labels
     device = backend.device_of(generator)
+    data = request.inputs if generator.reads_data or space.conditioned else None
     rounds: Iterator[tuple[Sequence[int], Batch | None]]
-    if not (generator.reads_data or space.conditioned):
-        data = None
     if data:
-        rounds = data.shares(batch_size, num, spread or space.conditioned, begin=begin)
+        rounds = data.shares(batch_size, request.num, request.spread or space.conditioned, begin=begin)
     else:
-        parts = backend.shares(num, batch_size, begin)
+        parts = backend.shares(request.num, batch_size, begin)
         rounds = ((rows, space.blank(len(rows), device) if rows else None) for rows in parts)
     for rows, batch in rounds:
         if batch is None:
@@ -37,9 +34,9 @@ def samples(
             batch = batch._replace(labels=labels[list(rows)].to(device))
         elif not (data and data.space.classes == space.classes):
             batch = batch._replace(labels=(torch.tensor(rows) % max(1, space.num_classes)).to(device))
-        rng = Rng(seed, "sample", positions=rows, device=device)
+        rng = Rng(request.seed, "sample", positions=rows, device=device)
         with backend.inference():
-            made = generator.generate(rng.normal(*batch.x.shape[1:]), batch, rng, sampling).float()
+            made = generator.generate(rng.normal(*batch.x.shape[1:]), batch, rng, request.sampling).float()
         backend.flush()
         yield made, batch
 
@@ -73,11 +70,9 @@ def join(own: dict[str, Tensor] | None) -> dict[str, Tensor]:
     return {name: torch.cat([torch.from_numpy(part[name]) for part in parts]) for name in parts[0]} if parts else {}
 
 
-def pictures(
-    request: Request, num: int, data: Data | None = None, batch_size: int = 64, spread: bool = False
-) -> Iterator[tuple[Tensor, Tensor]]:
+def pictures(request: Request, batch_size: int = 64) -> Iterator[tuple[Tensor, Tensor]]:
     """Each round's uint8 pictures and labels from all processes, in order."""
-    for made in samples(request, num, data, batch_size, spread):
+    for made in samples(request, batch_size):
         if each := join(made and {"images": draw(request.space, *made), "labels": made[1].labels.cpu()}):
             yield each["images"], each["labels"]
 

@@ -1,5 +1,4 @@
 """A path or a Hub id -> a generator, denoiser or autoencoder, ready to use."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # `__init__.pyi` lists its names
+from common.pretrained.finding import locate
+from common.pretrained.loader import Pretrained, load, load_architecture, load_student, load_teacher, open_checkpoint

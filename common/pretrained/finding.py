@@ -7,39 +7,35 @@ from common.checkpoint import Checkpoint, Damaged, is_ours, latest, pin
 from common.errors import UserError, notice
 
 
-def locate(source: str, flag: str) -> Path:
-    """The folder that a path or Hub id stands for. A run folder stands for its latest checkpoint."""
-    path = files.locate(source, flag)
-    if (path / "checkpoints").is_dir() or (path / "log.jsonl").is_file():
-        if not (newest := latest(path)):
-            raise UserError(f"{flag} {source} is a run that has not saved a checkpoint yet.")
-        return newest
-    pin(path)
-    return path
+def locate(source: str, flag: str, keep: bool = False) -> Path:
+    """The folder of the model that a path or a Hub id stands for. Every process must call it, and all get the same.
 
-
-def locate_together(source: str, flag: str) -> Path:
-    """Every process must call it, and all get the same checkpoint."""
-    path = files.locate(source, flag)  # each machine downloads its own
-    return path / backend.on_main(lambda: locate(str(path), flag).relative_to(path))
-
-
-def locate_input(source: str, flag: str) -> Path:
-    """For a model that training uses. A run keeps a copy of one of ours, and goes on with it if the source moves on."""
-    if not (run := backend.job.folder):
-        return locate(source, flag)
-    copy = run / "inputs" / f"{flag.strip('-')}_{files.digest(source)[:8]}"
-    if backend.on_main(lambda: _stands_for(run, copy, source, flag)):
+    With `keep`, a training run keeps a copy of one of ours, and goes on with that if the source moves on.
+    """
+    run = backend.job.folder if keep else None
+    copy = run and run / "inputs" / f"{flag.strip('-')}_{files.digest(source)[:8]}"
+    if copy and backend.on_main(lambda: _stands_for(copy, source, flag)):
         return copy
-    folder = locate_together(source, flag)
-    if is_ours(folder):
+    path = files.fetch(source, flag)  # each machine downloads its own
+    folder = path / backend.on_main(lambda: newest(path, flag).relative_to(path))
+    if copy and is_ours(folder):
         backend.job.inputs = {**backend.job.inputs, copy: folder}
     return folder
 
 
-def _stands_for(run: Path, copy: Path, source: str, flag: str) -> bool:
+def newest(folder: Path, flag: str) -> Path:
+    """A run's latest checkpoint, and any other folder itself. It is not pruned until this command ends."""
+    if not ((folder / "checkpoints").is_dir() or (folder / "log.jsonl").is_file()):
+        pin(folder)
+        return folder
+    if not (found := latest(folder)):
+        raise UserError(f"{flag} {folder} is a run that has not saved a checkpoint yet.")
+    return found
+
+
+def _stands_for(copy: Path, source: str, flag: str) -> bool:
     """Whether the run has done work with this copy, and `source` has not become another run since."""
-    if not copy.is_dir() or not any((run / name).is_dir() for name in ("checkpoints", "pairs")):
+    if not copy.is_dir() or not any((copy.parents[1] / name).is_dir() for name in ("checkpoints", "pairs")):
         return False
     try:
         own = Checkpoint(copy)
@@ -48,7 +44,7 @@ def _stands_for(run: Path, copy: Path, source: str, flag: str) -> bool:
         notice(f"warning: {error}")
         return False
     try:
-        now = Checkpoint(locate(source, flag)) if Path(source).expanduser().exists() else None
+        now = Checkpoint(newest(files.fetch(source, flag), flag)) if Path(source).expanduser().exists() else None
     except UserError:
         now = None
     if now and (not own.config["state"].get("id") or now.config["state"].get("id") != own.config["state"]["id"]):

@@ -14,8 +14,8 @@ from common import backend, files, generate
 from common.backend import xla
 from common.checkpoint import Checkpoint, is_ours
 from common.errors import UserError
-from common.interfaces import Denoiser, Generator, Request, Sampling, Space
-from common.pretrained.finding import locate, locate_input, locate_together
+from common.interfaces import Denoiser, Generator, Space
+from common.pretrained.finding import locate, newest
 from common.pretrained.unet import UNetTeacher
 
 Picture = str | Path | Image.Image | None
@@ -56,15 +56,15 @@ class Pretrained:
         cut_prompts: bool = False,
     ) -> list[Image.Image]:
         """The pictures that `python -m common.sample` gives for the same flags."""
-        generator = self.generator()
-        sampling = generate.resolve(generator, self.space, Sampling(steps, guidance, sampler, guidance_interval))
-        request = Request(generator, self.space, sampling, seed, generate.choose_labels(self.space, labels, num))
-        prompts = [prompts] if isinstance(prompts, str) else prompts
+        flags = generate.PictureFlags(
+            num=num, seed=seed, labels=tuple(labels), steps=steps, guidance=guidance, sampler=sampler,  # type: ignore[arg-type]
+            guidance_interval=guidance_interval, prompts=(prompts,) if isinstance(prompts, str) else tuple(prompts),
+            cut_prompts=cut_prompts, strength=strength,
+        )  # fmt: skip
         with tempfile.TemporaryDirectory() as folder:
             given = {"data": data, "condition_data": condition_data, "init_image": init_image, "mask": mask}
-            source, partners, original, hole = (_as_path(each, f"{folder}/{name}") for name, each in given.items())
-            inputs = generate.choose_inputs(generator, self.space, source, prompts, partners, cut_prompts)
-            rounds = generate.pictures(generate.edit(request, original, strength, hole), num, inputs)
+            vars(flags).update({name: _as_path(picture, f"{folder}/{name}") for name, picture in given.items()})
+            rounds = generate.pictures(flags.pictures(self.generator(), self.space))
             return [generate.to_pil(image) for images, _ in rounds for image in images]
 
     def generator(self) -> Generator:
@@ -84,7 +84,7 @@ class Pretrained:
 
 
 def open_checkpoint(source: str, flag: str) -> Checkpoint:
-    folder = locate_together(source, flag)
+    folder = locate(source, flag)
     if not is_ours(folder):
         raise UserError(
             f"{flag} {source} is not one of our runs or checkpoints. Convert a DiT with python -m common.convert. "
@@ -107,7 +107,7 @@ def load(
         raise UserError(f"weights must be 'ema' or 'raw', not {weights!r}.")
     if xla.installed():
         xla.set_up()
-    folder, device = locate(str(source), flag), device or PartialState().device
+    folder, device = newest(files.fetch(str(source), flag), flag), device or PartialState().device
     if is_ours(folder):
         checkpoint = Checkpoint(folder, weights, tuple(script), device)
         loaded = Pretrained(checkpoint.build(), checkpoint.space, folder, checkpoint)
@@ -121,7 +121,7 @@ def load(
 @backend.scope()
 def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = False) -> Pretrained:
     """Load a diffusion model of pictures, or say why it cannot teach. With `conditions`, it may need some."""
-    teacher = load(locate_input(source, "--teacher"), script=script, flag="--teacher")
+    teacher = load(locate(source, "--teacher", keep=True), script=script, flag="--teacher")
     model = teacher.model
     if not isinstance(model, Denoiser):
         kind = "a one-step or few-step model" if isinstance(model, Generator) else "no generative model"
@@ -150,7 +150,7 @@ def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = Fal
 @backend.scope()
 def load_student(source: str, space: Space, script: Sequence[str] = ()) -> Pretrained:
     """Load a generator of a fixed number of steps that works in `space`, or say why it cannot be trained on."""
-    student = load(locate_input(source, "--student"), script=script, flag="--student")
+    student = load(locate(source, "--student", keep=True), script=script, flag="--student")
     model, theirs = student.model, student.space
     if not isinstance(model, Generator) or isinstance(model, Denoiser) or model.reads_data or hasattr(model, "nfe"):
         raise UserError(f"--student {source} is no run of train_get.py. For one of this script, use --init_from.")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common import files, licences
+from common import diffusers_models, files, licences
+from common.codecs import Pixels
 from common.errors import UserError, notice
-from common.interfaces import Batch, Denoiser, Generator, Sampling, Space, diffusers_models
-from common.interfaces.codecs import Pixels
+from common.interfaces import Batch, Denoiser, Generator, Sampling, Space
 from common.layers import per_sample
 from common.rng import Rng
 from common.schedulers import CLASSES, SAMPLERS, follow, make_scheduler, nearest_timestep, run_scheduler

@@ -1,4 +1,4 @@
-"""Whether a command continues the same run. Every input is compared here, before anything is written."""
+"""What a run is made from, and whether a command continues the same run. That is settled before anything is written."""
 
 import dataclasses
 import json
@@ -7,12 +7,39 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from common import checkpoint, files, pretrained, privacy
+from common import backend, checkpoint, files, pretrained, privacy
 from common.checkpoint import Checkpoint, scripts
+from common.codecs.fields import Fields
 from common.config import LAUNCH, RunConfig, former
+from common.data.base import Data
 from common.errors import UserError
-from common.interfaces.fields import Fields
-from common.run.origin import Origin
+from common.interfaces import Space
+
+REPORTED = ("val_data", "fid_ref", "features")  # these decide a run's scores, and not its weights
+
+
+class Provenance:
+    """Gathers all that `backend.declare` was told. `described` goes into each checkpoint."""
+
+    def __init__(self, space: Space) -> None:
+        declared = dict(backend.job.identities)
+        self.space, self.data = space, declared.pop("data", None)
+        if space.text:
+            declared["text_encoder settings"] = space.text.settings_digest()
+        fingerprints = backend.on_main(lambda: {name: _fingerprint(each) for name, each in declared.items()})
+        self.reported = {name: fingerprints.pop(name) for name in declared if name.split()[0] in REPORTED}
+        self.described: dict[str, Any] = {"identity": fingerprints}
+        if self.data:
+            contents = backend.on_main(self.data.annotated).contents
+            self.described["data"] = {"size": self.data.size, "fingerprint": contents}
+            if source := self.data.space.source:  # a student's may be other data than its teacher's
+                self.space = dataclasses.replace(space, source=source | {"fingerprint": contents.get("samples")})
+        self.described["space"] = checkpoint.describe_space(self.space)
+
+
+def _fingerprint(declared: str | Data) -> str:
+    return declared if isinstance(declared, str) else files.digest(declared.annotated().contents)
+
 
 # A change to one of these leaves a finished run's weights what they would have been.
 _REPORTS = {
@@ -44,14 +71,14 @@ def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in (*LAUNCH, *_REPORTS, "num_processes")}
 
 
-def check(cfg: RunConfig, origin: Origin, script: Path, saved: Checkpoint) -> tuple[list[str], bool]:
+def check(cfg: RunConfig, provenance: Provenance, script: Path, saved: Checkpoint) -> tuple[list[str], bool]:
     """Refuse a change that would make this another run. Returns the others in words, and whether the data is new."""
     before, now = _as_json(former(type(cfg))) | saved.config["settings"], settings_of(cfg)
     changed = {n: f"--{n} {before[n]!r} -> {now[n]!r}" for n in now if before.get(n, now[n]) != now[n]}
-    _keep_units(origin, saved)
-    refused = [changed[name] for name in cfg.FIXED if name in changed] + _space_changes(origin, saved, changed)
+    _keep_units(provenance, saved)
+    refused = [changed[name] for name in cfg.FIXED if name in changed] + _space_changes(provenance, saved, changed)
 
-    old, new = saved.config["identity"], origin.described["identity"]
+    old, new = saved.config["identity"], provenance.described["identity"]
     for flag in sorted({name.split()[0] for name in new if old.get(name, new[name]) != new[name]}):
         refused.append(f"what --{flag} holds" + _aside(changed, *{flag, "pairs", "guidance", "teacher_steps"}))
     for flag in (old.keys() ^ new.keys()) & changed.keys() - {"teacher", "pairs"}:  # either may stand for the other
@@ -62,7 +89,7 @@ def check(cfg: RunConfig, origin: Origin, script: Path, saved: Checkpoint) -> tu
     if refused:
         raise refusal(saved, "; ".join(refused))
 
-    other_data = _other_data(origin, saved, changed) if origin.data else ""
+    other_data = _other_data(provenance, saved, changed) if provenance.data else ""
     if other_data and not cfg.new_data:
         raise refusal(saved, other_data, "If this is the data that the run should go on with, add --new_data. ")
     if scripts.edited_since(saved.config, script):
@@ -77,16 +104,16 @@ def check(cfg: RunConfig, origin: Origin, script: Path, saved: Checkpoint) -> tu
     return [*told, *filter(None, [other_data])], bool(other_data)
 
 
-def _keep_units(origin: Origin, saved: Checkpoint) -> None:
+def _keep_units(provenance: Provenance, saved: Checkpoint) -> None:
     """Arrays are standardised as they were at the run's start."""
-    stored, codec = saved.config["space"]["codec"], origin.space.codec
+    stored, codec = saved.config["space"]["codec"], provenance.space.codec
     if isinstance(codec, Fields) and (stored["shape"], stored.get("axes")) == (list(codec.shape), codec.axes):
         codec.set_units(stored["mean"], stored["std"])
-        origin.described["space"] = checkpoint.describe_space(origin.space)
+        provenance.described["space"] = checkpoint.describe_space(provenance.space)
 
 
-def _space_changes(origin: Origin, saved: Checkpoint, changed: Mapping[str, str]) -> list[str]:
-    old, new, found = saved.config["space"], _as_json(origin.described["space"]), []
+def _space_changes(provenance: Provenance, saved: Checkpoint, changed: Mapping[str, str]) -> list[str]:
+    old, new, found = saved.config["space"], _as_json(provenance.described["space"]), []
     if old["codec"] != new["codec"]:
         differences = [
             f"{key} {old['codec'].get(key)} -> {new['codec'].get(key)}"
@@ -113,9 +140,9 @@ def _same_start(cfg: RunConfig, saved: Checkpoint) -> bool:
     return files.digest_contents([source.weights_file]) == saved.config["state"]["init_from"]
 
 
-def _other_data(origin: Origin, saved: Checkpoint, changed: Mapping[str, str]) -> str:
+def _other_data(provenance: Provenance, saved: Checkpoint, changed: Mapping[str, str]) -> str:
     """In words, what makes it other data than the run had."""
-    before, now = saved.config.get("data", {}), origin.described["data"]
+    before, now = saved.config.get("data", {}), provenance.described["data"]
     old, new = before.get("fingerprint", {}), now["fingerprint"]
     flags = _aside(changed, "data", "condition_data", "caption_column", "label_column", "metadata")
     if before.get("size") and now["size"] and before["size"] != now["size"]:

@@ -90,7 +90,7 @@ def tidy(folder: Path, resumed: Checkpoint | None) -> None:
 
 
 def copy_inputs() -> None:
-    """Make the copies that `pretrained.locate_input` will look for."""
+    """Make the copies that `pretrained.locate` will look for."""
     for copy, folder in backend.job.inputs.items():
         source = Checkpoint(folder)
         nested = [name for name in source.config["files"] if "/" in name or name.endswith(".py")]

@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 
 from common import backend
 from common.config import RunConfig
+from common.data.base import Data
 from common.data.loader import Loader
 from common.ema import EMA
 from common.errors import UserError, notice
 from common.generate import preview, side_by_side
-from common.interfaces import Batch, Data, Generator, Request, Sampling, Space
+from common.interfaces import Batch, Generator, Request, Sampling, Space
 from common.rng import Rng, mix
 from common.run.parts import Parts, bare
 from common.run.phase import Phase
@@ -241,8 +242,8 @@ class Run:
         assert self._scorer, "score() needs --fid_every"
         if self._stopping():
             return
-        request = Request(generator, self.space, generator.defaults)
-        result = self._scorer.of_generator(request, data or self._data, self.inference_batch)
+        request = Request(generator, self.space, generator.defaults, self._scorer.num, inputs=data or self._data)
+        result = self._scorer.of_generator(request, self.inference_batch)
         self.report("fid", **{name: result[name] for name in ("fid", "kid", "precision", "recall")})
         self._saver.state["scores"]["fid_method"] = self._scorer.describe(self.cfg)
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from common import backend, checkpoint, logs
 from common.config import RunConfig
+from common.data.base import Data
 from common.errors import notice
-from common.interfaces import Data
 
 
 class Reporter:

@@ -17,8 +17,7 @@ from common.errors import UserError, notice
 from common.interfaces import Space
 from common.run import folder
 from common.run.card import model_card
-from common.run.changes import check, settings_of
-from common.run.origin import Origin
+from common.run.changes import Provenance, check, settings_of
 from common.run.parts import Parts
 
 
@@ -29,8 +28,8 @@ class Saver:
         self.cfg, self.accelerator, self.parts = cfg, accelerator, parts
         self.folder, self._script = Path(cfg.output_dir), Path(inspect.getfile(type(cfg)))
         self._script_name, self._script_text = scripts.recorded_name(self._script), files.read_bytes(self._script)
-        self._origin, self.has_new_data = Origin(space), False
-        self.space = self._origin.space
+        self._provenance, self.has_new_data = Provenance(space), False
+        self.space = self._provenance.space
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
         self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": [], "first_reported": {}}
         self.state["licences"] = space.licences  # a teacher's
@@ -45,7 +44,7 @@ class Saver:
                 from common.run.restoring import initialize
 
                 source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
-                initialize(self.parts, source, self._origin.space)
+                initialize(self.parts, source, self._provenance.space)
                 self.state["trained_against"] = source.trained_against
                 self.state["licences"] = sorted({*self.state["licences"], *source.licences})
                 self.state["init_from"] = backend.on_main(lambda: files.digest_contents([source.weights_file]))
@@ -55,7 +54,7 @@ class Saver:
         from common.run.restoring import restore_modules, restore_optimizers
 
         self._resumed = saved
-        changes, self.has_new_data = check(cfg, self._origin, self._script, saved)
+        changes, self.has_new_data = check(cfg, self._provenance, self._script, saved)
         self.state |= saved.config["state"]
         restore_modules(self.parts, saved)
         if saved.step >= cfg.max_steps:
@@ -73,7 +72,7 @@ class Saver:
 
     def measure(self, name: str, *inputs: str) -> str:
         """What tells one measure from another: its name, and which `inputs` it has, if not those of its first score."""
-        now = {each: self._origin.reported.get(each) for each in inputs}
+        now = {each: self._provenance.reported.get(each) for each in inputs}
         first = {each: self.state["first_reported"].setdefault(each, now[each]) for each in inputs}
         return name if now == first else f"{name}, of {files.digest(now)[:8]}"
 
@@ -100,8 +99,8 @@ class Saver:
             carried = files.stage(self.folder, {name: publishable(path) for name, path in carrying.items()})
             if self.parts.frozen:  # checkpoints link to this one copy
                 weights, path = self.parts.modules["model"].state_dict(), self.folder / checkpoint.FROZEN
-                if not (step and files.read_sealed(path)):
-                    files.write_sealed(path, {name: weights[name] for name in self.parts.frozen})
+                if not (step and files.read_tensors(path)):
+                    files.write_tensors(path, {name: weights[name] for name in self.parts.frozen})
                 carried[checkpoint.FROZEN] = path
             return carried
 
@@ -128,7 +127,7 @@ class Saver:
             extras["README.md"] = card.encode(errors="replace")
         config = {
             "script": self._script_name, "script_digest": scripts.fingerprint(self._script_text), "step": step,
-            "settings": settings, **self._origin.described,
+            "settings": settings, **self._provenance.described,
             "state": self.state | {"scaler": scaler.state_dict() if scaler else None},
         }  # fmt: skip
         return Snapshot(config, tensors, extras)

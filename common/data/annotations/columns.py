@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from common.data.base import Unreadable
 from common.errors import UserError
-from common.interfaces import Unreadable
 
 LABEL_COLUMNS = ("label", "labels", "cls", "class", "class_name", "class_id", "category", "target")
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")

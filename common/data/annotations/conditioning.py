@@ -1,4 +1,4 @@
-"""--condition_data: a folder with a conditioning image, here called its partner, for each picture."""
+"""--condition_data: a folder with a conditioning image for each picture, and whether those are maps of labels."""
 
 import os
 import posixpath
@@ -7,16 +7,17 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from common.config import ImageConfig
 from common.data import splits
-from common.data.annotations.label_maps import condition_kind
-from common.data.decoding.decoder import EXTENSIONS
-from common.data.decoding.depth import Range, choose_range
+from common.data.base import Data, Unreadable
+from common.data.decoding.decoder import EXTENSIONS, stored_values
+from common.data.decoding.depth import LABELS, Range, choose_range
 from common.data.decoding.survey import survey
 from common.data.readers import tree
 from common.data.readers.folder import ImageFolder
 from common.errors import UserError, notice
-from common.interfaces import Data
 from common.rng import part
 
 
@@ -26,7 +27,7 @@ def _shared_suffix(names: Collection[str]) -> str:
     return found[0] if (found := re.search(r"([-_. ]|x\d)[^/]*$", ending)) and len(names) > 1 else ""
 
 
-class Partners:
+class ConditionImages:
     """`paths` are in name order: those of `split`, if the folder has it, and else all. None is one of `pictures`."""
 
     def __init__(self, folder: str, split: str = "", pictures: Data | None = None) -> None:
@@ -54,7 +55,7 @@ class Partners:
                     self._by_stem[-1][stem].append(f"{base}/{name}")
 
     def find(self, names: Sequence[str]) -> str | None:
-        """The path of the partner of a picture with those names."""
+        """The path of the conditioning image of a picture with those names."""
         for name, by_stem in zip(names, self._by_stem, strict=True):
             stem, extension = posixpath.splitext(name)
             if found := (every := by_stem.get(stem) or by_stem.get(stem.removesuffix(self._suffix), [])):
@@ -92,3 +93,39 @@ class _Images(Data):
 
     def picture(self, record: int) -> tuple[str, str]:
         return self.paths[record], self.paths[record]
+
+
+_BLACK_AND_WHITE = ({0, 255}, {0, 65535})  # a mask or a drawing, whose edges may blend
+
+
+def condition_kind(paths: Sequence[str], folder: object) -> str:
+    """The --condition_kind of a set that these images stand for."""
+    try:
+        images, have_palettes = zip(*(stored_values(path, path) for path in paths), strict=True)
+    except Unreadable as error:
+        raise UserError("--condition_data: {} is unreadable ({}).".format(*error.args)) from None
+    values = [np.unique(image if image.ndim == 2 else image @ [1 << 16, 1 << 8, 1]) for image in images]
+    every = set(np.concatenate(values).tolist())
+    if len(every) > 1 and every not in _BLACK_AND_WHITE and _have_few_flat_areas(images, values):
+        are_numbers = all(image.ndim == 2 and image.dtype.kind != "f" for image in images)
+        if are_numbers and min(every) >= 0 and max(every) < LABELS:
+            return "labels"
+        if all(have_palettes):
+            return "colours"
+
+    shades = np.concatenate([np.unique(image) for image in images])
+    if len(every) > 2:
+        shades = shades[shades < 255]  # which often stands for no label
+    if shades.dtype == np.uint8 and len(shades) and np.ptp(shades) < 40:
+        raise UserError(
+            f"The images in --condition_data {folder} have nearly one shade, from {shades.min()} to {shades.max()}. "
+            "If they are maps of class numbers, add --condition_kind labels. White strokes need a black ground, not "
+            "a clear one. To use them as they are, add --condition_kind picture."
+        )
+    return "picture"
+
+
+def _have_few_flat_areas(images: Sequence[np.ndarray], values: Sequence[np.ndarray]) -> bool:
+    few = [len(own) <= np.clip(image.size / 16, 4, 64) for image, own in zip(images, values, strict=True)]
+    flat = [(image[:, 1:] == image[:, :-1]).mean() if image.shape[1] > 1 else 0 for image in images]
+    return bool(np.mean(few) >= 0.9 and np.mean(flat) > 0.4)

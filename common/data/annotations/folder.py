@@ -15,11 +15,11 @@ from typing import Any
 from common.config import ImageConfig
 from common.data.annotations.columns import CAPTION_COLUMNS, LABEL_COLUMNS, caption_in, label_in, plain
 from common.data.annotations.tables import SUFFIXES, as_text, read_table
+from common.data.base import Unreadable
 from common.data.decoding.decoder import EXTENSIONS
 from common.data.readers.tree import Tree
 from common.data.splits import Splits, kind_of
 from common.errors import UserError, notice
-from common.interfaces import Unreadable
 
 _TABLE = re.compile(r"(.*/)?((metadata|[^/]*labels?)\.(csv|tsv|jsonl)|dataset\.json)", re.IGNORECASE)
 OTHER_TABLE = re.compile(r"(.*/)?(metadata|captions[^/]*|prompt|labels)\.(csv|tsv|jsonl?|parquet)", re.IGNORECASE)

@@ -14,8 +14,8 @@ import webencodings
 
 from common import files
 from common.data.annotations.columns import CAPTION_COLUMNS, caption_in, plain
+from common.data.base import Unreadable
 from common.errors import UserError, brief, require
-from common.interfaces import Unreadable
 
 Rows = Iterable[tuple[int, dict[str, Any]]]  # each with its line, or its place in a list
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")

@@ -1,17 +1,33 @@
-"""The one image decoder, for training and evaluation."""
+"""The one image decoder, for training and evaluation: any picture, upright and in true colours."""
 
+import contextlib
+import functools
+import io
 import math
+import warnings
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageCms, ImageSequence
 
 from common import files
-from common.data import decoding
+from common.data.base import Unreadable, reason_for
+from common.data.decoding import depth
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif")
 Size = tuple[int, int]
 Source = str | bytes | np.ndarray  # a path, a file's contents, or pixels as (H, W) or (H, W, C)
+PIXEL_LIMIT = 150_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # never those that run another program
+_ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")
+_SUBFILE = 254  # a TIFF's tag, whose first bit marks a preview
+_GRAY = ("1", "L", "LA", "La", "I", "I;16", "I;16L", "I;16B", "I;16N", "F")
+_T = Image.Transpose
+_UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE, 6: _T.ROTATE_270,
+            7: _T.TRANSVERSE, 8: _T.ROTATE_90}  # fmt: skip
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # PIXEL_LIMIT replaces it
+warnings.filterwarnings("ignore", message=".*EXIF.*", module="PIL")
 
 
 class Header(NamedTuple):
@@ -25,8 +41,8 @@ class Header(NamedTuple):
 def probe(source: Source, name: str, measure: bool = False, hasty: bool = False) -> Header:
     """With `measure`, a deep picture is decoded. If `hasty`, a large PNG may have its height and width swapped."""
     if not isinstance(source, np.ndarray):
-        return Header(*files.retried(decoding.pillow.probe, name, source, name, measure, hasty))
-    extremes = decoding.depth.extremes(source) if measure and source.dtype != np.uint8 else None
+        return files.retried(_probe_file, name, source, name, measure, hasty)
+    extremes = depth.extremes(source) if measure and source.dtype != np.uint8 else None
     return Header(3 if source.shape[2:] >= (3,) else 1, source.shape[0], source.shape[1], 1, extremes)
 
 
@@ -48,8 +64,8 @@ class Decoder:
         With a `frame`, the crop covers the same part of this picture as it would of one of that height and width.
         """
         if isinstance(source, str):
-            return files.retried(decoding.pillow.decode, name, self, source, name, chance, frame)
-        return decoding.pillow.decode(self, source, name, chance, frame)
+            return files.retried(_decode, name, self, source, name, chance, frame)
+        return _decode(self, source, name, chance, frame)
 
     def describe(self) -> list[object]:
         """What decides its output, for the keys of caches."""
@@ -81,3 +97,135 @@ class Decoder:
             (left + out_width) * width / columns,
             (top + out_height) * height / rows,
         )
+
+
+def _open(source: Source) -> Image.Image:
+    """The image, not yet decoded."""
+    if isinstance(source, np.ndarray):
+        return Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
+    try:
+        image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
+        if image.width * image.height > PIXEL_LIMIT:
+            image.close()
+            raise Image.DecompressionBombError
+    except Image.DecompressionBombError:
+        raise ValueError(f"larger than the limit of {PIXEL_LIMIT:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise ValueError("not an image, or of a kind that Pillow cannot decode") from None
+    return image
+
+
+def _turn(image: Image.Image, from_header: bool = False) -> Image.Transpose | None:
+    """What makes it upright. A PNG may record that after its pixels, so unless `from_header`, it is decoded."""
+    if image.format != "TIFF" and not (from_header and image.format == "PNG" and "exif" not in image.info):
+        with contextlib.suppress(Exception):  # damaged EXIF leaves the pixels usable
+            return _UPRIGHT.get(image.getexif().get(0x0112, 1))
+    return None  # Pillow turns a TIFF by itself
+
+
+def _deep_values(source: Source, image: Image.Image) -> np.ndarray:
+    return depth.values(image, lambda: _open(source))
+
+
+def _upright_size(image: Image.Image, turn: Image.Transpose | None) -> tuple[int, int]:
+    sideways = turn in (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
+    return (image.width, image.height) if sideways else (image.height, image.width)
+
+
+def _is_gray(image: Image.Image) -> bool:
+    palette = (image.getpalette() or []) if image.mode == "P" else None
+    return image.mode in _GRAY if palette is None else palette[0::3] == palette[1::3] == palette[2::3]
+
+
+def _pages(image: Any) -> int:
+    """Of a TIFF, without its smaller previews. An animation is no picture."""
+    if image.format in _ANIMATED and getattr(image, "is_animated", False):
+        raise ValueError("it is an animation. Save its frames as files of their own")
+    if image.format != "TIFF" or not image.is_animated:
+        return 1
+    size, count = image.size, sum(not page.getexif().get(_SUBFILE, 0) & 1 for page in ImageSequence.Iterator(image))
+    smaller = image.width < size[0] and image.height < size[1]  # the last level of a pyramid
+    image.seek(0)
+    return 1 if smaller else count
+
+
+def _probe_file(source: Source, name: str, measure: bool, hasty: bool) -> Header:
+    try:
+        with _open(source) as image:
+            gray, pages = _is_gray(image), _pages(image)
+            extremes = depth.extremes(_deep_values(source, image)) if measure and depth.is_deep(image) else None
+            turn = _turn(image, image.width == image.height or (hasty and max(image.size) > 256))
+            return Header(1 if gray else 3, *_upright_size(image, turn), pages, extremes)
+    except Exception as error:  # Pillow raises many unrelated types on damaged files
+        raise Unreadable(name, reason_for(error)) from None
+
+
+@functools.lru_cache(maxsize=64)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the colours are sRGB already, or the profile is damaged or is not for this kind of picture."""
+    with contextlib.suppress(ImageCms.PyCMSError, OSError):
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" not in ImageCms.getProfileDescription(own):
+            return ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None
+
+
+def _plain(image: Image.Image, mode: str, profile: bytes | None) -> Image.Image:
+    """8 bits of sRGB or gray, over white."""
+    if image.has_transparency_data:
+        gray = image.mode in _GRAY
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("L" if gray else "RGB")
+    image = image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
+    if profile and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    return image if image.mode == mode else image.convert("RGB").convert(mode)
+
+
+def stored_values(source: Source, name: str) -> tuple[np.ndarray, bool]:
+    """A picture's own values, as (H, W) if they are gray, and whether it has a palette. Transparency is over white."""
+    try:
+        with _open(source) as image:
+            if depth.is_deep(image):
+                return _deep_values(source, image), False
+            values = np.asarray(_plain(image, "RGB", None))
+            return values[..., 0] if (values == values[..., :1]).all() else values, image.mode == "P"
+    except Exception as error:
+        raise Unreadable(name, reason_for(error)) from None
+
+
+def _decode(how: Decoder, source: Source, name: str, chance: np.ndarray | None, frame: Size | None) -> np.ndarray:
+    channels, height, width = how.shape
+    try:
+        if isinstance(source, np.ndarray) and source.dtype != np.uint8:
+            source = depth.to_bytes(source, how.value_range)
+        with _open(source) as opened:
+            image, profile = opened, opened.info.get("icc_profile") if how.kind == "picture" else None
+            if _pages(opened) > 1:
+                raise ValueError("it is a stack of pages. Save each as a file of its own")
+            if how.only_gray and not _is_gray(opened):
+                raise ValueError("it is in colour, and the others are gray. Set --channels")
+            if how.kind == "labels":
+                if (labels := stored_values(source, name)[0]).ndim > 2:
+                    raise ValueError("it is in colour, and a map of labels has one number for each pixel")
+                image = Image.fromarray(depth.coloured(labels))
+            elif depth.is_deep(opened):
+                image = Image.fromarray(depth.to_bytes(_deep_values(source, opened), how.value_range))
+            turn = _turn(opened)
+            full_height, full_width = _upright_size(image, turn)
+            box = how.box(*(frame or (full_height, full_width)), chance)
+            if frame:
+                box = tuple(np.multiply(box, [full_width / frame[1], full_height / frame[0]] * 2).tolist())
+            shrink = min((box[2] - box[0]) / width, (box[3] - box[1]) / height)
+            if how.quick and shrink >= 2:
+                before = image.width
+                if drafted := image.draft(None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink))):
+                    box = tuple(edge * drafted[1][2] / before for edge in box)
+            plain = _plain(image, "L" if channels == 1 else "RGB", profile)
+            plain = plain if turn is None else plain.transpose(turn)
+            edges = (box[0], box[1], min(box[2], plain.width), min(box[3], plain.height))
+            blending = Image.Resampling.BICUBIC if how.kind == "picture" else Image.Resampling.NEAREST
+            pixels = np.asarray(plain.resize((width, height), blending, edges))
+    except Exception as error:
+        raise Unreadable(name, reason_for(error)) from None
+    return how.mirror(pixels.reshape(height, width, channels).transpose(2, 0, 1), chance)

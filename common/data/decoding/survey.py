@@ -7,10 +7,10 @@ from typing import Any
 
 from common import files
 from common.config import ImageConfig
-from common.data import decoding
+from common.data.base import Data, Unreadable, choose_size, may_pass
+from common.data.decoding import depth
 from common.data.decoding.decoder import Decoder, Source, probe
 from common.errors import UserError, progress
-from common.interfaces import Data, Unreadable, choose_size, may_pass
 
 ALL, SOME = 10_000, 256  # of a set up to the first size, all headers are read. Of a larger one, a part comes first
 
@@ -37,7 +37,7 @@ class Survey:
         if len(self.sizes) < 2 and [header.height, header.width] not in self.sizes:
             self.sizes.append([header.height, header.width])
         if header.extremes is not None:
-            self.extremes = decoding.depth.widest(self.extremes, header.extremes)
+            self.extremes = depth.widest(self.extremes, header.extremes)
             self.kinds = sorted({*self.kinds, "floats" if header.extremes.dtype.kind == "f" else "integers"})
 
 
@@ -80,6 +80,6 @@ def make_decoder(data: Data, found: Survey, cfg: ImageConfig, train: bool) -> De
     if cfg.channels not in (None, 1, 3):
         raise UserError(f"--channels {cfg.channels}: pictures have 1 or 3.")
     if found.extremes:
-        cfg.value_range = decoding.depth.choose_range(found.extremes, found.kinds, data.name, stretch=train)
+        cfg.value_range = depth.choose_range(found.extremes, found.kinds, data.name, stretch=train)
     shape = (cfg.channels or found.channels, *size)
     return Decoder(shape, cfg.crop, cfg.flip, train, cfg.value_range, only_gray=shape[0] == 1 and not cfg.channels)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from common.config import ImageConfig
-from common.data import annotations
+from common.data.annotations.columns import numbered
 from common.data.decoding.decoder import Source
 from common.data.decoding.survey import Survey, look_at
 from common.data.readers.indexed import Images
@@ -45,9 +45,7 @@ class Arrays(Images):
             labels = labels.argmax(axis=1)
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
         if labels.shape == self.array.shape[:1] and labels.dtype.kind in "US":
-            return annotations.columns.numbered(
-                [label.strip() or "?" for label in labels.astype(str).tolist()], cfg.known_classes
-            )
+            return numbered([label.strip() or "?" for label in labels.astype(str).tolist()], cfg.known_classes)
         if labels.shape != self.array.shape[:1] or not ((labels >= 0) & (labels < 10**6) & (labels % 1 == 0)).all():
             raise UserError(
                 f"{self.paths[-1]} must hold one class number for each of the {len(self.array)} images. "

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from common import files
+from common.data.base import Unreadable
 from common.data.decoding.decoder import Source
 from common.errors import UserError, notice
-from common.interfaces import Unreadable
 from common.rng import priorities
 
 FORMAT_VERSION = 1
@@ -103,7 +103,7 @@ class Census:
         text = json.dumps(held, default=lambda error: {"unreadable text": error.args})
         blobs = {"pictures": b"".join(pictures), "census": text.encode()}  # type: ignore[arg-type]
         try:
-            files.write_sealed(
+            files.write_tensors(
                 path, {name: torch.frombuffer(bytearray(b), dtype=torch.uint8) for name, b in blobs.items()}
             )
         except UserError as error:
@@ -111,7 +111,7 @@ class Census:
 
     @classmethod
     def restore(cls, path: Path) -> "Census | None":
-        if not (stored := files.read_sealed(path)):
+        if not (stored := files.read_tensors(path)):
             return None
         pictures, text = (stored[0][name].numpy() for name in ("pictures", "census"))
         held = json.loads(text.tobytes(), object_hook=_note)

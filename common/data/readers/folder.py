@@ -9,12 +9,12 @@ import numpy as np
 from common.config import ImageConfig
 from common.data.annotations import columns
 from common.data.annotations.folder import FolderNotes
+from common.data.base import LabelError
 from common.data.decoding.decoder import Source
 from common.data.readers.indexed import Images
 from common.data.readers.tree import Tree, top_folders, unwrap
 from common.errors import UserError, notice
 from common.files import Fingerprint, digest
-from common.interfaces import LabelError
 
 _STORAGE = re.compile(
     r"0\d+|\d{4,}|\d{4}[_-]\d\d([_-]\d\d)?|(part|batch|chunk|shard|folder|images?)[_ -]?\d+", re.IGNORECASE

@@ -14,13 +14,13 @@ from common import files
 from common.config import ImageConfig
 from common.data import splits
 from common.data.annotations.columns import UNLABELLED, in_order
+from common.data.base import Data, LabelError
 from common.data.decoding.decoder import Source
 from common.data.readers.census import Record
 from common.data.readers.indexed import Images
 from common.data.readers.stream import Stream
 from common.errors import UserError, brief, require
 from common.files import Fingerprint, digest
-from common.interfaces import Data, LabelError
 
 
 def is_dataset(name: str) -> bool:

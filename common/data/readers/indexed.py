@@ -1,6 +1,5 @@
 """Indexed sets of pictures, wherever their bytes come from."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +9,14 @@ import torch
 
 from common import files
 from common.backend import cores_per_process
+from common.codecs import Pixels
 from common.config import ImageConfig
-from common.data import decoding
+from common.data.base import Data, Example, Unreadable
+from common.data.decoding.cache import Decoded
 from common.data.decoding.decoder import Source
 from common.data.decoding.survey import Survey, make_decoder, survey
 from common.errors import progress
-from common.interfaces import Data, Example, Space, Unreadable
-from common.interfaces.codecs import Pixels
+from common.interfaces import Space
 
 _SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # such a set is decoded at once, and loses its bad files
 
@@ -46,12 +46,12 @@ class Images(Data):
         elif self._pixels is None and small:
             self._decode_all(count)
         reread = train and cfg.crop == "center" and self._pixels is None
-        self._decoded = decoding.decoded.Decoded(self.decoder.shape) if reread else None
+        self._decoded = Decoded(self.decoder.shape) if reread else None
         self.size, self.in_memory = len(self._labels), self._pixels is not None
         counts = np.bincount(self._labels, minlength=len(classes)).tolist() if classes else []
         self.space = Space(Pixels(self.decoder.shape), list(classes), counts)
 
-    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+    def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         if self._pixels is not None:
             return Example(self.decoder.mirror(self._pixels[record], chance), self._labels[record])
         if not self._decoded or chance is None:  # a crop that moves, or one pass over the data
@@ -87,14 +87,12 @@ class Images(Data):
                 return error
             return None
 
-        bar = progress("decoding", count) if count > 1000 else None
-        with ThreadPoolExecutor(cores_per_process()) as pool, bar if bar is not None else contextlib.nullcontext():
+        with ThreadPoolExecutor(cores_per_process()) as pool, progress("decoding", count, delay=2) as bar:
             for index, error in enumerate(pool.map(decode, range(count))):
                 if error:
                     readable[index] = False
                     self.skip(*error.args)
-                if bar is not None:
-                    bar.update()
+                bar.update()
         if not readable.any():
             raise self.nothing_readable()
         self.refuse_losses(count - int(readable.sum()), count)

@@ -9,13 +9,14 @@ import torch
 
 from common import files
 from common.backend import autocast, to_device
+from common.codecs import fields_of
+from common.codecs.fields import Fields
 from common.config import ImageConfig
+from common.data.base import Data, Example, choose_size
 from common.data.decoding.depth import refuse_fill
 from common.data.readers.arrays import Arrays
 from common.errors import UserError, brief, notice
-from common.interfaces import Batch, Data, Example, Space, choose_size
-from common.interfaces.codecs import fields_of
-from common.interfaces.fields import Fields
+from common.interfaces import Batch, Space
 
 _SURVEYED = 1 << 27  # values that are read at the start, for each channel's mean and deviation
 
@@ -59,7 +60,7 @@ def open_npy(path: Path, cfg: ImageConfig, train: bool) -> Data:
 
 
 class FieldSet(Data):
-    """`read` standardises by the arrays that the space stands for, so a model's own units apply to other files too."""
+    """`load` standardises by the arrays that the space stands for, so a model's own units apply to other files too."""
 
     noun, holds_pictures = "arrays", False
 
@@ -103,7 +104,7 @@ class FieldSet(Data):
         std = [float(f"{each:.4g}") for each in std]
         return [round(m / s, 4) * s if s else m for m, s in zip(mean.tolist(), std, strict=True)], std
 
-    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+    def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         units = fields_of(self.space.codec)
         assert units, "arrays are only put in a space of arrays"
         x = units.standardise(self._sample(record))

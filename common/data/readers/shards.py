@@ -18,6 +18,7 @@ from common import files
 from common.config import ImageConfig
 from common.data.annotations.columns import label_in
 from common.data.annotations.tables import as_text
+from common.data.base import Unreadable, reason_for
 from common.data.decoding.decoder import EXTENSIONS
 from common.data.readers import packed, unread
 from common.data.readers.census import Record
@@ -25,7 +26,6 @@ from common.data.readers.stream import Stream
 from common.data.readers.tree import expand_braces
 from common.errors import UserError, brief, redact, require
 from common.files import Fingerprint, digest
-from common.interfaces import Unreadable, reason_for
 from common.rng import part
 
 _BESIDE = (".cls", ".json", ".txt", ".caption")

@@ -10,14 +10,15 @@ import numpy as np
 from accelerate import PartialState
 
 from common import backend, files
+from common.codecs import Pixels
 from common.config import ImageConfig
 from common.data.annotations.columns import UNLABELLED, numbered
+from common.data.base import Data, Example, Unreadable, may_pass
 from common.data.decoding.decoder import Source
 from common.data.decoding.survey import make_decoder, survey
 from common.data.readers.census import FORMAT_VERSION, KEPT, Census, Label, Record
 from common.errors import UserError, notice, progress
-from common.interfaces import Data, Example, Space, Unreadable, may_pass
-from common.interfaces.codecs import Pixels
+from common.interfaces import Space
 from common.rng import mix, priorities
 
 _ENOUGH = 2**31  # bytes of random shards that may stand for a larger stream
@@ -122,10 +123,8 @@ class Stream(Data):
             return label
         return self._numbers.get(str(label).casefold(), 2**62)
 
-    def selection(self, limit: int | None, spread: bool) -> Iterable[Record]:
+    def random_part(self, limit: int) -> Iterable[Record]:
         census = self._census
-        if not (spread and limit):
-            return itertools.islice(self.records(), limit)
         if limit <= len(census.kept) or len(census.kept) == self.size:
             return [each.record for each in sorted(census.kept[:limit], key=lambda each: (each.shard, each.row))]
         return itertools.islice(self._large_part(census.highest_priority(min(limit, census.total))), limit)
@@ -138,7 +137,7 @@ class Stream(Data):
         for shard in self._shuffled()[len(self._census.counts) :]:
             yield from self.read_shard(shard)
 
-    def read(self, record: Record, chance: np.ndarray | None = None) -> Example:
+    def load(self, record: Record, chance: np.ndarray | None = None) -> Example:
         label = self._number(record.label) if self.space.classes else 0
         if not self._train and (label is None or label >= self.space.num_classes):
             label = 0  # scores need every picture, and no labels

@@ -9,8 +9,8 @@ import zlib
 from pathlib import Path
 
 from common import backend, files
+from common.data.base import Unreadable
 from common.errors import UserError, brief, require
-from common.interfaces import Unreadable
 
 _CLUTTER = ("__MACOSX", "@eaDir", "__pycache__")
 

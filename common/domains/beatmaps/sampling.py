@@ -23,21 +23,21 @@ from common.rng import Rng, part
 
 def _place(request: Request, source: np.ndarray, index: int) -> Tensor:
     """Sample number `index` for a map's points, as (1, 2, points). Without labels it takes no style, if it can."""
-    generator, space, sampling, seed, labels = request
+    generator, space, labels = request.generator, request.space, request.labels
     label = space.num_classes if generator.defaults.guidance else index % max(1, space.num_classes)
     label = label if labels is None else int(labels[index % len(labels)])
     device, context = backend.device_of(generator), torch.from_numpy(features(source)[1])[None]
     batch = Batch(*(part.to(device) for part in (torch.zeros(1, 2, len(source)), torch.tensor([label]), context)))
-    rng = Rng(seed, "sample", positions=[index], device=device)
+    rng = Rng(request.seed, "sample", positions=[index], device=device)
     with backend.inference():
-        x = generator.generate(rng.normal(2, len(source)), batch, rng, sampling).float().cpu()
+        x = generator.generate(rng.normal(2, len(source)), batch, rng, request.sampling).float().cpu()
     if not x.isfinite().all():
         raise UserError("The model's samples are not finite. Try --mixed_precision no, or less guidance.")
     return x
 
 
-def sample_maps(request: Request, file: str, output: files.Output, num: int) -> None:
-    codec, out = request.space.codec, output.path
+def sample_maps(request: Request, file: str, output: files.Output) -> None:
+    codec, out, num = request.space.codec, output.path, request.num
     if not file or out.suffix.lower() == ".npz":
         raise UserError("A beatmap model writes a folder of maps, given --beatmap MAP.osu, or else a .png.")
     try:

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from common import backend, files, migration
 from common.config import DataConfig
+from common.data.base import Data, Example, may_pass, reason_for
 from common.domains.beatmaps import points
 from common.domains.beatmaps.codec import Playfield, features
 from common.errors import UserError, notice, progress, require
-from common.interfaces import Data, Example, Space, may_pass, reason_for
+from common.interfaces import Space
 
 FORMAT_VERSION = 1
 _SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
@@ -67,7 +68,7 @@ def _parse(root: Path, names: list[str], fingerprint: files.Fingerprint) -> tupl
     paths = [root / name for name in names]
     key = files.digest(FORMAT_VERSION, names, fingerprint)
     cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
-    if stored := files.read_sealed(cache) or migration.parsed_beatmaps(names, paths):
+    if stored := files.read_tensors(cache) or migration.parsed_beatmaps(names, paths):
         return stored
     maps: dict[str, np.ndarray] = {}
     skipped: dict[str, str] = {}
@@ -84,7 +85,7 @@ def _parse(root: Path, names: list[str], fingerprint: files.Fingerprint) -> tupl
     metadata = {"format_version": str(FORMAT_VERSION), "maps": json.dumps(list(maps)), "skipped": json.dumps(skipped)}
     if not may_pass(skipped.values()):
         try:
-            files.write_sealed(cache, tensors, **metadata)
+            files.write_tensors(cache, tensors, **metadata)
         except UserError as error:
             notice(f"warning: the parsed beatmaps are not cached. {error}")
     return tensors, metadata
@@ -125,7 +126,7 @@ class Windows(Data):
     def points(self, style: int) -> np.ndarray:
         return self._points[self._bounds[style] : self._bounds[style + 1]]
 
-    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+    def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         style = int(np.searchsorted(self._firsts, record, side="right")) - 1
         whole = self.points(style)
         first = min((record - self._firsts[style]) * self._stride, max(0, len(whole) - self.seq_len))

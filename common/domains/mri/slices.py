@@ -8,9 +8,10 @@ import torch
 
 from common import files
 from common.config import DataConfig
+from common.data.base import Data, Example, Unreadable, choose_size, reason_for
 from common.domains.mri.codec import KSpace
 from common.errors import require
-from common.interfaces import Data, Example, Space, Unreadable, choose_size, reason_for
+from common.interfaces import Space
 
 
 def _transform(x: np.ndarray, function: Any) -> np.ndarray:
@@ -82,7 +83,7 @@ class Slices(Data):
         self._size, self._firsts, self.size = size, np.cumsum([0, *counts]), sum(counts)
         self.space = Space(KSpace(size))
 
-    def read(self, record: int, chance: np.ndarray | None = None) -> Example:
+    def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         volume = int(np.searchsorted(self._firsts, record, side="right")) - 1
         (path, (height, width)), index = self.volumes[volume], record - int(self._firsts[volume])
         try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from common.backend import device_of
-from common.interfaces.models import Codec
+from common.interfaces import Codec
 
 
 def size_text(shape: Sequence[int]) -> str:

@@ -1,12 +1,11 @@
-"""What a command may ask of a generator: its settings, labels, and the data or conditions that it needs."""
+"""The data that a model records, opened again as the model needs it, or other data in its place."""
 
 import dataclasses
-import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from pathlib import PurePath
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -16,67 +15,12 @@ from common import backend, privacy
 from common.classes import known_rows
 from common.config import DataConfig, from_dict
 from common.data import adopt_codec, open_data, open_held_out
-from common.data.annotations.conditioning import Partners
-from common.data.conditioned import Conditioned, Inputs, refuse_misread, require_captions
+from common.data.annotations.conditioning import ConditionImages
+from common.data.base import Data, LabelError
+from common.data.conditions import Conditions, require_captions
 from common.errors import UserError, notice
-from common.interfaces import Batch, Data, Generator, LabelError, Sampling, Space
+from common.interfaces import Batch, Space
 from common.rng import Rng
-
-
-def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
-    """The generator's defaults, overridden by what was asked for, which must make sense for it."""
-    defaults = generator.defaults
-    if asked.guidance not in (None, 1):
-        if not (space.classes or space.conditioned):
-            raise UserError("--guidance contrasts a class with no class, and this model has no classes. Leave it out.")
-        if defaults.guidance is None:
-            raise UserError("--guidance needs a model trained with label dropout, and this one was not. Leave it out.")
-    if asked.guidance_interval is not None:
-        if defaults.guidance_interval is None:
-            raise UserError("--guidance_interval: this model's script has no such setting. Leave it out.")
-        if (defaults.guidance if asked.guidance is None else asked.guidance) in (None, 1):
-            notice("--guidance_interval has no effect without --guidance.")
-    if asked.steps is not None and (defaults.steps is None or asked.steps < 1):
-        raise UserError("--steps must be at least 1." if defaults.steps else "This model has no --steps to set.")
-    if asked.sampler is not None and asked.sampler not in generator.samplers:
-        raise UserError(f"--sampler {asked.sampler}: this model has {', '.join(generator.samplers) or 'no choice'}.")
-    if steps := getattr(generator, "usual_steps", {}).get(asked.sampler):  # another sampler may need more
-        defaults = dataclasses.replace(defaults, steps=steps)
-    sampling = dataclasses.replace(defaults, **{name: v for name, v in vars(asked).items() if v is not None})
-    if check := getattr(generator, "check_sampling", None):
-        check(sampling)
-    return sampling
-
-
-def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor | None:
-    """Cycle through the classes that were asked for, by name or index. None leaves the choice to `samples`."""
-    if not asked:
-        return None
-    if not space.classes:
-        raise UserError("--labels: this model has no classes. Leave it out.")
-    indices = []
-    for given in asked:  # text is a name if it can be, and a number is an index
-        label = str(given)
-        named = [i for i, name in enumerate(space.classes) if name == given]
-        if label.isdecimal() and int(label) < space.num_classes:
-            if named and named != [int(label)]:
-                notice(f"--labels {label} is the class of that name, not '{space.classes[int(label)]}' at that index.")
-            named = named or [int(label)]
-        elif not isinstance(given, str):
-            raise UserError(f"labels: {given} is no index from 0 to {space.num_classes - 1}. Give a name as a string.")
-        named = named or [i for i, name in enumerate(space.classes) if PurePath(name).name in (label, f"{label}.osu")]
-        synonyms = ([each.strip().casefold() for each in name.split(",")] for name in space.classes)
-        named = named or [i for i, names in enumerate(synonyms) if label.strip().casefold() in names]
-        if len(named) > 1:
-            choices = " or ".join(f"{i} for {space.classes[i]!r}" for i in named[:10])
-            raise UserError(f"--labels {label} names {len(named)} classes. Give an index: {choices}.")
-        if not named:
-            raise UserError(
-                f"--labels {label} names 0 classes. Give an index from 0 to {space.num_classes - 1}, "
-                f"or a name such as '{space.classes[0]}'."
-            )
-        indices += named
-    return torch.tensor(list(itertools.islice(itertools.cycle(indices), num)))
 
 
 def source_data(
@@ -87,12 +31,14 @@ def source_data(
     *,
     labels: bool = False,
     unchanged: bool = True,
+    **typed: Any,
 ) -> Data:
     """The model's training data, or other `data`, opened as the model needs it and without augmentation.
 
     Other data may do without `labels`. The training data must be `unchanged` since the model learned from it.
+    `typed` are data flags of the command, which win over the recorded ones unless they are unset.
     """
-    cfg = _reading(space, data, flag, labels)
+    cfg = _reading(space, data, flag, labels, **typed)
     check = data is None and unchanged and (space.source or {}).get("fingerprint")
 
     def read(held_out: bool) -> Data | None:
@@ -119,16 +65,13 @@ def source_data(
     return opened
 
 
-def _reading(space: Space, data: str | None, flag: str, labels: bool) -> DataConfig:
+def _reading(space: Space, data: str | None, flag: str, labels: bool, **typed: Any) -> DataConfig:
     """The data flags of the model's training, or for other `data`, those of them that the model itself depends on."""
-    source = space.source or {}
-    cfg = from_dict(DataConfig, source)
+    cfg = from_dict(DataConfig, space.source or {})
     if data is not None:
         kept = ("kspace", "seq_len", "stride", "value_range", *["label_column"] * labels)
         cfg = DataConfig(data=data, **{name: getattr(cfg, name) for name in kept})
-        cfg.data_config = source.get("reference_config", "")
-    cfg.metadata = source.get("reference_metadata", cfg.metadata)
-    cfg.max_skipped = source.get("reference_max_skipped", cfg.max_skipped)
+    cfg = dataclasses.replace(cfg, **{name: value for name, value in typed.items() if value not in (None, "")})
     if data is None and not space.source:
         raise UserError(f"This model does not record its training data. Name the data with {flag}.")
     if privacy.is_withheld(cfg.data) or privacy.is_withheld(cfg.metadata):
@@ -141,7 +84,7 @@ def _reading(space: Space, data: str | None, flag: str, labels: bool) -> DataCon
     return cfg
 
 
-def _refuse_unusable(partners: str | None, space: Space) -> None:
+def refuse_unusable(partners: str | None, space: Space) -> None:
     if partners and not space.partner:
         raise UserError("--condition_data: this model was trained without conditioning images. Leave it out.")
 
@@ -153,16 +96,14 @@ def source_conditions(
     flag: str = "--data",
     split: str | None = None,
     *,
-    metadata: str = "",
     unchanged: bool = True,
+    **typed: Any,
 ) -> Data:
-    """`source_data`, with any conditions that the model needs. Unset, the `partners` are those of its training."""
-    source = (space.source or {}) | ({"reference_metadata": metadata} if metadata else {})
-    _refuse_unusable(partners, space)
+    """`source_data`, with any conditions that the model needs. Unset, its conditioning images are those of training."""
+    refuse_unusable(partners, space)
     unchanged = unchanged and not (backend.is_resuming() or backend.job.new_data)  # a run compares it with its own
-    reading = dataclasses.replace(space, source=source)
-    opened = source_data(reading, data, flag, split, labels=bool(space.classes), unchanged=unchanged)
-    opened = _with_conditions(opened, reading, partners, flag, split)
+    opened = source_data(space, data, flag, split, labels=bool(space.classes), unchanged=unchanged, **typed)
+    opened = _with_conditions(opened, space, partners, flag, split)
     backend.declare("data", opened)
     return opened
 
@@ -187,11 +128,11 @@ def _with_conditions(opened: Data, space: Space, partners: str | None, flag: str
             raise UserError("Name the conditioning images with --condition_data. Only a run's folder knows of them.")
         how = {name: source[name] for name in ("caption_column", "partner_range", "condition_kind") if name in source}
         opened.space.source = (opened.space.source or {}) | how | {"partners": partners, "conditional": False}
-        folder = Partners(str(partners), split or "train", opened) if space.partner else None
-        opened = Conditioned(opened, source["caption_column"], folder, strict=False)
-        opened.settle(space.text, space.partner)
+        folder = ConditionImages(str(partners), split or "train", opened) if space.partner else None
+        conditions = Conditions(opened, source["caption_column"], folder, strict=False)
         if space.text:
-            require_captions(opened, f"Name other data with {flag}.")
+            require_captions(conditions, f"Name other data with {flag}.")
+        return conditions.attach(space.text, space.partner)
     return opened
 
 
@@ -234,41 +175,7 @@ def real_pictures(data: Data, space: Space, count: int, seed: int) -> Iterator[t
         for rows, raw in data.shares(32, min(count, data.size or count), spread=True):
             if raw:
                 batch = data.prepare(raw if numbers is None else raw._replace(labels=numbers[raw.labels]), device)
-                images = raw.x.to(device) / 127.5 - 1 if data.holds_pictures else space.codec.decode(batch.x)
+                images = raw.x.to(device) / 127.5 - 1 if raw.x.dtype == torch.uint8 else space.codec.decode(batch.x)
                 yield images, batch, Rng(seed, "real", positions=rows, device=device)
 
     return read()
-
-
-def choose_inputs(
-    generator: Generator, space: Space, data: str | None, prompts: Sequence[str], partners: str | None, cut: bool
-) -> Data | None:
-    """What a command's samples are made for: its own prompts and partners, or else `data`, if the model needs any.
-
-    With `cut`, a prompt that is too long for the model may be cut.
-    """
-    if prompts and not space.text:
-        raise UserError("--prompts: this model was trained without --text_encoder, and cannot read them.")
-    if broken := [prompt for prompt in prompts if re.search("[\ud800-\udfff]", prompt)]:
-        raise UserError(f"--prompts {ascii(broken[0])} is not UTF-8. Set your terminal to that, or use --prompt_file.")
-    _refuse_unusable(partners, space)
-    if prompts or partners:
-        if (space.text and not prompts) or (space.partner and not partners):
-            raise UserError("This model takes both --prompts and --condition_data. Give both, or neither.")
-        if space.text:
-            refuse_misread(prompts, space.text, cut)
-        return Inputs(space, prompts, Partners(partners).paths if partners else [])
-    if not space.conditioned:
-        return source_data(space, data, unchanged=False) if generator.reads_data else None
-    try:
-        opened = source_conditions(space, data, unchanged=False)
-    except UserError as error:
-        raise UserError(f"Give {'--prompts' if space.text else '--condition_data'}. Without that: {error}") from None
-    return opened if data is None else with_readable_captions(opened, cut)
-
-
-def with_readable_captions(data: Data, cut: bool) -> Data:
-    """For data that the model was not trained on: all but a few of its captions must be read whole."""
-    if isinstance(data, Conditioned) and data.space.text:
-        refuse_misread(data.survey(), data.space.text, cut, share=0.05)
-    return data

@@ -1,14 +1,14 @@
 """What every kind of data offers: examples by index or as a stream, and one ordered pass shared among processes."""
 
 import contextlib
-import functools
+import copy
 import itertools
 import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from torch.utils.data import get_worker_info
 from tqdm import tqdm
 
 from common.backend import autocast, loader_workers, to_device
+from common.data.workers import Workers
 from common.errors import UserError, brief, notice, printable, redact
 from common.files import Fingerprint, digest, fingerprint
-from common.interfaces.models import Batch, Condition, Space
-from common.interfaces.workers import Workers
+from common.interfaces import Batch, Condition, Space
 from common.rng import Rng, part
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
@@ -42,8 +42,16 @@ class Example(NamedTuple):
     context: Any = np.zeros(0, np.float32)  # or a Condition of a caption and two arrays
 
 
+class Loads(Protocol):
+    def load(self, record: Any, chance: np.ndarray | None = None) -> Example: ...
+
+
 class Data:
-    """A data set. Indexed ones define `size` and `read`; streams also define `records` and `endless`."""
+    """A `size`, a `read` of one example on the host, and a `prepare` of a batch for the model.
+
+    A reader defines `load`, and a stream also `records`, `random_part` and `endless`. What is added to a reader is an
+    attribute of a `view` of it, and `read` puts them together.
+    """
 
     name: str
     space: Space
@@ -51,25 +59,77 @@ class Data:
     noun = "images"
     is_stream = False
     in_memory = False  # reading is too cheap to need workers
-    holds_pictures = True  # `read` gives uint8
+    holds_pictures = True  # `load` gives uint8
     keeps_pixels = False  # `prepare` puts the pictures that it encodes in the batch's context
     draws = False  # training draws its latents from a posterior, so `prepare` also takes an `Rng`
     other_splits: Sequence[str] = ()  # those that its source has beside it
     max_skipped = 0.05  # as the flag has it
-    _fingerprint: Fingerprint | None = None
+    chosen: np.ndarray | None = None  # the reader's record for each index, if only some of them are used
+    class_numbers: Sequence[int] = ()  # a model's number for each of the reader's classes, if they differ
+    latents: "Loads | None" = None  # a cache, which is read in the reader's place
+    conditions: Any = None  # the `Conditions` that give each record's caption and conditioning image
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
         self.left_out: Counter[str] = Counter()  # what was never a sample, by the reason
         self.tally: Counter[str] = Counter()  # flawed samples since the last log line, by their key in it
+        self._fingerprint: list[Fingerprint] = []  # once it is known, to any view
 
-    def read(self, record: Any, chance: np.ndarray | None = None) -> Example:
-        """The example at an index, or in a stream's record. `chance` is five uniform numbers for augmentation."""
+    def view(self, **attributes: Any) -> Self:
+        """The same reader with other attributes. The two share what they find out about its files."""
+        view = copy.copy(self)
+        vars(view).update(attributes)
+        return view
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
+        return self.view(chosen=np.array(indices) if self.chosen is None else self.chosen[indices], size=len(indices))
+
+    def record(self, index: Any) -> Any:
+        """What the reader knows an example by. A stream's records stand for themselves."""
+        return index if self.chosen is None else int(self.chosen[index])
+
+    def load(self, record: Any, chance: np.ndarray | None = None) -> Example:
         raise NotImplementedError
+
+    def read(self, index: Any, chance: np.ndarray | None = None) -> Example:
+        """`chance` is five uniform numbers, for the crop and the mirror."""
+        record = self.record(index)
+        x, label, context = (self.latents or self).load(record, chance)
+        if self.conditions:
+            return Example(x, 0, self.conditions.read(record, chance)._replace(pixels=context))
+        return Example(x, self.class_numbers[label] if self.class_numbers else label, context)
+
+    def prepare(self, batch: Batch, device: torch.device, rng: Rng | None = None) -> Batch:
+        """On the device and in the model's space. Latents are drawn with `rng`, and are the mode without it."""
+        x, labels, context = (to_device(each, device) for each in (batch.x, batch.labels, batch.pixels))
+        if x.dtype == torch.uint8:
+            x, context = self.encode(x), x if self.keeps_pixels else context
+        if self.draws:
+            mean, std = x.chunk(2, dim=1)
+            x = mean + std * rng.normal(*mean.shape[1:]) if rng else mean
+        if batch.condition:
+            return Batch(x, labels, encode_condition(batch.condition, self.space, device)._replace(pixels=context))
+        return Batch(x, labels, context)
+
+    def encode(self, pictures: Tensor) -> Tensor:
+        """From uint8 to the model's space, or if it `draws`, to the posterior's mean and deviation."""
+        codec: Any = self.space.codec
+        with torch.no_grad(), autocast():
+            return (codec.model.moments if self.draws else codec.encode)(pictures / 127.5 - 1)
+
+    def draw(self, rng: Rng) -> Condition:
+        """The condition of a random record for each of `rng`'s positions, on its device. No sample is read."""
+        return encode_condition(self.conditions.draw(rng), self.space, rng.device)
+
+    # ---- what a reader may define
 
     def records(self) -> Iterable[Any]:
         """One pass, in order."""
         return range(self.size or 0)
+
+    def random_part(self, limit: int) -> Iterable[Any]:
+        """The same one every time, in order."""
+        return part(self.size or 0, limit)
 
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Any]:
         """A stream's shuffled records, for one of several readers."""
@@ -79,29 +139,6 @@ class Data:
         """The paths of all files that hold its samples."""
         return ()
 
-    def identify(self) -> Fingerprint:
-        """What `fingerprint` remembers."""
-        return fingerprint("samples", paths) if (paths := self.files()) else Fingerprint({}, None)
-
-    def fingerprint(self) -> Fingerprint:
-        """By this a resume, a cache, a journal and a default reference know the samples again."""
-        self._fingerprint = self._fingerprint or self.identify()
-        return self._fingerprint
-
-    def annotated(self) -> Fingerprint:
-        """The fingerprint, with that of whichever labels, captions and conditioning images come with the samples."""
-        labels = self.labels_digest()
-        return self.fingerprint() | Fingerprint({"labels": labels} if labels else {})
-
-    def labels_digest(self) -> str:
-        return ""
-
-    def cache_key(self) -> str | None:
-        """Follows all that `read` gives. None if a change could go unseen, so that nothing is cached."""
-        decoder = getattr(self.underlying(), "decoder", None)
-        whole = self.annotated()
-        return None if whole.times is None else digest(whole, self.size, decoder and decoder.describe())
-
     def notes(self, record: Any) -> Mapping[str, Any]:
         """What came with a record beside its picture, by column: its caption may be among them."""
         return {}
@@ -110,16 +147,38 @@ class Data:
         """A record's path within the data, if it has one, and then without the folders of its split and wrappers."""
         return ()
 
-    def underlying(self) -> "Data":
-        """The data that holds the records, under any latents and conditions."""
-        return self
-
     def picture(self, record: Any) -> tuple[Any, str]:
         """A record's path, bytes or pixels, and its name in messages."""
         return b"", self.name
 
-    def count_flaws(self, batch: Batch) -> None:
-        """Add to `tally` what is amiss in a training batch, though not enough to skip a sample."""
+    def identify(self) -> Fingerprint:
+        """What `fingerprint` remembers."""
+        return fingerprint("samples", paths) if (paths := self.files()) else Fingerprint({}, None)
+
+    def labels_digest(self) -> str:
+        return ""
+
+    # ---- knowing it again
+
+    def fingerprint(self) -> Fingerprint:
+        """By this a resume, a cache, a journal and a default reference know the samples again."""
+        if not self._fingerprint:
+            self._fingerprint.append(self.identify())
+        return self._fingerprint[0]
+
+    def annotated(self) -> Fingerprint:
+        """The fingerprint, with that of whichever labels, captions and conditioning images come with the samples."""
+        if self.conditions:
+            return self.fingerprint() | self.conditions.fingerprint()
+        labels = self.labels_digest()
+        return self.fingerprint() | Fingerprint({"labels": labels} if labels else {})
+
+    def cache_key(self) -> str | None:
+        """Follows all that `read` gives. None if a change could go unseen, so that nothing is cached."""
+        decoder, whole = getattr(self, "decoder", None), self.annotated()
+        return None if whole.times is None else digest(whole, self.size, decoder and decoder.describe())
+
+    # ---- what cannot be used
 
     def skip(self, name: str, reason: str) -> None:
         if name in self.skipped:
@@ -144,7 +203,7 @@ class Data:
 
     def refuse_losses(self, lost: int, among: int, why: str = "", error: type[UserError] = UserError) -> None:
         """A few samples may be skipped, and much of a set may not. Unset, `why` is the last reason for a skip."""
-        if too_many(lost, among, self.underlying().max_skipped):
+        if too_many(lost, among, self.max_skipped):
             why = why or "For example, {}: {}".format(*next(reversed(self.skipped.items())))
             raise error(
                 f"{self.name}: {lost:,} of {among:,} cannot be used. {printable(why)}. "
@@ -154,6 +213,8 @@ class Data:
     def nothing_readable(self) -> UserError:
         example = "".join(f" For example, {name}: {reason}." for name, reason in list(self.skipped.items())[:1])
         return UserError(f"{self.name} holds no readable {self.noun}.{example}")
+
+    # ---- one pass, shared among the processes
 
     def shares(
         self, batch_size: int, limit: int | None = None, spread: bool = False, *, begin: int = 0
@@ -209,38 +270,25 @@ class Data:
 
     def selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
         """The first `limit` records, or with `spread` a random part of that many, in their order."""
-        if spread and limit and self.size:
-            return part(self.size, limit)
-        return itertools.islice(self.records(), limit)
+        if not (spread and limit):
+            return itertools.islice(self.records(), limit)
+        if self.conditions and limit > (self.size or limit):  # a caption can serve twice
+            return itertools.islice(itertools.chain.from_iterable(self.records() for _ in itertools.count()), limit)
+        return self.random_part(limit)
 
-    def reading(self, read: Callable[..., Example]) -> "Data":
-        """The same data, but for its `read`."""
-        view = object.__new__(type(self))  # `copy.copy` would drop what `__getstate__` keeps from workers
-        vars(view).update(vars(self), read=read)
-        return view
 
-    def subset(self, rows: np.ndarray) -> "Data":
-        view = self.reading(functools.partial(self._read_among, rows))
-        view.size = len(rows)
-        return view
-
-    def _read_among(self, rows: np.ndarray, record: int, chance: np.ndarray | None = None) -> Example:
-        return self.read(int(rows[record]), chance)
-
-    def prepare(self, batch: Batch, device: torch.device, rng: Rng | None = None) -> Batch:
-        x, labels, context = (to_device(each, device) for each in batch)
-        if x.dtype == torch.uint8:
-            x, context = self.encode(x), x if self.keeps_pixels else context
-        if self.draws:
-            mean, std = x.chunk(2, dim=1)
-            x = mean + std * rng.normal(*mean.shape[1:]) if rng else mean
-        return Batch(x, labels, context)
-
-    def encode(self, pictures: Tensor) -> Tensor:
-        """From uint8 to the model's space, or if it `draws`, to the posterior's mean and deviation."""
-        codec: Any = self.space.codec
-        with torch.no_grad(), autocast():
-            return (codec.model.moments if self.draws else codec.encode)(pictures / 127.5 - 1)
+def encode_condition(raw: Condition, space: Space, device: torch.device) -> Condition:
+    """From captions and uint8 conditioning images on the host to what the model sees."""
+    image = to_device(raw.partner, device)
+    if space.partner:
+        image = image / 127.5 - 1
+        if not space.codec.bounded:  # the codec takes the pictures' own number of channels
+            channels = space.codec.image_shape[0]
+            with autocast():
+                image = image.mean(dim=1, keepdim=True) if channels == 1 else image.expand(-1, channels, -1, -1)
+                image = space.codec.encode(image)
+    text = space.text(raw.text.tolist(), device) if space.text else torch.zeros(len(image), 0).to(device)
+    return Condition(text, image, to_device(raw.pixels, device))
 
 
 def too_many(lost: int, among: int, share: float) -> bool:

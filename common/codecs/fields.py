@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.interfaces.models import Codec
+from common.interfaces import Codec
 
 
 class Fields(Codec):

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common import files
+from common import diffusers_models, files
 from common.backend import job
+from common.codecs import Latents, Pixels, size_text
 from common.errors import UserError
-from common.interfaces import diffusers_models
-from common.interfaces.codecs import Latents, Pixels, size_text
 
 
 class _Standardised(nn.Module):

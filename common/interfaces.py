@@ -196,12 +196,21 @@ class Point(NamedTuple):
     t: float
     v: Tensor
 
+    @property
+    def estimate(self) -> Tensor:
+        """Of the clean sample."""
+        return self.z - self.t * self.v
 
-class Request(NamedTuple):
-    """What a command asks of a generator, apart from how many samples."""
+
+@dataclass(frozen=True)
+class Request:
+    """All that decides some samples."""
 
     generator: Generator
     space: Space
     sampling: Sampling
+    num: int
     seed: int = 0
     labels: Tensor | None = None  # of each sample; None cycles through the classes
+    inputs: Any = None  # the `Data` of a generator that reads some, or that has conditions
+    spread: bool = False  # take a random part of the inputs, and not the first
