@@ -342,7 +342,7 @@ def main() -> None:
         ema.update(step)
         if run.due(cfg.eval_every):
             run.report(held_out_l1=held_out_error(ema.model, held_out, run.inference_batch, device))
-        if run.due(cfg.sample_every):
+        if run.preview_due():
             shown = held_out.head(40)
             run.log_panels(shown.x, imitate(ema.model, shown, range(len(shown.x))))  # the teacher on the left
         if run.due(cfg.fid_every):

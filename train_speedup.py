@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import EMA, Checkpoint, Pretrained, Rng, Run, layers, learning_rate, make_optimizer, nearest_timestep
-from common.backend import add_up, autocast, command, flush, in_full_precision, inference, start, tune
+from common.backend import add_up, autocast, command, flush, in_full_precision, inference, start, trace, tune
 from common.config import NonNegativeFloat, PositiveInt, RunConfig, Schedule, parse
 from common.errors import UserError, notice
 from common.interfaces import Batch, Condition, Generator, Sampling, Space
@@ -177,6 +177,7 @@ class FewStepSampler(nn.Module, Generator):
         for i, (alpha, sigma) in enumerate(zip(self.alpha, self.sigma, strict=True)):
             x = alpha * clean + sigma * (rng.normal(*noise.shape[1:]) if i else noise)
             clean = self.phi(x, alpha.expand(len(x)), sigma.expand(len(x)), batch.labels, batch.context)
+            trace(clean)
         return clean
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
@@ -355,7 +356,7 @@ def main() -> None:
             run.update(sampler_optimizer, lr=lr * sampler_lr / critic_lr if critic_lr else sampler_lr)
             method.after_update(run)
             ema.update(step // cfg.critic_steps)
-        if run.due(cfg.sample_every):
+        if run.preview_due():
             run.preview((teacher.model, at_equal_cost), ema.model, data=data)  # the teacher on the left
         if run.due(cfg.fid_every):
             run.score(ema.model, data)
@@ -645,6 +646,7 @@ class LayeredSampler(nn.Module, Generator):
     def forward(self, x: Tensor, layer: Tensor, labels: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
         """The mean and deviation of each sample's next x. `layer` is (B,)."""
         x0 = self.phi(x, self.alpha[layer], self.sigma[layer], labels, context)
+        trace(x0)
         noise = noise_in(x, x0, self.alpha[layer], self.sigma[layer])
         alpha, sigma = per_sample(self.alpha[layer], x), per_sample(self.sigma[layer], x)
         alpha_next, sigma_next = per_sample(self.alpha[layer + 1], x), per_sample(self.sigma[layer + 1], x)

@@ -18,6 +18,7 @@ from common.pretrained import load
 
 TURN = 15  # degrees. A move turns a picture by 14 on average
 WORST_FIT = 0.1  # a mean squared error, above which a shape is no F
+MARGIN = 3  # times better than the upright pose. At 1, a run with --augment 0 has 1.35% of turned letters
 
 
 def letter(width: int, height: int, stroke: int) -> Image.Image:
@@ -64,11 +65,11 @@ def poses() -> np.ndarray:
 
 
 def reading(picture: Image.Image) -> str:
-    """Any shape may be turned. Otherwise it goes by the pose that fits best, if any fits."""
+    """Any shape may be turned. Otherwise it goes by the pose that clearly fits best, if any does."""
     errors = np.square(poses() - outline(picture)).mean(axis=(2, 3)).min(axis=1)
-    if tilt(picture) > TURN / 2 or (errors.argmin() and errors.min() <= WORST_FIT):
+    if tilt(picture) > TURN / 2 or errors[1:].min() <= min(WORST_FIT, errors[0] / MARGIN):
         return "mirrored or turned"
-    return "upright" if errors.min() <= WORST_FIT else "malformed"
+    return "upright" if errors[0] <= WORST_FIT else "malformed"
 
 
 def main(out: Path = Path("runs/letters"), seed: int = 0, init_from: str = "", max_steps: int = 1350) -> None:
@@ -80,7 +81,8 @@ def main(out: Path = Path("runs/letters"), seed: int = 0, init_from: str = "", m
         "training pictures": real,
         "those, mirrored": list(map(ImageOps.mirror, real)),
         f"those, turned by {TURN} degrees": [each.rotate(TURN, Image.Resampling.BICUBIC) for each in real],
-        "samples": load(out / "run").images(1000),
+        "samples": (samples := load(out / "run").images(1000)),
+        "samples, mirrored afterwards": list(map(ImageOps.mirror, samples)),
     }
     for name, pictures in sets.items():
         counts = Counter(map(reading, pictures))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 COMMANDS = {
     "sample": "sample.py", "eval_fid": "eval_fid.py", "inspect": "inspect.py", "compare": "compare.py",
-    "convert": "convert/__main__.py", "export": "export.py", "caches": "caches.py",
+    "convert": "convert/__main__.py", "export": "export/__main__.py", "caches": "caches.py",
 }  # fmt: skip
 
 if __name__ == "__main__":

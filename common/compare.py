@@ -1,26 +1,32 @@
-"""Compare runs: the settings in which they differ, their best scores, and their curves.
+"""Compare runs: their settings, scripts and scores in a table, or their curves in a plot.
 
-python -m common.compare runs/a runs/b --out curves.png
+python -m common.compare runs/a runs/b --out table.tex
+python -m common.compare runs/a runs/b --out curves.png --y loss val_loss
+python -m common.compare runs/a runs/b --out guidance.png --x guidance
 """
 
 import contextlib
+import difflib
 import json
 import textwrap
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tyro
 
-from common import backend, files
-from common.config import parse
-from common.errors import UserError
+from common import backend, files, migration, tables
+from common.config import LAUNCH, parse
+from common.errors import UserError, printable
 from common.logs import Curve
 
-_BEST = {"fid": min, "val_mse": min, "val_psnr": max, "held_out_l1": min}  # of the scores in a log
+Axis = Literal["step", "seconds", "guidance", "steps"]
+_BEST = {"val_loss": min, "val_mse": min, "val_psnr": max, "held_out_l1": min, "fid": min}  # of the scores in a log
 _TASK = ("protocol", "resolution", "labels", "prompts", "prompt_file", "data", "condition_data")  # flags of a score
+_METHOD = ("weights", "seed", "num_samples", "reference", "features", "measure")
+_FIGURES = ("fid", "fid_spread", "kid", "precision", "recall", "copy_rate")
 
 
 @dataclass
@@ -28,7 +34,11 @@ class Config:
     runs: tyro.conf.Positional[tuple[str, ...]]
     """Run folders."""
     out: str = ""
-    """x.png: loss and FID against steps and against time."""
+    """x.md, x.csv or x.tex for the table, or x.png for a plot."""
+    x: tuple[Axis, ...] = ("step", "seconds")
+    """What to plot against, a column each. 'guidance' and 'steps' are the sampler's, in the run's last scored step."""
+    y: tuple[str, ...] = ()
+    """What to plot, a row each: any value of log.jsonl or scores.jsonl. Unset, the loss and the FID."""
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
@@ -39,122 +49,151 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
                     yield json.loads(line)
 
 
+def _words(setting: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in setting.items() if value is not None)
+
+
 class History:
-    """A run's settings, and each of its measures as (step, value). Scores of different methods are kept apart."""
+    """What a run's folder records."""
 
     def __init__(self, name: str) -> None:
         folder = Path(name).expanduser()
         if not (folder / "log.jsonl").is_file():
             raise UserError(f"{name} is no run: it has no log.jsonl. Give a script's --output_dir.")
-        self.name, self.settings = name, files.read_json(folder / "config.json")
-        self.loss = {"step": Curve(), "seconds": Curve()}
-        self.seconds: dict[int, float] = {}
-        self.scores: dict[str, list[tuple[int, float]]] = {}
-        for record in _records(folder / "log.jsonl"):
-            self.seconds[record["step"]] = record["seconds"]
-            for axis, curve in self.loss.items() if record.get("loss") is not None else ():
-                curve.add(record[axis], record["loss"])
-            for key in _BEST:
-                self._add(self._in_training(key), record["step"], record.get(key))
-        for score in _records(folder / "scores.jsonl"):
-            self._add(self._of_score(score), score["step"], score.get("fid"))
+        self.name, self.settings = name, migration.settings(files.read_json(folder / "config.json"))
+        self.log, self.scores = (list(_records(folder / file)) for file in ("log.jsonl", "scores.jsonl"))
+        script = max(folder.glob("*.py"), key=lambda path: path.stat().st_mtime, default=None)
+        self.script_name = script.name if script else ""
+        self.script = files.read_bytes(script).decode(errors="replace").splitlines() if script else []
 
-    def _in_training(self, key: str) -> str:
-        flags = self.settings
-        data = flags.get("data") or flags.get("pairs") or flags.get("teacher") or "the bundled data"
-        where = f"{flags.get('fid_ref' if key == 'fid' else 'val_data') or data}"
-        where += f" at {flags['resolution']} px" if flags.get("resolution") else ""
-        guidance = f", guidance {flags['guidance']:g}" if flags.get("guidance") not in (None, 1) else ""
-        if key != "fid":
-            return f"{key} on {where}{guidance}"
-        count = flags.get("fid_num") or "the usual count"
-        return f"fid in training, of {count} against {where} in {flags.get('features')}{guidance}"
-
-    def _of_score(self, score: dict[str, Any]) -> str:
-        """All that decides a score but the model and the seed."""
+    def setting(self, score: Mapping[str, Any]) -> dict[str, Any]:
+        """All that decides a score but the model. Two compare only if their `measure` is the same too."""
         flags = score.get("flags", {})
-        guidance = score.get("guidance") or self.settings.get("guidance", 1)  # a student has it folded in
-        task = {name: score.get(name) for name in ("sampler", "steps")} | {name: flags.get(name) for name in _TASK}
-        task |= {"guidance": guidance != 1 and guidance, "weights": score.get("weights") == "raw" and "raw"}
-        if guidance != 1 and score.get("guidance_interval") not in (None, [], [0, 1]):
-            task["guidance_interval"] = score["guidance_interval"]
-        method = f"fid of {score.get('num_samples')} against {score.get('reference')} in {score.get('features')}"
-        method += "".join(f", {name} {value}" for name, value in task.items() if value)
-        return f"{method} #{score.get('measure', '')}"
+        guidance = score.get("guidance") or self.settings.get("guidance") or 1.0  # a student has it folded in
+        is_partial = guidance != 1 and score.get("guidance_interval") not in (None, [], [0, 1])
+        return {
+            "sampler": score.get("sampler"), "steps": score.get("steps"), "guidance": guidance,
+            "guidance_interval": score["guidance_interval"] if is_partial else None,
+            **{name: flags.get(name) or None for name in _TASK},
+            **{name: score.get(name) for name in _METHOD},
+        }  # fmt: skip
 
-    def _add(self, measure: str, step: int, value: float | None) -> None:
-        if value is not None:
-            self.scores.setdefault(measure, []).append((step, value))
+    def grouped(self, but: str = "") -> list[tuple[dict[str, Any], list[dict[str, Any]]]]:
+        """Each setting with its scores, whatever their value of `but`. Of a score that was repeated, the last."""
+        groups: dict[str, tuple[dict[str, Any], dict[Any, Any]]] = {}
+        for score in self.scores:
+            setting = self.setting(score)
+            value = setting.pop(but, None)
+            groups.setdefault(_words(setting), (setting, {}))[1][score["step"], value] = score | {but: value}
+        return [(setting, list(scores.values())) for setting, scores in groups.values()]
 
-    def best(self, measure: str) -> str:
-        if measure not in self.scores:
-            return ""
-        step, value = _BEST[measure.split()[0]](self.scores[measure], key=lambda point: point[1])
-        return f"{value:.4g} at {step:,}"
+    def best(self, name: str) -> float | None:
+        return _BEST[name]((line[name] for line in self.log if line.get(name) is not None), default=None)
 
 
-def _tell_apart(runs: list[History]) -> None:
-    """A score's name keeps the digest of its network and its reference only where one name has stood for several."""
-    digests = Counter(name.rpartition(" #")[0] for name in {name for run in runs for name in run.scores})
+def table(runs: list[History]) -> tables.Table:
+    """A row for each run and setting of a score, with the checkpoint that did best in it."""
+    names = dict.fromkeys(name for run in runs for name in run.settings if name not in LAUNCH - {"mixed_precision"})
+    differing = [name for name in names if len({str(run.settings.get(name)) for run in runs}) > 1]
+    same_script = all(run.script == runs[0].script for run in runs)
+    rows = []
     for run in runs:
-        short = {name: stem for name in run.scores if (stem := name.rpartition(" #")[0]) and digests[stem] == 1}
-        run.scores = {short.get(name, name): points for name, points in run.scores.items()}
+        last = run.log[-1] if run.log else {}
+        row: dict[str, Any] = {"run": run.name, "script": None if same_script else run.script_name}
+        row |= {f"--{name}": run.settings.get(name) for name in differing}
+        row |= {"trained": last.get("step"), "seconds": round(last.get("seconds", 0))}
+        row |= {"fid in training" if name == "fid" else name: run.best(name) for name in _BEST}
+        for setting, scores in run.grouped() or [({}, [{}])]:
+            best = min(scores, key=lambda score: score.get("fid") or 0)
+            rows.append(row | setting | {"at step": best.get("step")} | {name: best.get(name) for name in _FIGURES})
+    return tables.Table.of(rows, always=("run", "fid in training", *_BEST, *_FIGURES))
 
 
-def table(runs: list[History]) -> str:
-    rows = [["", *(run.name for run in runs)]]
-    for name in dict.fromkeys(name for run in runs for name in run.settings if name != "output_dir"):
-        if len(set(values := [str(run.settings.get(name, "")) for run in runs])) > 1:
-            rows.append([f"--{name}", *values])
-    rows.append(["steps", *(f"{max(run.seconds, default=0):,}" for run in runs)])
-    rows.append(["seconds", *(f"{max(run.seconds.values(), default=0):,.0f}" for run in runs)])
-    for measure in dict.fromkeys(measure for run in runs for measure in run.scores):
-        rows.append([f"best {measure}", *(run.best(measure) for run in runs)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def script_changes(runs: list[History]) -> Iterator[str]:
+    """From the first run's script to each other's, unless that is another method altogether."""
+    first, seen = runs[0], [runs[0].script]
+    for run in runs[1:]:
+        old, new = (f"{each.name}/{each.script_name}" for each in (first, run))
+        if run.script not in seen and difflib.SequenceMatcher(None, first.script, run.script).quick_ratio() > 0.5:
+            seen.append(run.script)
+            lines = difflib.unified_diff(first.script, run.script, old, new, n=1, lineterm="")
+            yield from map(printable, ["", *lines])
 
 
-def plot(runs: list[History], output: files.Output) -> None:
-    """A run has a colour, and a method of scoring a marker. Of several scores at one step, the best is drawn."""
+def curves(run: History, x: str, y: str) -> Iterator[tuple[dict[str, Any], list[Any]]]:
+    """The log's line, and one for each setting of the scores."""
+    if x in ("guidance", "steps"):
+        for setting, scores in run.grouped(but=x):
+            last = max(score["step"] for score in scores)
+            scores = [each for each in scores if each["step"] == last and None not in (each[x], each.get(y))]
+            yield setting | {"at step": last}, sorted((each[x], each[y]) for each in scores)
+        return
+    logged = Curve()
+    for line in run.log:
+        if isinstance(line.get(y), int | float):
+            logged.add(line[x], line[y])
+    yield {}, logged.points
+    places = {line["step"]: line[x] for line in run.log}
+    for setting, scores in run.grouped():
+        scores = [each for each in scores if each.get(y) is not None and (x == "step" or each["step"] in places)]
+        yield setting, sorted((places.get(each["step"], each["step"]), each[y]) for each in scores)
+
+
+def _draw(axes: Any, runs: list[History], x: str, y: str, legend: bool) -> None:
+    """A run has a colour, and a setting a marker. A label names only what tells its line from the others."""
+    lines = [(n, run, *curve) for n, run in enumerate(runs) for curve in curves(run, x, y) if curve[1]]
+    settings = [setting for _, _, setting, _ in lines if setting]
+    varying = {name for each in settings for name in each if any(each[name] != other[name] for other in settings)}
+    markers: dict[str, str] = defaultdict(lambda: "osD^v<>P"[len(markers) % 8])
+    for number, run, setting, points in lines:
+        words = _words({name: value for name, value in setting.items() if name in varying})
+        words = "in training" if settings and not setting else words
+        label = textwrap.fill(f" {run.name}: {words}" if words else f" {run.name}", 70)
+        marker = markers[words] if setting or len(points) < 2 else None
+        axes.plot(*zip(*points, strict=True), color=f"C{number}", marker=marker, label=label)
+    axes.set(xlabel="sampling steps" if x == "steps" else x, ylabel=y)
+    if legend and lines:
+        axes.legend(fontsize="small")
+
+
+def plot(runs: list[History], cfg: Config, output: files.Output) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    methods = list(dict.fromkeys(measure for run in runs for measure in run.scores if measure.startswith("fid")))
+    lines = (line for run in runs for line in (*run.log, *run.scores))
+    numeric = dict.fromkeys(name for line in lines for name, value in line.items() if isinstance(value, int | float))
+    known = [y for y in numeric if any(points for run in runs for x in cfg.x for _, points in curves(run, x, y))]
+    wanted = cfg.y or [y for y in ("loss", "fid") if y in known] or ["fid"]
+    if missing := [y for y in wanted if y not in known]:
+        others = f"They have: {', '.join(known)}." if known else "Score them with common.eval_fid first."
+        raise UserError(f"--y {missing[0]}: these runs have no such values against --x {' '.join(cfg.x)}. {others}")
     with rc_context({"text.parse_math": False}):  # a folder's name is not TeX
-        figure = Figure(figsize=(10, 7 if methods else 3.5), layout="constrained")
-        axes = figure.subplots(1 + bool(methods), 2, sharex="col", squeeze=False)
-        for column, axis in enumerate(("step", "seconds")):
-            for number, run in enumerate(runs):
-                points = run.loss[axis].points
-                axes[0, column].plot([x for x, _ in points], [y for _, y in points], f"C{number}", label=f" {run.name}")
-                for kind, method in enumerate(methods):
-                    lowest = dict(sorted(run.scores.get(method, ()), reverse=True))
-                    steps = [step for step in sorted(lowest) if axis == "step" or step in run.seconds]
-                    x = steps if axis == "step" else [run.seconds[step] for step in steps]
-                    label = f" {run.name}: {textwrap.fill(method, 70)}" if steps and not column else None
-                    style = {"color": f"C{number}", "marker": "osD^v"[kind % 5], "label": label}
-                    axes[1, column].plot(x, [lowest[step] for step in steps], **style)
-            axes[-1, column].set_xlabel(axis)
-        for row, name in zip(axes, ("loss", "FID"), strict=False):
-            row[0].set_ylabel(name)
-            row[0].legend(fontsize="x-small")
+        figure = Figure(figsize=(5 * len(cfg.x), 3.5 * len(wanted)), layout="constrained")
+        for y, row in zip(wanted, figure.subplots(len(wanted), len(cfg.x), sharex="col", squeeze=False), strict=True):
+            for x, axes in zip(cfg.x, row, strict=True):
+                _draw(axes, runs, x, y, legend=x == cfg.x[0] or x in ("guidance", "steps"))
         with output.writing() as partial:
-            figure.savefig(partial, format="png", dpi=100, metadata={"Software": output.mark})
+            figure.savefig(partial, format="png", dpi=150, metadata={"Software": output.mark})
 
 
 @backend.command
 def main() -> None:
     cfg = parse(Config)
-    if not cfg.runs or (cfg.out and not cfg.out.lower().endswith(".png")):
-        raise UserError("Give one run folder or more, and for a plot, an --out that ends in .png.")
     output = files.Output(Path(cfg.out), "compare")
+    suffix = output.path.suffix.lower()
+    if not cfg.runs or not cfg.x or (cfg.out and suffix not in (".png", *tables.SUFFIXES)):
+        raise UserError("Give one run folder or more, and any --out a name that ends in .png, .md, .csv or .tex.")
+    if suffix != ".png" and (cfg.y or cfg.x != Config.x):
+        raise UserError("--x and --y are a plot's, so give an --out that ends in .png.")
     if cfg.out:
         output.check()
     runs = [History(name) for name in cfg.runs]
-    _tell_apart(runs)
-    print(table(runs))
-    if cfg.out:
-        plot(runs, output)
+    print(table(runs), *script_changes(runs), sep="\n")
+    if suffix == ".png":
+        plot(runs, cfg, output)
+    elif cfg.out:
+        with output.writing() as partial:
+            partial.write_text(table(runs).as_file(suffix, output.mark), "utf-8", newline="")
 
 
 if __name__ == "__main__":

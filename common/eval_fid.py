@@ -9,7 +9,6 @@ import datetime
 import functools
 import itertools
 import json
-import re
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,6 +38,7 @@ from common.interfaces import Sampling, Space
 from common.pretrained import Pretrained
 from common.rng import Rng
 from common.sample import SourceFlags, at_resolution
+from common.tables import Table
 
 
 @dataclass(kw_only=True)
@@ -115,19 +115,6 @@ class Sweep(Config):
         for folder in folders:  # the run may still be pruning
             checkpoint.pin(folder)
         return list(map(str, folders))
-
-
-def _sources_first(words: list[str]) -> list[str]:
-    """A source may follow the numbers of --steps or --guidance."""
-    sources: list[str] = []
-    rest: list[str] = []
-    flag = ""
-    for word in words:
-        flag = word if word.startswith("--") else flag
-        is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|nan|inf", word, re.IGNORECASE)
-        follows = flag in ("--steps", "--guidance") and word != flag and rest[-1] != flag
-        (sources if (not flag and word != "-h") or (follows and not is_number) else rest).append(word)
-    return [*sources, *rest]
 
 
 def _holds_pictures(source: str) -> bool:
@@ -300,9 +287,19 @@ def keep(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:
         notice(f"warning: the score is not kept in {path} ({brief(error)}).")
 
 
+def show(results: list[dict[str, Any]]) -> None:
+    """A line for each figure of one score, or a row for each of several."""
+    if len(results) > 1:
+        first = dict.fromkeys(("source", "sampler", "steps", "guidance"))
+        print(Table.of([first | result for result in results], always=("source", "fid")))
+    for name, value in results[0].items() if len(results) == 1 else ():
+        if value is not None:
+            print(f"{name:<24}{value:.5g}" if isinstance(value, float) else f"{name:<24}{value}")
+
+
 @backend.command
 def main() -> None:
-    sweep = parse(Sweep, words=_sources_first(sys.argv[1:]))
+    sweep = parse(Sweep)
     accelerator = backend.connect(sweep.mixed_precision, sweep.threads)
     if not (scores := sweep.scores()):
         raise UserError("Give a source to score, such as runs/dit.")
@@ -315,16 +312,20 @@ def main() -> None:
     for flag in (flag for flag in ("nearest", "save_ref") if getattr(sweep, flag)):
         backend.on_main(functools.partial(sweep.output(flag).check, files.values_of(sweep, but=flag)))
     shared = Shared()
-    for number, cfg in enumerate(scores):
-        result = evaluate(cfg, shared)
-        if not (result and accelerator.is_main_process):
-            continue
-        if not _holds_pictures(cfg.source):
-            keep(result, cfg, shared.load(cfg))
-        result.pop("measure", None)  # which only `common.compare` reads
-        shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in result.items()}
-        lines = [f"{name:<24}{value}" for name, value in shown.items() if value is not None]
-        print(json.dumps(result) if cfg.json else "\n" * bool(number) + "\n".join(lines), flush=True)
+    results = []
+    try:
+        for cfg in scores:
+            if not ((result := evaluate(cfg, shared)) and accelerator.is_main_process):
+                continue
+            if not _holds_pictures(cfg.source):
+                keep(result, cfg, shared.load(cfg))
+            result.pop("measure", None)  # which only `common.compare` reads
+            if cfg.json:
+                print(json.dumps(result), flush=True)
+            else:
+                results.append(result)
+    finally:  # so that a sweep that breaks off shows what it has
+        show(results)
     shared.forget()
 
 

@@ -214,3 +214,5 @@ class Request:
     labels: Tensor | None = None  # of each sample; None cycles through the classes
     inputs: Any = None  # the `Data` of a generator that reads some, or that has conditions
     spread: bool = False  # take a random part of the inputs, and not the first
+    noise: Tensor | None = None  # of each sample, in the place of the seed's
+    towards_next: float = 0.0  # how far the noise has turned from the seed's to the next seed's, from 0 to 1

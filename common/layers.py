@@ -81,6 +81,10 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
     return torch.addcmul(x * table[0], torch.cat([second, first], dim=-1), table[1])
 
 
+def _in_jvp() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
     """Fused attention: three of (B, tokens, heads, head_width) -> (B, tokens, width).
 
@@ -88,10 +92,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
     """
     q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
     length = q.shape[2]
-    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and length <= min(256, window + 1 if window else 256):
-        scores = q * q.shape[-1] ** -0.5 @ k.mT  # here, plain products are several times faster than the fused kernel
-        return (scores.softmax(dim=-1) @ v).transpose(1, 2).flatten(2)
     if not window or length <= window + 1:
+        is_faster = q.device.type == "cpu" and q.dtype == torch.bfloat16 and length <= 256  # by several times
+        if is_faster or _in_jvp():  # the fused kernels have no forward-mode derivative
+            scores = q * q.shape[-1] ** -0.5 @ k.mT
+            return (scores.softmax(dim=-1) @ v).transpose(1, 2).flatten(2)
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
     index, pieces = torch.arange(length, device=q.device), []
     for first in range(0, length, 2 * window):

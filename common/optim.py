@@ -23,6 +23,14 @@ _WORTH_COMPILING = 10**7  # values in one of Muon's stacks
 
 def learning_rate(step: int, cfg: RunConfig) -> float:
     """The rate of update number `step`, counted from 1."""
+    rate = _scheduled(step, cfg)
+    since, before = cfg.warm_again or (0, rate)
+    if since < step < since + cfg.warmup_steps and rate > before:
+        return before + (rate - before) * (step - since) / cfg.warmup_steps
+    return rate
+
+
+def _scheduled(step: int, cfg: RunConfig) -> float:
     if step <= cfg.warmup_steps:
         return cfg.lr * step / cfg.warmup_steps
     done, total = step - cfg.warmup_steps - 1, max(1, cfg.max_steps - cfg.warmup_steps)

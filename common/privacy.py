@@ -18,7 +18,7 @@ PATHS = "paths.json"
 _PLACES = {  # the flags that name a file. A script's own flag is taken for one if it holds an absolute path or a URL
     "output_dir", "config", "script", "init_from", "data", "val_data", "metadata", "condition_data", "partners", "vae",
     "text_encoder", "teacher", "student", "pairs", "align", "match", "perceptual", "loss", "features", "fid_ref",
-    "inception_file",
+    "inception_file", "branch_from",
 }  # fmt: skip
 _FROM_THE_HUB = _PLACES - {"output_dir", "config", "script", "metadata", "condition_data", "pairs", "inception_file"}
 _WORDS = {
@@ -51,18 +51,6 @@ def public_space(space: Mapping[str, Any]) -> dict[str, Any]:
 def public_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's."""
     return {**config, "settings": public_settings(config["settings"]), "space": public_space(config["space"])}
-
-
-def public_command(words: list[str]) -> list[str]:
-    """With each place as its flag's name in capitals: `--data DATA`."""
-    shown, flag = [], ""
-    for word in words:
-        start, value = "", word
-        if word.startswith("--"):
-            name, equals, value = word.partition("=")
-            start, flag = name + equals, name[2:].replace("-", "_")
-        shown.append(start + (flag.upper() if public(flag, value) == LOCAL else value))
-    return shown
 
 
 def without_origin(content: bytes) -> bytes:

@@ -76,6 +76,22 @@ class Rng:
         return raw.view(np.uint32)[:, :count].reshape(len(self), *shape)
 
 
+class Between(Rng):
+    """Its normal values lie a `share` of the way along the arc from the seed's to the next seed's, at unit variance."""
+
+    def __init__(self, start: Rng, share: float) -> None:
+        super().__init__(start.seed, *start.key, positions=start.positions, device=start.device)
+        self.share = share
+
+    def at(self, *key: int | str) -> "Between":
+        return Between(super().at(*key), self.share)
+
+    def normal(self, *shape: int) -> Tensor:
+        end = Rng(self.seed + 1, *self.key, positions=self.positions, device=self.device)
+        end._draws, angle = self._draws, self.share * math.pi / 2
+        return math.cos(angle) * super().normal(*shape) + math.sin(angle) * end.normal(*shape)
+
+
 def priorities(*key: int | str) -> np.random.PCG64:
     """A random number for each row of a set, or of one of its shards. The rows with the lowest are a random part."""
     return np.random.PCG64(mix("part", *(key or (0,))))

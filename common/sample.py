@@ -1,10 +1,12 @@
 """Make samples from a run, a checkpoint or a diffusers pipeline.
 
 python -m common.sample runs/dit --out grid.png
+python -m common.sample runs/dit --out guidance.png --guidance 1 2 4 --scale 3
+python -m common.sample runs/dit --out walk.gif --interpolate 16
 accelerate launch -m common.sample runs/dit --out samples.npz --num 50000 --guidance 1.5
 """
 
-import math
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -19,16 +21,16 @@ from torch import Tensor
 
 from common import backend, files, generate, migration, pretrained
 from common.codecs import Pixels
-from common.config import PositiveInt, Precision, parse
+from common.config import PositiveInt, Precision, from_dict, parse
 from common.data.base import choose_size
 from common.domains import domain
-from common.errors import UserError, progress
-from common.generate.editing import Editor, edit
+from common.errors import UserError, is_main_process, progress
+from common.generate.editing import Editor
+from common.generate.figures import ANIMATIONS, FigureFlags, has_class_columns
 from common.generate.journal import Journal, Round, resumable
 from common.interfaces import Request
-from common.logs import grid
 
-_GRID_LIMIT = 4096
+_FILES = (".png", ".npz", *ANIMATIONS)  # any other --out is a folder
 
 
 @dataclass(kw_only=True)
@@ -72,13 +74,46 @@ class SourceFlags:
 
 
 @dataclass(kw_only=True)
-class Config(generate.PictureFlags, SourceFlags):
+class Config(FigureFlags, generate.PictureFlags, SourceFlags):
     out: str
-    """x.png for a grid, x.npz for arrays, or a new folder for one file per sample."""
+    """x.png for a grid, x.gif or x.webp for an animation, x.npz for arrays, or a new folder for one file each."""
+    steps: tuple[PositiveInt, ...] = ()  # type: ignore[assignment]
+    """Sampler steps, or an equilibrium model's iterations. Unset, the model's default. Several give a row each."""
+    guidance: tuple[float, ...] = ()  # type: ignore[assignment]
+    """Classifier-free guidance, of which 1 is none. Several values give a row each."""
     beatmap: str = ""
     """For a beatmap model: the .osu file whose objects get new positions."""
     resolution: str = ""
     """For an autoencoder: N or HxW to work at. Unset, the size that it was trained on."""
+
+    @property
+    def suffix(self) -> str:
+        """Nothing for a folder."""
+        return suffix if (suffix := Path(self.out).suffix.lower()) in _FILES else ""
+
+    def rows(self, classes: int) -> list[generate.PictureFlags]:
+        """The flags of each combination of --steps and --guidance. A figure of several, or of frames, is one wide."""
+        combinations = list(itertools.product(self.steps or [None], self.guidance or [None]))
+        flags = from_dict(generate.PictureFlags, vars(self))
+        if len(combinations) > 1 or self.has_frames:
+            if self.suffix in ("", ".npz"):
+                raise UserError(
+                    "--interpolate, --trajectory and several --steps or --guidance need a .png, .gif or .webp."
+                )
+            across = (
+                self.columns if self.columns and not self.has_frames else classes if has_class_columns(classes) else 8
+            )
+            is_one_each = self.prompt_file or self.condition_data or os.path.isdir(self.init_image or "")
+            flags.num = self.num or (None if is_one_each else len(self.prompts) or across)
+        return [replace(flags, steps=steps, guidance=guidance) for steps, guidance in combinations]
+
+    def refuse_idle_flags(self) -> None:
+        if self.suffix in ANIMATIONS and not self.has_frames:
+            raise UserError(f"--out {self.out} is an animation, and needs --interpolate or --trajectory.")
+        if (self.columns and self.suffix in ("", ".npz")) or (self.scale > 1 and self.suffix == ".npz"):
+            raise UserError(
+                f"--{'columns' if self.columns else 'scale'} has no effect on --out {self.out}. Leave it out."
+            )
 
 
 def at_resolution(loaded: pretrained.Pretrained, resolution: str) -> pretrained.Pretrained:
@@ -94,27 +129,31 @@ def at_resolution(loaded: pretrained.Pretrained, resolution: str) -> pretrained.
 
 def check_output(cfg: Config, output: files.Output, source: str = "") -> None:
     """`source` is the model's training data."""
-    if output.path.suffix.lower() in (".png", ".npz"):
+    if cfg.suffix:
         output.check([*files.values_of(cfg, but="out"), source if os.path.isfile(source) else ""])
     else:
-        files.check_new_folder(cfg.out, "--out", otherwise="end in .png or .npz, or ")
+        files.check_new_folder(cfg.out, "--out", otherwise="end in .png, .gif, .webp or .npz, or ")
 
 
 def hold_folder(cfg: Config, output: files.Output) -> None:
     """Until the command ends, so that two samplings never mix."""
-    backend.at_exit(files.lock(output.path, "--out"))
-    backend.at_exit(lambda: files.remove(output.path / ".lock"))
-    check_output(cfg, output)  # another may have filled it since
+
+    def hold() -> None:
+        backend.at_exit(files.lock(output.path, "--out"))
+        backend.at_exit(lambda: files.remove(output.path / ".lock"))
+        check_output(cfg, output)  # another may have filled it since
+
+    if not cfg.suffix:
+        backend.on_main(hold)
 
 
-def write(rounds: Iterator[tuple[Tensor, Tensor]], output: files.Output, num_classes: int) -> None:
+def write(rounds: Iterator[tuple[Tensor, Tensor]], cfg: Config, output: files.Output, classes: int) -> None:
     """Only a grid is held in memory. No file appears until all are whole."""
     out = output.path
-    if out.suffix.lower() == ".png":
+    if cfg.suffix == ".png":
         images = torch.cat([images for images, _ in rounds])
-        columns = num_classes if 4 <= num_classes <= 16 and len(images) <= 256 else math.ceil(math.sqrt(len(images)))
-        output.save_picture(grid(images, columns))
-    elif out.suffix.lower() == ".npz":
+        output.save_picture(cfg.lay_out(images[None, :, None], classes, animated=False)[0])
+    elif cfg.suffix == ".npz":
         with output.writing() as partial, tempfile.TemporaryFile(dir=out.parent) as raw:
             labels: list[int] = []
             for images, some_labels in rounds:
@@ -123,7 +162,7 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], output: files.Output, num_cla
                 labels += some_labels.tolist()
             raw.flush()
             pixels = np.memmap(raw, array.dtype, "r", shape=(len(labels), *array.shape[1:]))
-            arrays: dict[str, Any] = {"labels": labels} if num_classes else {}
+            arrays: dict[str, Any] = {"labels": labels} if classes else {}
             with open(partial, "wb") as file:
                 np.savez(file, pixels, **arrays)
             output.mark_zip(partial)
@@ -132,7 +171,7 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], output: files.Output, num_cla
             files.remove(staged := out / ".partial")
             staged.mkdir(parents=True)
             for index, image in enumerate(image for images, _ in rounds for image in images):
-                generate.to_pil(image).save(staged / f"{index:06d}.png")
+                generate.to_pil(cfg.enlarged(image)).save(staged / f"{index:06d}.png")
             for path in list(staged.iterdir()):
                 path.rename(out / path.name)
             staged.rmdir()
@@ -140,53 +179,79 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], output: files.Output, num_cla
             raise UserError(f"Could not write to --out {out}: {error}.") from None
 
 
-@backend.command
-def main() -> None:
-    cfg = parse(Config)
-    accelerator = backend.connect(cfg.mixed_precision, cfg.threads)
-    output = files.Output(out := Path(cfg.out), "sample")
-    backend.on_main(lambda: check_output(cfg, output))
-    loaded = at_resolution(cfg.load(), cfg.resolution)
-    space = loaded.space
-    backend.on_main(lambda: check_output(cfg, output, (space.source or {}).get("data", "")))
-    write_own = space.kind == "beatmaps" and (cfg.beatmap or out.suffix.lower() != ".png")
-    if cfg.beatmap and not write_own:
-        raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
-    if write_own:
-        cfg.own_inputs(space)  # which refuses any
-        request = cfg.request(loaded.generator(), space, cfg.num or 1)
-        request = edit(request, cfg.init_image, cfg.strength, cfg.mask)  # likewise
-    else:
-        request = cfg.pictures(loaded.generator(), space)
-    total = request.num
-    if out.suffix.lower() not in (".png", ".npz"):
-        backend.on_main(lambda: hold_folder(cfg, output))
-    if write_own:
-        domain("beatmap").write(request, cfg.beatmap, output)
-        return
-    if out.suffix.lower() == ".png" and total > _GRID_LIMIT:
-        raise UserError(f"--num {total} is too many for a grid ({_GRID_LIMIT} at most). Write an .npz or a folder.")
-    finish = generate.in_units if space.kind == "arrays" and out.suffix.lower() == ".npz" else generate.draw
-    place = out.absolute().parent / f".unfinished-{out.absolute().name[-100:]}"
-    journal = Journal(place, keys) if (keys := cfg.keys(loaded, request)) else None
+def write_figure(requests: list[Request], cfg: Config, output: files.Output, classes: int) -> None:
+    frames = cfg.lay_out(cfg.frames(requests, cfg.batch_size), classes, animated=cfg.suffix in ANIMATIONS)
+    if cfg.suffix == ".png":
+        backend.on_main(lambda: output.save_picture(frames[0]))
+    elif cfg.trajectory:  # in about two seconds, and then it rests
+        backend.on_main(
+            lambda: output.save_animation(frames, [max(20, 2000 // len(frames))] * (len(frames) - 1) + [1500])
+        )
+    else:  # there and back
+        backend.on_main(lambda: output.save_animation(frames + frames[-2:0:-1], [100] * (2 * len(frames) - 2)))
+    rows = "; ".join(f"steps {each.sampling.steps}, guidance {each.sampling.guidance or 1:g}" for each in requests)
+    backend.on_main(lambda: print(f"Wrote {output.path}." + f" From the top: {rows}." * (len(requests) > 1)))
+
+
+def write_samples(request: Request, keys: list[str], cfg: Config, output: files.Output, classes: int) -> None:
+    """If this is killed, the same command goes on from what it had finished."""
+    finish = generate.in_units if request.space.kind == "arrays" and cfg.suffix == ".npz" else generate.draw
+    out = output.path.absolute()
+    place = out.parent / f".unfinished-{out.name[-100:]}"
 
     def work(begin: int) -> Iterator[Round | None]:
         for made in generate.samples(request, cfg.batch_size, begin):
             yield {"images": finish(request.space, *made), "labels": made[1].labels.cpu()} if made else None
 
     def rounds() -> Iterator[tuple[Tensor, Tensor]]:
-        with progress("sampling", total) as bar:
-            for made in resumable(work, cfg.batch_size, journal):
+        with progress("sampling", request.num) as bar:
+            for made in resumable(work, cfg.batch_size, Journal(place, keys) if keys else None):
                 bar.update(len(made["images"]))
                 yield made["images"], made["labels"]
 
-    if accelerator.is_main_process:
-        write(rounds(), output, space.num_classes)
+    if is_main_process():
+        write(rounds(), cfg, output, classes)
         files.remove(place)
-        print(f"Wrote {total:,} samples to {out}.")
+        print(f"Wrote {request.num:,} samples to {output.path}.")
     else:
         for _ in rounds():
             pass
+
+
+def write_beatmaps(loaded: pretrained.Pretrained, cfg: Config, output: files.Output) -> None:
+    flags, *others = cfg.rows(0)
+    if others or cfg.has_frames or cfg.columns or cfg.scale > 1 or cfg.init_image or cfg.mask or cfg.strength:
+        raise UserError("--init_image, --mask and the flags of figures do not apply to a --beatmap. Leave them out.")
+    flags.own_inputs(loaded.space)  # which refuses any
+    request = flags.request(loaded.generator(), loaded.space, cfg.num or 1)
+    hold_folder(cfg, output)
+    domain("beatmap").write(request, cfg.beatmap, output)
+
+
+@backend.command
+def main() -> None:
+    cfg = parse(Config)
+    cfg.refuse_idle_flags()
+    backend.connect(cfg.mixed_precision, cfg.threads)
+    output = files.Output(Path(cfg.out), "sample")
+    backend.on_main(lambda: check_output(cfg, output))
+    loaded = at_resolution(cfg.load(), cfg.resolution)
+    space = loaded.space
+    backend.on_main(lambda: check_output(cfg, output, (space.source or {}).get("data", "")))
+    if space.kind == "beatmaps" and (cfg.beatmap or cfg.suffix in ("", ".npz")):
+        return write_beatmaps(loaded, cfg, output)
+    if cfg.beatmap:
+        raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
+
+    classes = len(cfg.labels) or space.num_classes
+    requests = [flags.pictures(loaded.generator(), space) for flags in cfg.rows(classes)]
+    if cfg.suffix not in ("", ".npz"):
+        cfg.check(requests)
+    if len(requests) > 1 or cfg.has_frames:
+        write_figure(requests, cfg, output, classes)
+    else:
+        hold_folder(cfg, output)
+        write_samples(requests[0], cfg.keys(loaded, requests[0]), cfg, output, classes)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.backend import flush
+from common.backend import flush, trace
 from common.errors import UserError
 from common.interfaces import Sampling
 from common.rng import Rng
@@ -95,6 +95,8 @@ def follow(
         output = predict(x, torch.full((len(x),), own).to(x.device)).float()
         if sampling.sampler != "ddpm":  # the only one that uses a learned variance
             output = output[:, : x.shape[1]]
-        x = scheduler.step(output, t, x, **options).prev_sample
+        step = scheduler.step(output, t, x, **options)
+        trace(scheduler.model_outputs[-1] if sampling.sampler == "dpm" else step.pred_original_sample)
+        x = step.prev_sample
         flush()
     return x

@@ -34,7 +34,7 @@ class TextEncoder:
     def fit(cls, source: str, captions: Sequence[str], length: int) -> "TextEncoder":
         """For a new run. A `length` of 0 holds the longest of `captions`."""
         encoder = cls(backend.kept_copy("text_encoder", source, _CARRIED))
-        config, tokenizer = encoder._model.config, encoder._tokenizer
+        config, tokenizer = encoder.model.config, encoder._tokenizer
         limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**9))
         if length > limit:
             raise UserError(f"--caption_length {length} is more than the {limit} tokens that {source} takes.")
@@ -57,8 +57,11 @@ class TextEncoder:
 
     def settings_digest(self) -> str:
         """Of its tokenizer and configuration. `digest` is of its weights."""
-        carried = (publishable(path) for path in self._ending(*_SETTINGS))  # as its copy in a checkpoint has them
+        carried = (publishable(path) for path in self.settings_files())  # as its copy in a checkpoint has them
         return files.digest([each if isinstance(each, bytes) else files.read_bytes(each) for each in carried])
+
+    def settings_files(self) -> list[Path]:
+        return self._ending(*_SETTINGS)
 
     def _ending(self, *suffixes: str) -> list[Path]:
         return [path for path in sorted(self._folder.iterdir()) if path.suffix in suffixes]
@@ -79,7 +82,7 @@ class TextEncoder:
         return tokenizer
 
     @functools.cached_property
-    def _model(self) -> Any:
+    def model(self) -> Any:
         weights = sorted(self._folder.glob("*.safetensors"))
         if not weights:
             raise UserError(f"--text_encoder {self.source} has no .safetensors weights, and pickles are not read.")
@@ -151,9 +154,14 @@ class TextEncoder:
         ]
         length = len(tokens[0]) if len(tokens) == 1 and device.type == "cpu" else self.length
         ids = torch.tensor([each + [0] * (length - len(each)) for each in tokens]).to(device)
-        real = (torch.arange(length) < torch.tensor([[len(each)] for each in tokens])).to(device)
-        with torch.autocast(device.type, enabled=False):  # T5 overflows in fp16
-            states = self._model.to(device)(input_ids=ids, attention_mask=real.long()).last_hidden_state
-        real = real & torch.tensor([[bool(each)] for each in captions]).to(device)
-        states = F.layer_norm(states, states.shape[-1:]) * real[..., None]
-        return F.pad(states, (0, 0, 0, self.length - length)).half()
+        counts = torch.tensor([len(each) * bool(caption) for each, caption in zip(tokens, captions, strict=True)])
+        self.model.to(device)
+        return F.pad(self.of_tokens(ids, counts.to(device)), (0, 0, 0, self.length - length)).half()
+
+    def of_tokens(self, ids: Tensor, counts: Tensor) -> Tensor:
+        """From (B, tokens) ids, of which each row's first `counts` are real."""
+        places = torch.arange(ids.shape[1], device=ids.device)
+        with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in fp16
+            seen = (places < counts[:, None].clamp_min(1)).long()  # attention needs something to look at
+            states = self.model(input_ids=ids, attention_mask=seen).last_hidden_state
+        return F.layer_norm(states, states.shape[-1:]) * (places < counts[:, None])[..., None]

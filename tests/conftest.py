@@ -5,6 +5,7 @@ _cache = tempfile.TemporaryDirectory()
 os.environ |= {
     "GENERATIVE_SCRIPTS_CACHE": _cache.name,
     "HF_DATASETS_CACHE": _cache.name,
+    "HF_MODULES_CACHE": f"{_cache.name}/modules",
     "HF_HUB_OFFLINE": "1",  # test_hub.py lifts it for its own commands
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",

@@ -1,6 +1,7 @@
 """After a run: repeating it, sweeping and keeping scores, comparing, and looking for copies."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -97,11 +98,12 @@ def test_a_sweep_gives_the_single_scores_which_are_kept_and_compared(images, cla
     assert kept[1]["script"] == str(ROOT / "train_dit.py") and kept[1]["flags"]["guidance"] == 3
 
     rows = run("common.compare", tmp_path / "a$x^$", tmp_path / "b", "--out", tmp_path / "x.png").out.splitlines()
-    assert [row.split() for row in rows if row.startswith("--")] == [["--lr", "0.01", "0.02"]]
-    in_training, plain, guided = rows[-3:]
-    assert f"{log(tmp_path / 'b', 'fid')[0]:.4g} at 4" in in_training
-    assert f"{min(s['fid'] for s in scores[::2]):.4g} at" in plain and "guidance" not in plain
-    assert f"{min(s['fid'] for s in scores[1::2]):.4g} at" in guided and "guidance 3" in guided
+    header, only_a, plain, guided = (re.split("  +", row) for row in rows[:4])
+    assert [name for name in header if name.startswith("--")] == ["--lr"] and only_a[1] == "0.01"
+    for row, own in ((plain, scores[::2]), (guided, scores[1::2])):
+        cells = dict(zip(header, row, strict=True))
+        assert cells["fid in training"] == f"{log(tmp_path / 'b', 'fid')[0]:.5g}" and cells["--lr"] == "0.02"
+        assert (cells["fid"], cells["guidance"]) == (f"{min(s['fid'] for s in own):.5g}", f"{own[0]['guidance']:g}")
     orange = np.array([255, 127, 14])  # the second run; in a run's own plot, its FID
     for path in (tmp_path / "x.png", tmp_path / "b/loss.png"):
         assert (np.asarray(Image.open(path).convert("RGB")) == orange).all(axis=-1).any()

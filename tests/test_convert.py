@@ -9,7 +9,7 @@ from diffusers import DDIMScheduler, DiTPipeline, DiTTransformer2DModel
 
 from common.rng import Rng
 
-from helpers import NANO, QUIET, config, refused, run, sample, tensors, write_vae
+from helpers import NANO, QUIET, config, run, sample, tensors, write_vae
 
 CONVERT = "common.convert"
 
@@ -125,7 +125,3 @@ def test_a_pipeline_in_dit_xl_s_layout_comes_in_to_sample_fine_tune_and_distil(i
         "--output_dir",
         tmp_path / "few",
     )
-
-
-def test_a_modern_run_has_no_counterpart(teacher, tmp_path):
-    assert "--recipe paper" in refused(CONVERT, teacher, tmp_path / "out") and not (tmp_path / "out").exists()

@@ -9,12 +9,13 @@ import onnxruntime
 import pytest
 import torch
 
-from common import export, pretrained
+from common import pretrained
 from common.errors import UserError
+from common.export import writing as export
 from common.interfaces import Sampling
 from common.rng import Rng
 
-from helpers import NANO, QUIET, ROOT, pictures, run, sample
+from helpers import NANO, QUIET, ROOT, pictures, run, sample, write_unet
 
 
 def gray(images):
@@ -22,7 +23,7 @@ def gray(images):
 
 
 def exported(source, out):
-    export.export(pretrained.load(source), out)
+    export.write_files(pretrained.load(source), out)
     return out
 
 
@@ -63,7 +64,7 @@ def test_a_few_step_student_takes_the_noise_of_each_step(case, unbroken, tmp_pat
 def test_a_denoiser_and_the_manual_s_loop_give_our_euler_samples(teacher, tmp_path):
     loaded = pretrained.load(teacher)
     loaded.model.defaults = Sampling(6, 1.0, "euler", (0, 1))
-    export.export(loaded, tmp_path / "x.pt2")
+    export.write_files(loaded, tmp_path / "x.pt2")
     program = torch.export.load(tmp_path / "x.pt2").module()
 
     class Session:
@@ -82,9 +83,23 @@ def test_a_denoiser_and_the_manual_s_loop_give_our_euler_samples(teacher, tmp_pa
     )
 
 
-def test_the_first_order_loop_gets_more_levels_than_the_whitened_sampler_needs(teacher):
-    model = pretrained.load(teacher).model
-    assert model.defaults.steps == 8 and len(export.noise_levels(model)["sigma"]) == 21
+@pytest.mark.parametrize("source", ["dit", "unet"])
+def test_the_manual_s_second_loop_gives_the_model_s_own_samples_through_onnx(source, teacher, tmp_path, monkeypatch):
+    write_unet(tmp_path / "unet")
+    source = teacher if source == "dit" else tmp_path / "unet"
+    exported(source, tmp_path / "model.onnx")
+    monkeypatch.chdir(tmp_path)
+    notes = json.loads((tmp_path / "model.onnx.json").read_text())
+    names = {
+        "np": np,
+        "session": onnxruntime.InferenceSession("model.onnx"),
+        "onnxruntime": onnxruntime,
+        "notes": notes,
+    }
+    names |= {"noise": Rng(0, "sample", positions=range(3)).normal(*notes["shape"]).numpy(), "labels": np.arange(3)}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[2], names)
+    assert np.abs(gray(names["x"]) - sample(source, tmp_path, "--num", 3)).max() <= 1
+    assert len(notes["sigma"]) > 20  # the first-order loop needs more than the whitened sampler's 8
 
 
 def test_an_autoencoder_goes_out_in_halves_and_a_wrong_export_is_not_written(autoencoder, tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ VALUES = dict(  # where any other value of the type would not do
     fid_every="2 --features {classifier} --fid_num 4", max_grad_norm="0.001", ema_decay="0.001", min_lr="1e-4",
     lr="1e-3", sampler_lr="1e-4", weight_decay="0.5", momentum="0.3", beta1="0.3", beta2="0.3", label_dropout="0.9",
     augment="0.5", dropout="0.5", head_width="4", tokens="4", nfe="2", num_pairs="14",
-    sampler="sde", norm_eps="0.1", eta="0.3", correction="0.3",
+    sampler="sde", warm_again="1 0", branch_from="{base}", norm_eps="0.1", eta="0.3", correction="0.3",
 )  # fmt: skip
 OWN = {
     "train_dit": {"model": "DiT-Nano"},

@@ -128,7 +128,7 @@ def test_one_replaced_picture_is_seen_by_a_resume_the_default_reference_and_its_
     run(*flags, "--output_dir", tmp_path / "run", "--new_data")
     run(*scoring)
     rows = run("common.compare", tmp_path / "run").out
-    assert rows.count("best fid") == 2  # one path, and two references
+    assert rows.count(f"\n{tmp_path / 'run'} ") == 2  # one path, and two references
 
 
 def test_every_name_and_size_counts_where_the_bytes_are_too_many_to_read(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ def test_a_grid_arrays_a_folder_and_python_give_the_same_pictures(teacher, tmp_p
     )
     expected = arrays["arr_0"][..., 0]
     assert np.array_equal([Image.open(tmp_path / f"folder/00000{i}.png") for i in range(4)], expected)
-    assert np.array_equal(np.asarray(Image.open(tmp_path / "grid.png"))[12:20, 2:10, 0], expected[2])
+    assert np.array_equal(np.asarray(Image.open(tmp_path / "grid.png"))[12:20, 2:10, 0], expected[3])  # three columns
     assert np.abs(np.array(pretrained.load(teacher).images(4, seed=3), int) - expected).max() <= 1
 
 

@@ -14,6 +14,7 @@ from common.backend.device import (
     scalar,
     takes_graphs,
     to_device,
+    trace,
     tune,
 )
 from common.backend.launch import connect, start
@@ -21,6 +22,7 @@ from common.backend.processes import (
     add_up,
     at_exit,
     average_gradients,
+    between_updates,
     broadcast_weights,
     command,
     cores_per_process,
@@ -31,6 +33,7 @@ from common.backend.processes import (
     kept_copy,
     loader_workers,
     on_main,
+    past_run,
     replicas_here,
     require_shared,
     scope,

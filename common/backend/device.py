@@ -109,6 +109,12 @@ def flush() -> None:
         xla.sync()
 
 
+def trace(estimate: Tensor) -> None:
+    """A sampler's estimate of its samples, once in each step, for --trajectory."""
+    if job.estimates is not None:
+        job.estimates.append(estimate)
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the device."""
     if device.type == "cuda" and tensor.device.type == "cpu":

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from accelerate.utils import DistributedDataParallelKwargs, is_bf16_available
 
+from common import files
 from common.backend import launcher, xla
 from common.backend.device import own_compiler
-from common.backend.processes import cores_per_process, job
+from common.backend.processes import cores_per_process, is_resuming, job
 from common.config import RunConfig
 from common.errors import UserError, notice
 
@@ -47,7 +49,9 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         accelerator = xla.AutocastAccelerator(mixed_precision="no", **options)
         accelerator.bf16 = precision == "bf16"
     else:
-        ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+        ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False)
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate lacks its successor
+        warnings.filterwarnings("ignore", r"(?s)Grad strides.*sizes\(\) = \[\d+, 1,")  # of an axis of length 1
         kind = Accelerator
         if job.sharded and PartialState().num_processes > 1:
             from common.backend.fsdp import ShardingAccelerator as kind
@@ -114,6 +118,9 @@ def start(cfg: RunConfig) -> Accelerator:
     job.more_accumulation = next((n for n in range(2 * accumulation, min(share, 10**5) + 1) if share % n == 0), 0)
     job.workers, job.new_data = cfg.num_workers, cfg.new_data
     job.folder, job.inputs, job.identities = Path(cfg.output_dir), {}, {}
+    job.branch = None
+    if cfg.branch_from and not is_resuming():
+        job.branch = files.fetch(cfg.branch_from, "--branch_from").absolute()
     torch.manual_seed(cfg.seed)
     return accelerator
 

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from common import files
 from common.backend import launcher, xla
@@ -38,12 +39,14 @@ class Job(threading.local):
     accelerator: Accelerator | None = None  # `connect` sets these three
     precision: Precision = "no"
     sharded = False
-    folder: Path | None = None  # of a training run. `start` sets these six
+    folder: Path | None = None  # of a training run. `start` sets these seven
+    branch: Path | None = None  # the run or checkpoint that it goes on from, until it has saved one of its own
     inputs: Mapping[Path, Path] = {}  # where the run will keep a copy of each model that it learns from, and its source
     identities: Mapping[str, Any] = {}  # see `declare`
     workers: int | None = None
     new_data = False
     more_accumulation = 0  # the least that would at least halve a microbatch, if any would
+    estimates: list[Tensor] | None = None  # of the samples in the making, while a trajectory is wanted
     cleanup: contextlib.ExitStack | None = None  # within a `scope`
     host_group: Any = None  # after the first `gather`
 
@@ -190,6 +193,18 @@ def broadcast_weights(module: nn.Module) -> None:
         xla.broadcast(module)
 
 
+def between_updates(ddp: DistributedDataParallel) -> None:
+    """DDP's chores, which it would do within the next forward pass, and could not within a JVP.
+
+    All replicas get the first one's stored buffers, such as batch norm's. Once, the gradients' buckets are rearranged.
+    """
+    stored = ddp.state_dict().keys()
+    for name, buffer in ddp.named_buffers():
+        if name in stored:
+            dist.broadcast(buffer, 0)
+    ddp.reducer._rebuild_buckets()
+
+
 def average_gradients(gradients: list[Tensor]) -> None:
     """Average over replicas, where no DDP wrapper has done so."""
     if xla.active() and PartialState().num_processes > 1:
@@ -242,14 +257,21 @@ def declare(name: str, identity: Any) -> None:
 
 def kept_copy(flag: str, source: str, name: str) -> str:
     """`source`, or if that path is gone, the copy that the run has made of it in its folder `name`."""
-    if not job.folder or Path(source).expanduser().exists() or not (copy := job.folder / name).is_dir():
+    if not (run := past_run()) or Path(source).expanduser().exists() or not (copy := run / name).is_dir():
         return source
-    if files.read_json(job.folder / "config.json").get(flag) != source:
+    if files.read_json(run / "config.json").get(flag) != source:
         return source
     notice(f"--{flag} {source} is no folder here, so the run goes on with its copy, {copy}.")
     return str(copy.absolute())
 
 
 def is_resuming() -> bool:
-    """Whether this command trains on in a folder that has checkpoints."""
-    return bool(job.folder and any(job.folder.glob("checkpoints/*/config.json")))
+    """Whether this command trains on from a checkpoint."""
+    return bool(job.branch or (job.folder and any(job.folder.glob("checkpoints/*/config.json"))))
+
+
+def past_run() -> Path | None:
+    """The folder with what this run has done so far: its own, or that of the run that it branches from."""
+    if not job.branch:
+        return job.folder
+    return job.branch.parents[1] if job.branch.parent.name == "checkpoints" else job.branch

@@ -17,6 +17,7 @@ from common import files
 from common.errors import UserError, brief, notice
 
 PACKAGE = Path(__file__).resolve().parents[2]
+SHIPPED = ("train_dit.py", "train_tae.py", "train_get.py", "train_speedup.py", "train_classifier.py")
 
 
 def fingerprint(text: bytes) -> str:

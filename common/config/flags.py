@@ -44,6 +44,8 @@ class RunConfig(Flags):
     FIXED: ClassVar[tuple[str, ...]] = ()  # settings that give the weights their meaning: a resume cannot change them
     FORMER: ClassVar[dict[str, Any]] = {}  # in a copy of a script: what its earlier runs did without each new setting
 
+    repeats_run = False  # no flag: --config has named a run, whose settings stand in for typed ones
+
     output_dir: str = ""
     """The run's folder, by default runs/<script name without train_>. A run found there is resumed."""
     config: str = ""
@@ -58,6 +60,8 @@ class RunConfig(Flags):
     """Decides the initial weights, the data order and all noise."""
     init_from: str = ""
     """Start a new run from this checkpoint's EMA weights."""
+    branch_from: str = ""
+    """Start a new run that goes on from this checkpoint: its weights, optimizer, step and settings, then your flags."""
     new_data: bool = False
     """Resume although the data or its annotations have changed, as by growing or repacking."""
 
@@ -79,6 +83,8 @@ class RunConfig(Flags):
     """Size of each drop of the 'step' schedule."""
     warmup_steps: NonNegativeInt = 50
     """Steps of linear warm-up."""
+    warm_again: tuple[float, ...] = ()
+    """The step at which the run was last extended and its rate then, from which it warms up again."""
     beta1: Fraction = 0.9
     """Adam's decay of gradients."""
     beta2: Fraction = 0.95
@@ -108,7 +114,7 @@ class RunConfig(Flags):
     log_every: NonNegativeInt = 50
     """Steps between lines of log.jsonl."""
     sample_every: NonNegativeInt = 500
-    """Steps between sample grids."""
+    """Steps between sample grids. With 0, there is only the one for the card."""
     save_every: NonNegativeInt = 500
     """Steps between checkpoints."""
     keep: NonNegativeInt = 3

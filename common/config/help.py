@@ -17,7 +17,7 @@ TOPICS = {
     "the method": "",
     "data": "",
     "conditions": "text_encoder caption_column caption_length condition_data condition_kind",
-    "resuming and fine-tuning": "stop_at new_data init_from lora label_factor script",
+    "resuming and fine-tuning": "stop_at new_data branch_from init_from lora label_factor script",
     "optimizer": "seed epochs optimizer lr min_lr lr_schedule lr_period lr_factor warmup_steps beta1 beta2 momentum "
     "adamw_factor weight_decay max_grad_norm ema_decay",
     "logs, checkpoints and scores": "log_every sample_every val_data eval_every save_every keep keep_every "
@@ -25,7 +25,7 @@ TOPICS = {
     "this machine": "mixed_precision compile gradient_accumulation_steps gradient_checkpointing num_workers threads",
 }
 # What a conversion or a run records of itself. These are not shown.
-RECORDS = ("first_shape", "time_divisor", "time_scale", "guided_channels", "steps", "spacing", "held_out")
+RECORDS = ("first_shape", "time_divisor", "time_scale", "guided_channels", "steps", "spacing", "held_out", "warm_again")
 
 
 def _docstrings(cls: type) -> dict[str, str]:

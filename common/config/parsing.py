@@ -1,7 +1,7 @@
 """From the command line to a script's dataclass.
 
 Each source of settings is a dict, and later ones win: the dataclass's defaults, the preset, the recipe, the stored
-settings of the run that is being resumed, --config, and the flags that the user typed.
+settings of the run that is being resumed or branched from, --config, and the flags that the user typed.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import inspect
 import io
 import math
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -53,7 +54,7 @@ def parse(
     """
     words = sys.argv[1:] if words is None else words
     if not issubclass(cls, RunConfig):
-        return _checked(_read_flags(cls, words))
+        return _checked(_read_flags(cls, _positionals_first(words)))
     typed = _typed(cls, [word for word in words if word not in _HELP])
     if _HELP & set(words):
         from common.config.help import help_text
@@ -63,6 +64,19 @@ def parse(
     cfg: Any = _checked(_merge(cls, typed, recipes or {}, preset, fine_tuning))
     cfg.refuse_idle_flags()
     return cfg
+
+
+def _positionals_first(words: list[str]) -> list[str]:
+    """--steps and --guidance take any number of values, and a source may follow those."""
+    sources: list[str] = []
+    rest: list[str] = []
+    flag = ""
+    for word in words:
+        flag = word if word.startswith("--") else flag
+        is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|nan|inf", word, re.IGNORECASE)
+        follows = flag in ("--steps", "--guidance") and word != flag and rest[-1] != flag
+        (sources if (not flag and word != "-h") or (follows and not is_number) else rest).append(word)
+    return [*sources, *rest]
 
 
 def _read_flags(cls: Any, words: list[str]) -> Any:
@@ -109,7 +123,12 @@ def _merge(
     typed = {**written, **typed}
 
     source = Path(files.output_path(typed.get("output_dir", _default_folder(cls)), "--output_dir"))
-    resumed, space, _ = settings_in(source / "checkpoints", cls, script)
+    resumed, space, _ = settings_in(source, cls, script) if (source / "checkpoints").is_dir() else ({}, {}, source)
+    if not resumed and (branch := {**repeated, **typed}.get("branch_from")) and not privacy.is_withheld(branch):
+        resumed, space, _ = settings_in(source := files.fetch(branch, "--branch_from"), cls, script)
+        if not resumed:
+            raise UserError(f"--branch_from {branch} is no checkpoint of this script, nor a run that has saved one.")
+        resumed["branch_from"] = branch
     stored = resumed | repeated
     if is_fine_tune := not stored and typed.get("init_from") and "model" in cls.FIXED:
         source = files.fetch(typed["init_from"], "--init_from")
@@ -125,6 +144,7 @@ def _merge(
     untyped = defaults | inherited
     cfg = cls(**untyped | typed)
     cfg.typed = [name for name, value in typed.items() if value != untyped.get(name)]
+    cfg.repeats_run = bool(repeated)
     if isinstance(cfg, ImageConfig) and isinstance(space.get("classes"), list):
         cfg.known_classes = space["classes"]
 
@@ -134,7 +154,7 @@ def _merge(
         told = ", ".join(f"--{name} {inherited[name]!r} (the default is {defaults[name]!r})" for name in kept)
         notice(f"Kept from {typed['config'] if repeated else source}: {told}.")
     withheld = [name for name, value in vars(cfg).items() if privacy.is_withheld(value)]
-    if withheld := [f"--{name}" for name in withheld if not (resumed and name == "init_from")]:
+    if withheld := [f"--{name}" for name in withheld if not (resumed and name in ("init_from", "branch_from"))]:
         raise UserError(
             f"Type {' and '.join(withheld)} again. A checkpoint holds no paths, and a run no URL's password or query."
         )

@@ -65,7 +65,8 @@ def as_stored(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any], Path]:
-    """The settings, space and file of a checkpoint, or of a folder's newest, if this kind of script wrote it."""
+    """The settings, space and file of a checkpoint, or of a run's newest, if this kind of script wrote it."""
+    folder = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
     newest_first = sorted(folder.glob("step_*/config.json"), key=lambda path: (len(str(path)), path), reverse=True)
     for path in [*newest_first, folder / "best/config.json", folder / "config.json"]:
         try:
@@ -82,8 +83,7 @@ def settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], d
 
 def for_fine_tuning(source: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The source's settings and space. A fine-tune keeps the model and what its samples are, and no training."""
-    folder = source / "checkpoints" if (source / "checkpoints").is_dir() else source
-    found, space, path = settings_in(folder, cls, script)
+    found, space, path = settings_in(source, cls, script)
     kept = {name: value for name, value in found.items() if name in (*cls.FIXED, *getattr(cls, "INHERITED", ()))}
     codec = space.get("codec", {})
     kept |= {"lora": 0, "first_shape": found.get("first_shape") or tuple(codec.get("shape", ()))}

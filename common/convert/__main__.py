@@ -1,4 +1,4 @@
-"""Make a checkpoint of ours from a published model, merge a --lora run, or write a 'paper' DiT in diffusers' layout.
+"""Make a checkpoint of ours from a published model, merge a --lora run, or write a run as a diffusers pipeline.
 
 python -m common.convert DiT-XL-2-256x256.pt dit_xl --kind dit
 python -m common.convert facebook/DiT-XL-2-256 dit_xl
@@ -30,6 +30,8 @@ class Config:
     """The autoencoder of its latents. Unset, the one that it was trained with."""
     num_classes: PositiveInt | None = None
     """A DiT's, SiT's or REPA's, where the file does not say. It tells whether the last label row is the null class."""
+    script: tuple[str, ...] = ()
+    """Files to rebuild one of our runs from, in place of the scripts of the same names."""
 
 
 def merge(source: checkpoint.Checkpoint, out: Path) -> None:
@@ -62,7 +64,7 @@ def main() -> None:
     elif checkpoint.FROZEN in (ours := checkpoint.Checkpoint(folder)).config["files"]:
         merge(ours, out)
     else:
-        pipelines.export(cfg.source, out)
+        pipelines.export(cfg.source, out, cfg.script)
     print(f"Wrote {out}.")
 
 

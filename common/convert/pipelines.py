@@ -1,5 +1,6 @@
-"""The paper's DiT, to diffusers' layout and from it."""
+"""Any model of pictures to diffusers' layout, and the paper's DiT from it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,13 @@ SHARED_LAYERS = {  # diffusers repeats these in every block
 }
 
 
-CARD = """---
+FRONT = """---
 library_name: diffusers
 tags:
 - generative-scripts
 ---
-
-# A Diffusion Transformer on pixels
+"""
+CARD = """## As diffusers' own Diffusion Transformer
 
 Its class names are in `NOTES`. With `folder` as this folder or its Hub id:
 
@@ -127,49 +128,57 @@ def _fits_pipeline(autoencoder: Path, space: Space) -> bool:
     return config.get("_class_name") == "AutoencoderKL" and plain and space.num_classes <= NULL_CLASS
 
 
-def export(source: str, out: Path) -> None:
+def _has_counterpart(model: Any, space: Space) -> bool:
+    """Whether diffusers' own DiT is the same network."""
+    cfg, network = getattr(model, "cfg", None), getattr(model, "network", None)
+    if not (cfg and network and type(network).__name__ == "DiT" and cfg.recipe == "paper" and space.kind != "beatmaps"):
+        return False
+    is_square = space.shape[1] == space.shape[2] and space.shape[1] % network.embedding.patch == 0
+    return is_square and not (cfg.qk_norm or space.conditioned) and getattr(cfg, "time_divisor", 127) == 127
+
+
+def export(source: str, out: Path, script: Sequence[str] = ()) -> None:
+    """As a DiTPipeline if it fits one, and otherwise as a pipeline of graphs, beside any parts that diffusers has."""
+    from common.export.writing import write_pipeline
+
+    loaded = pretrained.load(source, script=script, device="cpu")
+    space, sections = loaded.space, []
+    has_counterpart = _has_counterpart(loaded.model, space)
+    with files.atomic(out) as partial:
+        if has_counterpart:
+            sections.append(_write_own_classes(loaded, partial))
+        if not (has_counterpart and (space.kind != "pictures" or (partial / "model_index.json").exists())):
+            sections.append(write_pipeline(loaded, partial))
+        if any(sections := [*sections, licence_section(space.licences)]):
+            (partial / "README.md").write_text("\n".join(filter(None, [FRONT, *sections])))
+
+
+def _write_own_classes(loaded: pretrained.Pretrained, folder: Path) -> str:
+    """Returns the lines of the card that use them."""
     import diffusers
 
-    loaded = pretrained.load(source, device="cpu")
-    cfg, space = getattr(loaded.model, "cfg", None), loaded.space
-    if (
-        type(getattr(loaded.model, "network", None)).__name__ != "DiT"
-        or not cfg
-        or cfg.recipe != "paper"
-        or cfg.qk_norm
-        or space.kind == "beatmaps"
-    ):
-        raise UserError(
-            f"{source} has no counterpart in diffusers. Only a train_dit.py run on pictures with --recipe paper has."
-        )
-    if (divisor := getattr(cfg, "time_divisor", 127)) != 127:
-        raise UserError(
-            f"{source} has --time_divisor {divisor}, and diffusers' DiT has 127, so it would give other samples. "
-            "python -m common.export writes it exactly."
-        )
+    cfg, space = loaded.model.cfg, loaded.space
     transformer = to_transformer(loaded.model.network, space)
     scheduler: Any = diffusers.DDIMScheduler(
         beta_schedule=SCHEDULES[cfg.beta_schedule], clip_sample=False,
         timestep_spacing="trailing" if cfg.beta_schedule == "linear" else "leading",
     )  # fmt: skip
     autoencoder = loaded.path / "autoencoder"
-    with files.atomic(out) as partial:
-        if _fits_pipeline(autoencoder, space):
-            vae = load("AutoencoderKL", autoencoder, "its autoencoder")
-            diffusers.DiTPipeline(transformer, vae, scheduler).save_pretrained(partial)
-            index = files.read_json(partial / "model_index.json") | {"id2label": dict(enumerate(space.classes))}
-            files.write_json(partial / "model_index.json", index)
-        else:
-            transformer.save_pretrained(partial / "transformer")
-            scheduler.save_pretrained(partial / "scheduler")
-            files.stage(partial, space.codec.files())
-        described = privacy.public_space(checkpoint.describe_space(space))
-        files.write_json(partial / NOTES, {"format_version": 1, "space": described, "licences": space.licences})
-        if sections := [*filter(None, ["" if autoencoder.is_dir() else CARD, licence_section(space.licences)])]:
-            (partial / "README.md").write_text("\n".join(sections))
-        for path in [*partial.rglob("*config.json"), *partial.glob("model_index.json")]:
-            if isinstance(text := publishable(path), bytes):
-                path.write_bytes(text)
+    if _fits_pipeline(autoencoder, space):
+        vae = load("AutoencoderKL", autoencoder, "its autoencoder")
+        diffusers.DiTPipeline(transformer, vae, scheduler).save_pretrained(folder)
+        index = files.read_json(folder / "model_index.json") | {"id2label": dict(enumerate(space.classes))}
+        files.write_json(folder / "model_index.json", index)
+    else:
+        transformer.save_pretrained(folder / "transformer")
+        scheduler.save_pretrained(folder / "scheduler")
+        files.stage(folder, space.codec.files())
+    described = privacy.public_space(checkpoint.describe_space(space))
+    files.write_json(folder / NOTES, {"format_version": 1, "space": described, "licences": space.licences})
+    for path in [*folder.rglob("*config.json"), *folder.glob("model_index.json")]:
+        if isinstance(text := publishable(path), bytes):
+            path.write_bytes(text)
+    return "" if autoencoder.is_dir() else CARD
 
 
 def _whole(kind: Any, folder: Path) -> Any:

@@ -287,7 +287,7 @@ def encode_condition(raw: Condition, space: Space, device: torch.device) -> Cond
             with autocast():
                 image = image.mean(dim=1, keepdim=True) if channels == 1 else image.expand(-1, channels, -1, -1)
                 image = space.codec.encode(image)
-    text = space.text(raw.text.tolist(), device) if space.text else torch.zeros(len(image), 0).to(device)
+    text = space.text(raw.text.tolist(), device) if space.text else torch.zeros(image.shape[0], 0).to(device)
     return Condition(text, image, to_device(raw.pixels, device))
 
 

@@ -8,7 +8,7 @@ import functools
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,7 @@ class Output:
         if not self.path.is_file():
             return False
         with contextlib.suppress(OSError), open(self.path, "rb") as file:
-            start = file.read(256)
+            start = file.read(1024)  # a GIF's palette comes first
             file.seek(max(0, self.path.stat().st_size - len(self.mark)))
             return (self.mark.encode() in start and not start.startswith(b"PK")) or file.read() == self.mark.encode()
         return False
@@ -70,6 +70,15 @@ class Output:
         notes.add_text("Software", self.mark)
         with self.writing() as partial:
             picture.save(partial, "PNG", pnginfo=notes)
+
+    def save_animation(self, frames: Sequence[Image.Image], milliseconds: Sequence[int]) -> None:
+        """As a .gif or a lossless .webp, which loops."""
+        mark = self.mark.encode()
+        options: dict[str, Any] = {"format": "GIF", "comment": mark}
+        if self.path.suffix.lower() == ".webp":  # a chunk of odd length would be padded, and the mark not end the file
+            options = {"format": "WEBP", "lossless": True, "xmp": b" " * (len(mark) % 2) + mark}
+        with self.writing() as partial:
+            frames[0].save(partial, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0, **options)
 
     def save_arrays(self, **arrays: Any) -> None:
         with self.writing() as partial:

@@ -10,7 +10,7 @@ from common import backend
 from common.codecs import Latents, fields_of
 from common.errors import UserError
 from common.interfaces import Batch, Request, Space
-from common.rng import Rng
+from common.rng import Between, Rng
 
 
 def samples(request: Request, batch_size: int = 64, begin: int = 0) -> Iterator[tuple[Tensor, Batch] | None]:
@@ -35,8 +35,11 @@ def samples(request: Request, batch_size: int = 64, begin: int = 0) -> Iterator[
         elif not (data and data.space.classes == space.classes):
             batch = batch._replace(labels=(torch.tensor(rows) % max(1, space.num_classes)).to(device))
         rng = Rng(request.seed, "sample", positions=rows, device=device)
+        rng = Between(rng, request.towards_next) if request.towards_next else rng
+        noise = rng.normal(*batch.x.shape[1:])  # even if it is given, so that later draws stay the same
+        noise = noise if request.noise is None else request.noise[list(rows)].to(device)
         with backend.inference():
-            made = generator.generate(rng.normal(*batch.x.shape[1:]), batch, rng, request.sampling).float()
+            made = generator.generate(noise, batch, rng, request.sampling).float()
         backend.flush()
         yield made, batch
 

@@ -12,13 +12,13 @@ def locate(source: str, flag: str, keep: bool = False) -> Path:
 
     With `keep`, a training run keeps a copy of one of ours, and goes on with that if the source moves on.
     """
-    run = backend.job.folder if keep else None
-    copy = run and run / "inputs" / f"{flag.strip('-')}_{files.digest(source)[:8]}"
-    if copy and backend.on_main(lambda: _stands_for(copy, source, flag)):
-        return copy
-    path = files.fetch(source, flag)  # each machine downloads its own
-    folder = path / backend.on_main(lambda: newest(path, flag).relative_to(path))
-    if copy and is_ours(folder):
+    name = f"inputs/{flag.strip('-')}_{files.digest(source)[:8]}"
+    copy = backend.job.folder / name if keep and backend.job.folder else None
+    folder = (backend.past_run() or Path()) / name
+    if not (copy and backend.on_main(lambda: _stands_for(folder, source, flag))):
+        path = files.fetch(source, flag)  # each machine downloads its own
+        folder = path / backend.on_main(lambda: newest(path, flag).relative_to(path))
+    if copy and copy != folder and is_ours(folder):
         backend.job.inputs = {**backend.job.inputs, copy: folder}
     return folder
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ class Pretrained:
 
     def images(
         self,
-        num: int = 16,
+        num: int | None = None,
         *,
         seed: int = 0,
         labels: Sequence[int | str] = (),
@@ -54,8 +54,18 @@ class Pretrained:
         strength: float | None = None,
         mask: Picture = None,
         cut_prompts: bool = False,
+        noise: Any = None,
     ) -> list[Image.Image]:
-        """The pictures that `python -m common.sample` gives for the same flags."""
+        """The pictures that `python -m common.sample` gives for the same flags.
+
+        `noise` is a tensor or an array of (num, *space.shape), in the place of the seed's. Without it, `num` is 16.
+        """
+        if noise is not None:
+            noise = torch.as_tensor(noise).float()
+            wanted = (num or len(noise), *self.space.shape)
+            if noise.shape != wanted or init_image:
+                raise UserError(f"noise must be {wanted} and go without init_image. It is {tuple(noise.shape)}.")
+        num = num or (16 if noise is None else len(noise))
         flags = generate.PictureFlags(
             num=num, seed=seed, labels=tuple(labels), steps=steps, guidance=guidance, sampler=sampler,  # type: ignore[arg-type]
             guidance_interval=guidance_interval, prompts=(prompts,) if isinstance(prompts, str) else tuple(prompts),
@@ -64,7 +74,7 @@ class Pretrained:
         with tempfile.TemporaryDirectory() as folder:
             given = {"data": data, "condition_data": condition_data, "init_image": init_image, "mask": mask}
             vars(flags).update({name: _as_path(picture, f"{folder}/{name}") for name, picture in given.items()})
-            rounds = generate.pictures(flags.pictures(self.generator(), self.space))
+            rounds = generate.pictures(replace(flags.pictures(self.generator(), self.space), noise=noise))
             return [generate.to_pil(image) for images, _ in rounds for image in images]
 
     def generator(self) -> Generator:

@@ -1,4 +1,4 @@
-"""What a run is made from, and whether a command continues the same run. That is settled before anything is written."""
+"""What a run is made from, and whether a command continues the same run. That is decided before anything is written."""
 
 import dataclasses
 import json
@@ -47,10 +47,18 @@ _REPORTS = {
     "fid_num", "fid_ref", "features", "inception_file",
 }  # fmt: skip
 # These are compared by what they hold.
-_PLACES = ("data", "vae", "init_from", "teacher", "student", "pairs", "text_encoder", "condition_data", "metadata")
+PLACES = {
+    "data", "vae", "init_from", "branch_from", "teacher", "student", "pairs", "text_encoder", "condition_data",
+    "metadata",
+}  # fmt: skip
 
 
 def refusal(saved: Checkpoint, change: str, remedy: str = "") -> UserError:
+    if backend.job.branch:
+        return UserError(
+            f"Cannot branch from {saved.path}, because this has changed: {change}. {remedy}Undo the change, or "
+            "fine-tune its weights with --init_from."
+        )
     return UserError(
         f"Cannot resume {saved.path}, because this has changed: {change}. Nothing was touched. {remedy}Undo the "
         f"change, or give another --output_dir. To fine-tune there, add --init_from {shlex.quote(str(saved.path))}."
@@ -88,13 +96,15 @@ def check(cfg: RunConfig, provenance: Provenance, script: Path, saved: Checkpoin
         refused.append(changed["init_from"])
     if refused:
         raise refusal(saved, "; ".join(refused))
+    if before.get("branch_from", "") != cfg.branch_from and "branch_from" in cfg.typed and not backend.job.branch:
+        raise UserError(f"--branch_from starts a new run, and {cfg.output_dir} holds one. Give another --output_dir.")
 
     other_data = _other_data(provenance, saved, changed) if provenance.data else ""
     if other_data and not cfg.new_data:
         raise refusal(saved, other_data, "If this is the data that the run should go on with, add --new_data. ")
     if scripts.edited_since(saved.config, script):
         changed["its text"] = f"the text of {script.name}"
-    harmless = {*LAUNCH, *_REPORTS, *_PLACES, *new.keys() & old.keys()}
+    harmless = {*LAUNCH, *_REPORTS, *PLACES, *new.keys() & old.keys()}
     if saved.step >= cfg.max_steps and (futile := [changed[name] for name in changed if name not in harmless]):
         raise UserError(
             f"{saved.path} has no steps left, so this would have no effect: {'; '.join(futile)}. Nothing was "

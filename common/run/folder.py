@@ -99,3 +99,11 @@ def copy_inputs() -> None:
             for name in (source.weights_file.name, *nested):
                 if (folder / name).is_file():
                     files.copy(folder / name, partial / name)
+
+
+def take_over(source: Path, folder: Path) -> None:
+    """A branch begins with its source's log, which is then cut at its step, and shares its pairs."""
+    if (source / "log.jsonl").is_file():
+        files.stage(folder, {"log.jsonl": source / "log.jsonl"})
+    if (source / "pairs/pairs.json").is_file() and not (folder / "pairs").exists():
+        checkpoint.link_folder(source / "pairs", folder / "pairs")

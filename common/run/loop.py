@@ -94,10 +94,12 @@ class Run:
             self._scorer.features.refuse_among(state["trained_against"])
         for module in self._parts.modules.values():
             backend.broadcast_weights(module)
+        for ddp in self._parts.replicated:
+            backend.between_updates(ddp)
         self._saved_step = self.step
         self.data_is_new = not self.step or self._saver.has_new_data
         self._reporter = Reporter(cfg, accelerator, state, self.step, flops)
-        if self.step < cfg.max_steps:  # a finished run's folder is left as it is
+        if self.step < cfg.max_steps or self._saver.is_branching:  # a finished run's folder is left as it is
             self._reporter.open(self._saver.open(self._saved_step, carry or {}))
             device = backend.device_name(accelerator.device) + ", sharded" * self._parts.sharded
             notice(
@@ -105,6 +107,10 @@ class Run:
                 f"{accelerator.num_processes} x {device}, "
                 f"mixed precision {cfg.mixed_precision}, {torch.get_num_threads()} CPU thread(s) each."
             )
+
+        if self._saver.is_branching:  # at once, since its source may be pruned
+            snapshot = self._saver.snapshot(self.step, None, False)
+            backend.on_main(lambda: self._saver.write(snapshot, prune=False))
 
         optimizers = self._parts.optimizers.items()
         self._updaters = {name: Updater(each, accelerator.scaler, cfg.max_grad_norm) for name, each in optimizers}
@@ -164,6 +170,8 @@ class Run:
         name = next(name for name, known in self._parts.optimizers.items() if known is bare(optimizer))
         is_first = name == next(iter(self._updaters))
         self._reporter.meters.add("grad_norm" if is_first else f"{name}_grad_norm", self._updaters[name].step(lr))
+        for ddp in self._parts.replicated:
+            backend.between_updates(ddp)
 
     def due(self, interval: int) -> bool:
         """True at every multiple of `interval`, and at the end of the run. The weights can then be read."""
@@ -172,6 +180,11 @@ class Run:
         # A signal cuts a long report short, unless every process is needed for the save.
         self._signals.waiting(reached and self._phase.trained and not self._parts.sharded)
         return self._settled_if(reached)
+
+    def preview_due(self) -> bool:
+        """`due` at --sample_every. If that is 0, it is still true at the end, where the card can show a grid."""
+        can_be_shown = not self.space.conditioned and self.space.kind != "beatmaps"
+        return self.due(self.cfg.sample_every or self.cfg.max_steps * can_be_shown)
 
     def save_due(self) -> bool:
         """True if this step will end in a checkpoint. It asks the processes for signals, so all must call it."""

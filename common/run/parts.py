@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from common.backend.sharding import CANNOT, can_shard
@@ -31,6 +32,7 @@ class Parts:
             for name, part in parts.items()
             if not isinstance(part, Optimizer)
         }
+        self.replicated = [part for part in parts.values() if isinstance(part, DistributedDataParallel)]
         self.emas = [part for part in parts.values() if isinstance(part, EMA)]
         self.sharded = can_shard(accelerator)
         self.frozen: set[str] = getattr(self.modules.get("model"), "frozen", set())  # stored once, for the EMA too

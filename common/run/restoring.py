@@ -98,7 +98,10 @@ def fresh_tensors(cfg: RunConfig, model: nn.Module, space: Space) -> set[str]:
     If the samples are encoded otherwise than the source's, all that lies outside the blocks must learn to read them.
     """
     own = model.state_dict()
-    if newest := backend.on_main(lambda: checkpoint.latest(Path(cfg.output_dir), resuming=True)):
+    newest = backend.on_main(lambda: checkpoint.latest(Path(cfg.output_dir), resuming=True))
+    if cfg.branch_from and not newest:
+        newest = pretrained.locate(cfg.branch_from, "--branch_from")
+    if newest:
         return set(map(lora.plain_name, Checkpoint(newest).read("model.safetensors"))) & set(own)  # as the run began
     if not cfg.init_from:
         return set()

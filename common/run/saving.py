@@ -12,13 +12,14 @@ from accelerate import Accelerator
 from common import backend, checkpoint, files, pretrained, privacy
 from common.backend.sharding import whole
 from common.checkpoint import Snapshot, scripts
-from common.config import RunConfig, publishable
+from common.config import RunConfig, from_dict, publishable
 from common.errors import UserError, notice
 from common.interfaces import Space
-from common.run import folder
-from common.run.card import model_card
+from common.optim import learning_rate
+from common.run import card, folder
 from common.run.changes import Provenance, check, settings_of
 from common.run.parts import Parts
+from common.run.restoring import initialize, restore_modules, restore_optimizers
 
 
 class Saver:
@@ -33,42 +34,60 @@ class Saver:
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
         self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": [], "first_reported": {}}
         self.state["licences"] = space.licences  # a teacher's
+        self.is_branching = backend.gather(bool(backend.job.branch))[0]
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def resume(self) -> int:
-        """Load the newest checkpoint, or else --init_from, and return the step."""
+        """Load the newest checkpoint, or else --branch_from or --init_from, and return the step."""
         cfg = self.cfg
-        if not (saved := folder.claim(self.folder, self._script.name, settings_of(cfg))):
-            if cfg.init_from:
-                from common.run.restoring import initialize
-
-                source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
-                initialize(self.parts, source, self._provenance.space)
-                self.state["trained_against"] = source.trained_against
-                self.state["licences"] = sorted({*self.state["licences"], *source.licences})
-                self.state["init_from"] = backend.on_main(lambda: files.digest_contents([source.weights_file]))
-            elif self.parts.frozen:
-                raise UserError("--lora adapts a trained model. Name it with --init_from.")
+        saved = self._resumed = folder.claim(self.folder, self._script.name, settings_of(cfg))
+        if self.is_branching:
+            saved = pretrained.open_checkpoint(cfg.branch_from, "--branch_from")
+        if not saved:
+            self._start()
             return 0
-        from common.run.restoring import restore_modules, restore_optimizers
 
-        self._resumed = saved
         changes, self.has_new_data = check(cfg, self._provenance, self._script, saved)
-        self.state |= saved.config["state"]
+        before = from_dict(RunConfig, saved.config["settings"])
+        own = {name: self.state[name] for name in ("id", "best", "kept")} if self.is_branching else {}
+        self.state |= saved.config["state"] | own
+        self.state["commands"] = card.continued(saved.config["state"].get("commands"), saved.step, before, cfg)
         restore_modules(self.parts, saved)
-        if saved.step >= cfg.max_steps:
+        if saved.step >= cfg.max_steps and not self.is_branching:
             backend.on_main(lambda: self._mark_best(self.state))  # a kill may have come just before it
             notice(f"{saved.path} is this run's last step. Nothing is left to do, unless you raise --max_steps.")
             return saved.step
+
         changes += restore_optimizers(self.parts, saved, saved.config["settings"].get("optimizer") == cfg.optimizer)
         if self.accelerator.scaler is not None and self.state.get("scaler"):
             self.accelerator.scaler.load_state_dict(self.state["scaler"])
-        self._keep_for_good(saved.step, saved.config["settings"])
-        if saved.path.name == "best":
-            self.state["kept"].append(saved.step)
-        notice(f"Resuming from {saved.path}." + "".join(f"\n  Changed: {change}" for change in changes))
+        rate = learning_rate(saved.step, before)
+        if (
+            cfg.max_steps > before.max_steps
+            and saved.step >= cfg.warmup_steps
+            and learning_rate(saved.step + 1, cfg) > rate
+        ):
+            cfg.warm_again = (saved.step, rate)
+            changes.append(f"the rate, which warms up again from {rate:.3g} over {cfg.warmup_steps:,} steps")
+        if not self.is_branching:
+            self._keep_for_good(saved.step, saved.config["settings"])
+            self.state["kept"] += [saved.step] * (saved.path.name == "best")
+        began = "Branching" if self.is_branching else "Resuming"
+        notice(f"{began} from {saved.path}." + "".join(f"\n  Changed: {change}" for change in changes))
         return saved.step
+
+    def _start(self) -> None:
+        cfg = self.cfg
+        self.state["commands"] = card.first(cfg)
+        if cfg.init_from:
+            source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
+            initialize(self.parts, source, self._provenance.space)
+            self.state["trained_against"] = source.trained_against
+            self.state["licences"] = sorted({*self.state["licences"], *source.licences})
+            self.state["init_from"] = backend.on_main(lambda: files.digest_contents([source.weights_file]))
+        elif self.parts.frozen:
+            raise UserError("--lora adapts a trained model. Name it with --init_from.")
 
     def measure(self, name: str, *inputs: str) -> str:
         """What tells one measure from another: its name, and which `inputs` it has, if not those of its first score."""
@@ -90,7 +109,9 @@ class Saver:
             folder.check_renaming(self.folder)
             files.write_json(self.folder / "config.json", settings)
             privacy.remember_paths(self.folder, self.state["id"], settings, self.space.source)
-            folder.tidy(self.folder, self._resumed if step else None)
+            folder.tidy(self.folder, self._resumed)
+            if self.is_branching and (source := backend.past_run()):
+                folder.take_over(source, self.folder)
             self._mark_best(self.state)
             with files.atomic(self.folder / self._script.name) as partial:
                 partial.write_bytes(self._script_text)
@@ -123,8 +144,11 @@ class Saver:
         if step == self.cfg.max_steps:
             if picture and is_public and picture.exists():
                 extras["samples.png"] = picture
-            card = model_card(self._script_name, settings, step, self.state, bool(picture), "samples.png" in extras)
-            extras["README.md"] = card.encode(errors="replace")
+            usage = (
+                card.usage(self.space, extras, reads_data=not is_public) if picture or self.space.conditioned else ""
+            )
+            text = card.model_card(self._script_name, settings, step, self.state, usage, "samples.png" in extras)
+            extras["README.md"] = text.encode(errors="replace")
         config = {
             "script": self._script_name, "script_digest": scripts.fingerprint(self._script_text), "step": step,
             "settings": settings, **self._provenance.described,

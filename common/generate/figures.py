@@ -1,0 +1,99 @@
+"""Samples laid out for the eye: grids, walks between seeds, and a sampler's way from noise to a picture."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common import backend
+from common.config import PositiveInt
+from common.errors import UserError, progress
+from common.generate.editing import Editor
+from common.generate.sampling import draw, join, pictures, samples
+from common.interfaces import Request
+from common.logs import grid
+
+ANIMATIONS = (".gif", ".webp")
+MOST_PICTURES, MOST_PIXELS = 4096, 2**30
+
+
+@dataclass(kw_only=True)
+class FigureFlags:
+    columns: PositiveInt | None = None
+    """Of the grid. Unset, one for each class if there are up to 16, and otherwise about as many as rows."""
+    scale: PositiveInt = 1
+    """Enlarge each picture this many times, with sharp pixels."""
+    interpolate: PositiveInt | None = None
+    """Walk in this many frames from each sample of --seed to that of the next seed: a strip, or a .gif or .webp."""
+    trajectory: bool = False
+    """Show the estimate of each sample at each step: a strip, or a .gif or .webp."""
+
+    @property
+    def has_frames(self) -> bool:
+        return bool(self.interpolate or self.trajectory)
+
+    def check(self, requests: Sequence[Request]) -> None:
+        if self.interpolate and (self.trajectory or self.interpolate < 2):
+            raise UserError("--interpolate takes at least 2 frames, and does not combine with --trajectory.")
+        if self.trajectory and isinstance(requests[0].generator, Editor):
+            raise UserError("--trajectory does not apply to --init_image. Leave it out.")
+        frames = max(each.sampling.steps or 1 for each in requests) if self.trajectory else self.interpolate or 1
+        total, (_, height, width) = frames * len(requests) * requests[0].num, requests[0].space.codec.image_shape
+        if total > MOST_PICTURES:
+            raise UserError(
+                f"{total:,} pictures are too many for a grid ({MOST_PICTURES} at most). Lower --num, or write an .npz "
+                "or a folder."
+            )
+        if total * height * width * self.scale**2 > MOST_PIXELS:
+            raise UserError(f"A figure has at most {MOST_PIXELS:,} pixels. Lower --scale or --num.")
+
+    def frames(self, requests: Sequence[Request], batch_size: int) -> Tensor:
+        """uint8 (requests, samples, frames, C, H, W). A trajectory that is shorter than another stays at its end."""
+        with progress("sampling", len(requests), "rows", delay=2) as bar:
+            bar.iterable = requests
+            made = [_trajectory(each, batch_size) if self.trajectory else self._walk(each, batch_size) for each in bar]
+        longest = torch.arange(max(each.shape[1] for each in made))
+        return torch.stack([each[:, longest.clamp_max(each.shape[1] - 1)] for each in made])
+
+    def _walk(self, request: Request, batch_size: int) -> Tensor:
+        shares = torch.linspace(0, 1, self.interpolate or 1, dtype=torch.float64).tolist()
+        rounds = (pictures(dataclasses.replace(request, towards_next=share), batch_size) for share in shares)
+        return torch.stack([torch.cat([images for images, _ in each]) for each in rounds], dim=1)
+
+    def enlarged(self, images: Tensor) -> Tensor:
+        return images.repeat_interleave(self.scale, dim=-2).repeat_interleave(self.scale, dim=-1)
+
+    def lay_out(self, frames: Tensor, classes: int, animated: bool) -> list[Image.Image]:
+        """One picture, or each of an animation's. `classes` is how many the samples cycle through."""
+        rows, num, count = frames.shape[:3]
+        frames = self.enlarged(frames)
+        if count > 1 and not animated:
+            return [grid(frames.flatten(0, 2), self.columns or count)]
+        usual = num if rows > 1 else classes if has_class_columns(classes) and num <= 256 else math.ceil(num**0.5)
+        return [grid(frame.flatten(0, 1), self.columns or usual) for frame in frames.unbind(2)]
+
+
+def has_class_columns(classes: int) -> bool:
+    return 2 <= classes <= 16
+
+
+def _trajectory(request: Request, batch_size: int) -> Tensor:
+    """(samples, steps, C, H, W). The last is the sample itself."""
+    estimates: list[Tensor] = []
+    rounds = []
+    backend.job.estimates = estimates
+    backend.at_exit(lambda: setattr(backend.job, "estimates", None))
+    for made in samples(request, batch_size):
+        steps = made and [draw(request.space, x.float(), made[1]) for x in (*estimates[:-1], made[0])]
+        rounds.append(join({"frames": torch.stack(steps, dim=1)} if steps else None)["frames"])
+        estimates.clear()
+    if (frames := torch.cat(rounds)).shape[1] == 1:
+        raise UserError(
+            "--trajectory needs a sampler of several steps that shows its estimates. In a copy of a script, call "
+            "common.backend.trace(estimate) in each step."
+        )
+    return frames

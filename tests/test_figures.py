@@ -1,0 +1,156 @@
+"""Figures and tables, against single samples and other programs' readers."""
+
+import csv
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from markdown_it import MarkdownIt
+from PIL import Image, ImageSequence
+
+from common.errors import UserError
+from common.pretrained import load
+from common.rng import Between, Rng
+from common.tables import Table
+
+from helpers import NANO, ROOT, put, refused, run, sample, write_unet
+
+
+def cells(picture, side=8):
+    """(rows, columns, side, side) of a grid."""
+    pixels = np.asarray(picture.convert("RGB"), int)[2:, 2:, 0]
+    return pixels.reshape(len(pixels) // (side + 2), side + 2, -1, side + 2)[:, :side, :, :side].swapaxes(1, 2)
+
+
+def figure(source, out, *flags, **options):
+    run("common.sample", *flags, "--out", out, "--mixed_precision", "no", "--threads", 1, source, **options)
+    return Image.open(out)
+
+
+def test_a_class_has_a_column_and_each_setting_a_row(teacher, tmp_path):
+    assert cells(figure(teacher, tmp_path / "a.png", "--num", 6)).mean(axis=(0, 2, 3)) == pytest.approx(
+        [40, 125, 210], abs=20
+    )
+    assert cells(figure(teacher, tmp_path / "a.png", "--num", 6, "--columns", 6)).shape[:2] == (1, 6)
+    rows = cells(
+        figure(
+            teacher,
+            tmp_path / "a.png",
+            "--steps",
+            2,
+            4,
+            "--guidance",
+            1,
+            3,
+            "--scale",
+            2,
+            "--labels",
+            2,
+            0,
+            "--seed",
+            0,
+        ),
+        16,
+    )
+    for row, (steps, guidance) in zip(rows, [(2, 1), (2, 3), (4, 1), (4, 3)], strict=True):
+        alone = sample(teacher, tmp_path, "--num", 2, "--labels", 2, 0, "--steps", steps, "--guidance", guidance)
+        assert np.array_equal(row, alone[..., 0].repeat(2, 1).repeat(2, 2))
+
+
+@pytest.mark.parametrize("sampler", ["whitened", "sde"])
+def test_a_walk_goes_from_one_seed_s_samples_to_the_next_s(sampler, teacher, tmp_path):
+    flags = ("--sampler", sampler, "--steps", 4, "--num", 2)
+    strip = cells(figure(teacher, tmp_path / "a.png", *flags, "--interpolate", 5, "--seed", 3, processes=2))
+    for frame, seed in ((0, 3), (4, 4)):
+        assert np.abs(strip[:, frame] - sample(teacher, tmp_path, *flags, "--seed", seed)[..., 0]).max() <= 1
+    distances = np.abs(strip - strip[:, :1]).mean(axis=(0, 2, 3))
+    assert (np.diff(distances) > 0).all()
+
+
+def test_the_noise_between_two_seeds_has_unit_variance():
+    assert float(Between(Rng(0, positions=range(100)), 0.5).normal(1000).std()) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("suffix", [".gif", ".webp"])
+def test_a_trajectory_goes_from_the_one_step_estimate_to_the_sample(suffix, teacher, tmp_path):
+    flags = ("--trajectory", "--steps", 4, "--batch_size", 2)
+    strip = cells(figure(teacher, tmp_path / "a.png", *flags))
+    for frame, steps in ((0, 1), (3, 4)):
+        assert np.abs(strip[:, frame] - sample(teacher, tmp_path, "--num", 3, "--steps", steps)[..., 0]).max() <= 1
+    for _ in range(2):  # it replaces its own file
+        frames = [cells(frame)[0] for frame in ImageSequence.Iterator(figure(teacher, tmp_path / f"a{suffix}", *flags))]
+    assert np.array_equal(np.stack(frames, axis=1), strip)
+
+
+@pytest.mark.parametrize("sampler", ["ddim", "ddpm", "dpm"])
+def test_a_unet_has_a_trajectory(sampler, tmp_path):
+    write_unet(tmp_path / "unet")
+    flags = ("--trajectory", "--steps", 4, "--sampler", sampler, "--num", 1)
+    assert cells(figure(tmp_path / "unet", tmp_path / "a.png", *flags)).shape[:2] == (1, 4)
+
+
+@pytest.mark.parametrize(
+    "flags, reason",
+    [
+        ("--out a.gif", "--interpolate or --trajectory"),
+        ("--out a.npz --guidance 1 2", ".png"),
+        ("--out a.npz --scale 2", "--scale"),
+        ("--out a --columns 2", "--columns"),
+        ("--out a.png --interpolate 1", "at least 2"),
+        ("--out a.png --interpolate 100000", "too many"),
+        ("--out a.png --scale 100000", "--scale"),
+        ("--out a.png --trajectory --steps 1", "several steps"),
+    ],
+)
+def test_a_figure_that_cannot_be_made_is_explained(flags, reason, teacher, tmp_path):
+    assert reason in refused("common.sample", teacher, *flags.split(), cwd=tmp_path) and not list(tmp_path.iterdir())
+
+
+def test_given_noise_takes_the_seed_s_place(teacher):
+    model, noise = load(teacher), Rng(7, "sample", positions=range(70)).normal(1, 8, 8)
+    assert np.array_equal(model.images(noise=noise.numpy()), model.images(70, seed=7))
+    with pytest.raises(UserError, match="noise"):
+        model.images(noise=torch.zeros(2, 8, 8))
+
+
+NAME = "=a_b|<i>*c*`[d](e)$x^2$\\f&{g}%#~"
+
+
+def test_a_name_stays_text_in_each_kind_of_table():
+    table = Table.of([{"run": NAME, "fid": -1.5, "same": NAME}, {"run": "b", "fid": 2, "same": NAME}], always=())
+    page = MarkdownIt().enable(["table", "strikethrough"]).render(table.as_file(".md", "mark"))
+    text = NAME.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    assert f"<td>{text}</td>" in page and f"same {text}." in page
+    assert list(csv.reader(table.as_file(".csv", "mark").splitlines()))[1] == [f"'{NAME}", "-1.5", f"'{NAME}", ""]
+    row = table.as_file(".tex", "mark").splitlines()[5]
+    assert (
+        not re.search(r"[\\_^$%#~<>|]", re.sub(r"\\text\w+\{\}|\\[&%$#_{}]| \\\\$", "", row)) and row.count(" & ") == 1
+    )
+
+
+def test_from_two_scripts_to_a_table_and_a_plot(images, classifier, tmp_path):
+    put(tmp_path / "mine.py", (ROOT / "train_dit.py").read_text().replace("0.5 * sum(early)", "sum(early)").encode())
+    for script in ("train_dit.py", "mine.py"):
+        run(script, *NANO[1:], "--data", images, "--max_steps", 3, cwd=tmp_path)
+    scoring = ("common.eval_fid", "runs/dit", "runs/mine", "--features", classifier, "--num", 8, "--guidance", 1, 2)
+    header, *rows = run(*scoring, cwd=tmp_path).out.split("\n\n")[0].splitlines()
+    kept = [json.loads(line) for name in ("dit", "mine") for line in (tmp_path / f"runs/{name}/scores.jsonl").open()]
+    assert [row.split()[header.split().index("fid")] for row in rows] == [f"{each['fid']:.5g}" for each in kept]
+
+    compare = ("common.compare", "runs/dit", "runs/mine", "--out")
+    for _ in range(2):
+        shown = run(*compare, "table.csv", cwd=tmp_path).out
+    assert re.findall(r"^([-+]) .*sum\(early\)", shown, re.MULTILINE) == ["-", "+"]
+    rows = list(csv.DictReader((tmp_path / "table.csv").open()))
+    assert [(row["script"], float(row["guidance"]), float(row["fid"])) for row in rows] == [
+        (script, each["guidance"], each["fid"])
+        for script, each in zip(["train_dit.py"] * 2 + ["mine.py"] * 2, kept, strict=True)
+    ]
+    run(*compare, "x.png", "--x", "guidance", "--y", "fid", "recall", cwd=tmp_path)
+    assert (np.asarray(Image.open(tmp_path / "x.png").convert("RGB")) == [255, 127, 14]).all(axis=-1).sum() > 500
+    assert "grad_norm" in refused(*compare, "x.png", "--y", "gradnorm", cwd=tmp_path)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    assert "was not written by" in refused(*compare, "README.md", cwd=tmp_path)
