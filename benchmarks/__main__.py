@@ -9,14 +9,18 @@ from typing import Literal
 import tyro
 from accelerate import PartialState
 
-from benchmarks import commands, steps
+from benchmarks import commands, peers, steps
 from benchmarks.harness import print_table
 
-Measure = Literal["dit", "tae", "get", "speedup", "overhead", "startup", "decode", "batches", "checksums"]
+Measure = Literal[
+    "dit", "tae", "get", "speedup", "overhead", "lora", "students", "startup", "decode", "batches", "checksums",
+    "sampling", "scoring", "latents", "tables",
+]  # fmt: skip
 MEASURES = {
     "dit": steps.dit, "tae": steps.tae, "get": steps.get, "speedup": steps.speedup, "overhead": steps.overhead,
-    "startup": commands.startup, "decode": commands.decode, "batches": commands.batches,
-    "checksums": commands.checksums,
+    "lora": steps.lora, "students": steps.students, "startup": commands.startup, "decode": commands.decode,
+    "batches": commands.batches, "checksums": commands.checksums, "sampling": peers.sampling, "scoring": peers.scoring,
+    "latents": peers.latents, "tables": peers.tables,
 }  # fmt: skip
 
 

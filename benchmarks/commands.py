@@ -21,7 +21,7 @@ from common.config import DataConfig, RunConfig
 from common.data.decoding.decoder import Decoder
 from common.data.loader import Loader
 
-_FIRST_STEP = """
+FIRST_STEP = """
 import os, runpy, sys
 import common.run
 common.run.Run._finish_step = lambda self: os._exit(0)
@@ -40,7 +40,7 @@ def startup(on_cpu: bool, turns: int) -> Iterator[Row]:
             script = f"train_{name}.py"
             imports, usage, first = in_turns(
                 min(turns, 3), partial(python, "-c", "import torch, accelerate"), partial(python, script, "--help"),
-                partial(python, "-c", _FIRST_STEP, script, *flags, "--no_compile", "--output_dir", f"{folder}/{name}"),
+                partial(python, "-c", FIRST_STEP, script, *flags, "--no_compile", "--output_dir", f"{folder}/{name}"),
             )  # fmt: skip
             for what, seconds in ((" --help", usage), (" to the end of step 1", first)):
                 yield Row(

@@ -28,7 +28,7 @@ import tyro
 import train_dit
 from benchmarks import plain_dit
 from benchmarks.curves import read_log
-from benchmarks.harness import ROOT, in_turns, now, race
+from benchmarks.harness import ROOT, in_turns, now, peak_flops, race
 from benchmarks.steps import Synthetic
 from common import Rng, backend, eval_fid, pretrained
 from common.data.recorded import held_out_data
@@ -108,13 +108,6 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def peak_flops(device: torch.device) -> float:
-    """What the device really reaches on one large matrix product."""
-    side, kind = (256, torch.float32) if device.type == "cpu" else (8192, torch.bfloat16)
-    matrix = torch.randn(side, side, dtype=kind, device=device)
-    return 10 * 2 * side**3 / min(in_turns(3, lambda: [matrix @ matrix for _ in range(10)])[0])
-
-
 def large_model(device: torch.device) -> tuple[str, int]:
     """And the largest batch that fits, as a power of two."""
     if device.type == "cpu":
@@ -126,7 +119,7 @@ def large_model(device: torch.device) -> tuple[str, int]:
 
 def steps_table(workers: dict[str, ProcessPoolExecutor], device: torch.device, out: Path) -> list[str]:
     """One contender at a time, each in a process of its own."""
-    (model, batch), peak, speeds = large_model(device), peak_flops(device), {}
+    (model, batch), peak, speeds = large_model(device), peak_flops(device, bf16=device.type != "cpu"), {}
     for contender, worker in workers.items():
         with worker:
             speeds[contender] = worker.submit(time_step, contender, model, batch, 4).result()

@@ -1,6 +1,7 @@
 """Timing a script's real loop beside a baseline, and commands beside each other."""
 
 import itertools
+import math
 import re
 import shlex
 import statistics
@@ -18,6 +19,7 @@ from unittest import mock
 
 import torch
 from accelerate import PartialState
+from torch.utils.flop_counter import FlopCounterMode
 
 from common.backend import xla
 from common.run import Run
@@ -69,6 +71,7 @@ class Timing(NamedTuple):
     run: Run
     profile: str  # where our time goes
     kernels: str  # the same in full
+    flops: int  # of a step, if they were counted
 
 
 def _profile(profiler: torch.profiler.profile, steps: int, seconds: float) -> tuple[str, str]:
@@ -84,18 +87,24 @@ def _profile(profiler: torch.profiler.profile, steps: int, seconds: float) -> tu
     return shares + busy, "".join(rows)
 
 
+def _backward_flops(output: Any, _: Any, weight: Any, *rest: Any, **__: Any) -> int:
+    """Of a convolution. torch's own count ignores its groups."""
+    return 2 * math.prod(output) * math.prod(weight[1:]) * sum(rest[-1][:2])
+
+
 def race(
     script: ModuleType,
     flags: str,
     make_baseline: Callable[[Run], Callable[[], None]] | None,
     steps: int,
     turns: int,
+    count: bool = False,
     **patches: Any,
 ) -> Timing:
     """A script's own `main`, and any baseline, which takes `steps` steps after each `steps` of ours.
 
-    A turn of warm-up comes first, and one of ours under the profiler last. `patches` replace names in the script, to
-    give it synthetic data.
+    A turn of warm-up comes first, and one of ours under the profiler last, or with `count`, a step that counts FLOPs.
+    `patches` replace names in the script, to give it synthetic data.
     """
     timings, original = [], Run.steps
 
@@ -113,7 +122,11 @@ def race(
             yield from itertools.islice(numbers, steps)
             now()
         profile = ("", "") if xla.active() else _profile(profiler, steps, statistics.median(ours[1:]))
-        timings.append(Timing(ours[1:], theirs[1:], run, *profile))
+        counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _backward_flops})
+        if count:
+            with counter:
+                yield next(numbers)
+        timings.append(Timing(ours[1:], theirs[1:], run, *profile, counter.get_total_flops()))
         run._saved_step = run.step  # nothing here is worth a checkpoint
 
     with tempfile.TemporaryDirectory() as folder:
@@ -144,3 +157,10 @@ def in_turns(turns: int, *jobs: Callable[[], object]) -> list[list[float]]:
             job()
             taken.append(now() - began)
     return seconds
+
+
+def peak_flops(device: torch.device, bf16: bool) -> float:
+    """What the device really reaches on one large matrix product."""
+    side = 1024 if device.type == "cpu" else 8192
+    matrix = torch.randn(side, side, dtype=torch.bfloat16 if bf16 else torch.float32, device=device)
+    return 10 * 2 * side**3 / min(in_turns(3, lambda: [matrix @ matrix for _ in range(10)])[0])

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,11 @@ import train_dit
 import train_get
 import train_speedup
 import train_tae
-from benchmarks.harness import Row, python, race
-from common import layers, pretrained
+from benchmarks.harness import Row, in_turns, peak_flops, python, race
+from common import backend, layers, make_pairs, pretrained
 from common.codecs import Pixels
 from common.data.base import Data, Example
-from common.interfaces import Space
+from common.interfaces import Sampling, Space
 from common.optim import make_optimizer
 from common.rng import Rng
 from common.run import Run
@@ -90,9 +91,9 @@ def _bare_loop(run: Run) -> Step:
 
 
 def dit(on_cpu: bool, turns: int) -> Iterator[Row]:
-    data = {"open_data": lambda _: Synthetic((4, 32, 32), 1000)}
+    data: dict[str, Any] = {"open_data": lambda _: Synthetic((4, 32, 32), 1000)}
     for model, batch in [("DiT-S/4", 16)] if on_cpu else [("DiT-B/2", 128), ("DiT-XL/2", 64)]:
-        ours, theirs, run, profile, _ = race(
+        ours, theirs, run, profile, *_ = race(
             train_dit,
             f"--model {model} --recipe paper --batch_size {batch}",
             _diffusers_loop,
@@ -134,8 +135,8 @@ def tae(on_cpu: bool, turns: int) -> Iterator[Row]:
         model, x = model.to(run.accelerator.device), Synthetic(shape).head(batch).x
         return _stepper(run, lambda: F.mse_loss(model(x), x), torch.optim.AdamW(model.parameters(), 1e-4))
 
-    patches = {"open_data": lambda _: Synthetic(shape)}
-    ours, theirs, _, profile, _ = race(
+    patches: dict[str, Any] = {"open_data": lambda _: Synthetic(shape)}
+    ours, theirs, _, profile, *_ = race(
         train_tae, f"--model {name} --recipe paper --batch_size {batch} --eval_every 0", timm_loop, 10, turns, **patches
     )
     yield Row(f"{name} step, batch {batch}", "timm's blocks, AdamW, no EMA", ours, theirs, profile)
@@ -161,7 +162,7 @@ def get(on_cpu: bool, turns: int) -> Iterator[Row]:
         return _stepper(run, loss, torch.optim.AdamW(model.parameters(), 1e-4), lambda: ema.step(model.parameters()))
 
     flags = f"--model GET-T/2 --recipe paper --pairs synthetic --batch_size {batch} --eval_every 0"
-    ours, theirs, _, profile, _ = race(
+    ours, theirs, _, profile, *_ = race(
         train_get, flags, torchdeq_loop, 2 if on_cpu else 10, turns, open_pairs=lambda *_, **__: (data, data)
     )
     yield Row(f"GET-T/2 step, 6 iterations, batch {batch}", "torchdeq, AdamW, EMAModel", ours, theirs, profile)
@@ -202,3 +203,35 @@ def speedup(on_cpu: bool, turns: int) -> Iterator[Row]:
             train_speedup, f"--teacher {folder} --recipe paper --batch_size {batch}", fresh_rollouts, 20, min(turns, 3)
         )
     yield Row(f"HSIVI step on {name}, NFE 10, 20 critic steps, batch {batch}", "a fresh rollout per step", ours, theirs)
+
+
+def lora(on_cpu: bool, turns: int) -> Iterator[Row]:
+    for model, batch in (("DiT-6x192x3/4", 64), ("DiT-S/2", 16) if on_cpu else ("DiT-XL/2", 64)):
+        with tempfile.TemporaryDirectory() as folder:
+            once = f"--model {model} --resolution 32 --max_steps 1 --batch_size 2 --sample_every 0 --no_compile"
+            python("train_dit.py", *once.split(), "--output_dir", folder)
+            flags = f"--init_from {folder} --batch_size {batch} --augment 0 --dropout 0"
+            ours, full = (race(train_dit, f"{flags} {more}", None, 2, turns).ours for more in ("--lora 8", ""))
+        yield Row(f"`--lora 8` step of {model}, batch {batch}", "a full step", ours, full)
+
+
+def students(on_cpu: bool, turns: int) -> Iterator[Row]:
+    """Beside the time that their matrix products and convolutions would take at the machine's peak."""
+
+    def at_the_peak(measure: str, seconds: list[float], flops: int) -> Row:
+        least = flops / peak_flops(backend.connect().device, backend.job.precision != "no")
+        return Row(measure, "its FLOPs at the peak", seconds, [least] * len(seconds))
+
+    with tempfile.TemporaryDirectory() as folder:
+        once = ["--max_steps", "1", "--sample_every", "0", "--no_compile", "--output_dir"]
+        python("examples/train_classifier.py", *once, f"{folder}/classifier")
+        for number, model in enumerate(("DiT-Mini", "DiT-6x192x3/4")):
+            python("train_dit.py", "--model", model, *once, teacher := f"{folder}/{number}")
+            for name, more in (("SiD", ""), ("`--match`", f"--match {folder}/classifier")):
+                timing = race(train_speedup, f"--teacher {teacher} --nfe 1 {more}", None, 2, turns, count=True)
+                yield at_the_peak(f"{name} step on {model}", timing.ours, timing.flops)
+
+            def pairs(loaded: Any = pretrained.load_teacher(teacher)) -> None:  # noqa: B008
+                make_pairs(loaded, Path(tempfile.mkdtemp(dir=folder)), 512, Sampling(), 0)
+
+            yield at_the_peak(f"512 pairs of {model}", in_turns(min(turns, 3), pairs)[0], layers.count_flops(pairs))

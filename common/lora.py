@@ -7,11 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.errors import require
-
 Network = TypeVar("Network", bound=nn.Module)
-_BASE, _DOWN, _UP = ".base_layer", ".lora_A.default.weight", ".lora_B.default.weight"  # peft's names
+_BASE, _DOWN, _UP = ".base_layer", ".lora_A.default.weight", ".lora_B.default.weight"
 _ROWS, _NULL, _TABLE = "label_embedding.rows", "label_embedding.null", "label_embedding.weight"
+
+
+class _Adapted(nn.Module):
+    """x W^T + x A^T B^T, with the names and the start of peft's layer.
+
+    That one scales and adds in passes of their own, which cost most of what the frozen weights save.
+    """
+
+    def __init__(self, layer: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base_layer, self.in_features, self.out_features = layer, layer.in_features, layer.out_features
+        down, up = nn.Linear(layer.in_features, rank, bias=False), nn.Linear(rank, layer.out_features, bias=False)
+        down.reset_parameters()
+        nn.init.zeros_(up.weight)
+        self.lora_A, self.lora_B = (nn.ModuleDict({"default": each.to(layer.weight.device)}) for each in (down, up))
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        y, up = self.base_layer(rows), self.get_parameter("lora_B.default.weight")
+        return y.addmm_(self.lora_A["default"](rows), up.T.to(y.dtype)).unflatten(0, x.shape[:-1])
 
 
 class _Classes(nn.Module):
@@ -32,9 +50,10 @@ def plain_name(name: str) -> str:
 
 def add_lora(model: Network, rank: int, fresh: Collection[str] = ()) -> Network:
     """Train only adapters in `model.blocks`, the classes' rows and `fresh`. The EMA and `Run` then hold just those."""
-    peft, layers = require("peft", "--lora"), model.get_submodule("blocks").named_modules(prefix="blocks")
-    linear = [name for name, layer in layers if isinstance(layer, nn.Linear)]
-    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=linear), model)
+    model.requires_grad_(False)
+    for name, layer in list(model.get_submodule("blocks").named_modules(prefix="blocks")):
+        if isinstance(layer, nn.Linear):
+            model.set_submodule(name, _Adapted(layer, rank))
     model.label_embedding = _Classes(model.get_parameter(_TABLE).detach())
     for name, parameter in model.named_parameters():
         if plain_name(name) in fresh:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from common import encode_data
+from common import add_lora, encode_data
 from common.codecs import Pixels
 from common.errors import UserError
 from common.generate.request import choose_labels
@@ -24,6 +24,7 @@ from helpers import (
     log,
     opened,
     pictures,
+    randomize,
     refused,
     run,
     sample,
@@ -66,8 +67,30 @@ def test_a_merged_run_is_its_source_plus_a_change_of_that_rank_and_samples_alike
     assert np.array_equal(sample(folder, tmp_path, "--num", 4), sample(tmp_path / "merged", tmp_path, "--num", 4))
 
 
+def test_the_adapters_are_peft_s_in_their_names_start_values_and_gradients():
+    import peft
+
+    def network():
+        torch.manual_seed(0)
+        model = torch.nn.Module()
+        model.blocks = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 4, bias=False))
+        model.label_embedding = torch.nn.Embedding(3, 6)
+        return model
+
+    ours = add_lora(network(), 2)
+    theirs = peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=2, target_modules=["0", "2"]), network())
+    torch.testing.assert_close(ours.blocks.state_dict(), theirs.blocks.state_dict())
+    theirs.blocks.load_state_dict(randomize(ours.blocks, 0.5).state_dict())
+    x = torch.randn(3, 7, 6)
+    for model in (ours, theirs):
+        model.blocks(x).square().sum().backward()
+    torch.testing.assert_close(
+        *({name: p.grad for name, p in each.blocks.named_parameters()} for each in (ours, theirs))
+    )
+
+
 def test_a_lora_run_s_preview_is_what_its_merged_checkpoint_samples(adapting, tmp_path):
-    """The preview comes from peft's own layers."""
+    """The preview comes from the adapters' own layers."""
     probe = f"""
 import common.run, torch
 def preview(self, generator):

@@ -1,6 +1,7 @@
 """Telling training data from held-out data, by the names of folders, files, arrays or a data set's splits."""
 
 import fnmatch
+import functools
 import posixpath
 import re
 from collections import defaultdict
@@ -37,6 +38,7 @@ def _read(path: str, is_file: bool = False) -> _Named | None:
     return _Named(str(word.lastgroup), rest.strip("/_-. "))
 
 
+@functools.lru_cache(maxsize=1024)
 def kind_of(name: str) -> str | None:
     return named.kind if (named := _read(name)) else None
 

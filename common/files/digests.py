@@ -61,12 +61,9 @@ def fingerprint(kind: str, paths: Sequence[str | Path]) -> Fingerprint:
 
 def _state(path: str) -> tuple[int, int]:
     try:
-        info = os.stat(path)
-    except OSError:  # `retried` would cost more than the call itself
-        try:
-            info = retried(os.stat, path, path)
-        except OSError:
-            return 0, 0
+        info = retried(os.stat, path, path)
+    except OSError:
+        return 0, 0
     return info.st_size, info.st_mtime_ns
 
 

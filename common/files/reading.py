@@ -15,7 +15,7 @@ import typeguard
 from common.errors import UserError, brief, notice
 
 T = TypeVar("T")
-ATTEMPTS = 9  # the waits between them double from 1/8 s, and come to 32 s
+ATTEMPTS = 9  # the second follows at once. The waits between the others double from 1/4 s, and come to 32 s
 _PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH)
 _CUT_OFF = (
     "ClientPayloadError",
@@ -46,16 +46,20 @@ def _passing_fault(error: BaseException | None) -> BaseException | None:
 
 def retried(read: Callable[..., T], name: object, *arguments: Any) -> T:
     """`read(*arguments)`, tried again with growing waits. `name` is what it reads."""
+    try:  # tenacity takes longer than a small file's read
+        return read(*arguments)
+    except Exception as error:
+        if not (fault := _passing_fault(error)):
+            raise
+        notice(f"warning: {name} could not be read ({brief(fault)}). Trying again.")
 
-    def report(state: Any) -> None:
+    def give_up(state: Any) -> None:
         failure = f"{name} could not be read ({brief(_passing_fault(state.outcome.exception()))})"
-        if state.attempt_number == ATTEMPTS:
-            raise ReadError(f"{failure} in {ATTEMPTS} tries. Check that disk or server, and run the command again.")
-        if state.attempt_number == 1:
-            notice(f"warning: {failure}. Trying again.")
+        raise ReadError(f"{failure} in {ATTEMPTS} tries. Check that disk or server, and run the command again.")
 
     passing = tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and bool(_passing_fault(error)))
-    return tenacity.Retrying(retry=passing, wait=tenacity.wait_exponential(1 / 8), after=report)(read, *arguments)
+    stop, wait = tenacity.stop_after_attempt(ATTEMPTS - 1), tenacity.wait_exponential(1 / 4)
+    return tenacity.Retrying(retry=passing, stop=stop, wait=wait, retry_error_callback=give_up)(read, *arguments)
 
 
 def resumed(records: Callable[[], Iterable[T]], name: object) -> Iterator[T]:

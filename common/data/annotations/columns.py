@@ -1,5 +1,6 @@
 """A sample's label and caption among its columns, and from labels to class names and numbers."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -16,6 +17,7 @@ CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt"
 UNLABELLED = "They have no label. --no_conditional takes all pictures, without classes"
 
 
+@functools.lru_cache(maxsize=1024)
 def plain(column: str) -> str:
     """A column's name, whatever its case and spacing."""
     return "_".join(column.lower().replace("-", " ").split())

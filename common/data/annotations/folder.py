@@ -50,7 +50,7 @@ def _is_picture(cell: Any) -> bool:
 
 
 def _listed_partners(row: dict[str, Any]) -> Iterator[str]:
-    return (cell for key, cell in row.items() if _is_picture(cell) and _PARTNER.fullmatch(key))
+    return (cell for key, cell in row.items() if _PARTNER.fullmatch(key) and _is_picture(cell))
 
 
 class FolderNotes:
@@ -124,6 +124,8 @@ class FolderNotes:
 
     def _name_column(self, row: dict[str, Any], table: str, number: int) -> str:
         """A cell with a picture's extension comes first. `id` may be a row number, so it must have no rival."""
+        if not self._cfg.image_column and _is_picture(row.get("file_name")):  # as most rows have it
+            return "file_name"
         keys = [key for key in (*_NAME_COLUMNS, *row) if row.get(key) not in (None, "") and not _PARTNER.fullmatch(key)]
         usual, asked = [key for key in keys if key in _NAME_COLUMNS], plain(self._cfg.image_column)
         usual = [asked] * (asked in row) if asked else [key for key in keys if _is_picture(row[key])] or usual
@@ -157,6 +159,8 @@ class FolderNotes:
 
     def _find(self, name: str, table: str) -> str | None:
         """The picture at that path; or at it in another case or format; or the only one of that name."""
+        if name in self._pictures and "/" not in table:  # as most rows have it
+            return name
         name, folder, outside = name.strip().replace("\\", "/"), posixpath.dirname(table), os.path.isabs(table)
         path = posixpath.normpath(posixpath.join(folder, name))
         path = os.path.relpath(path, self._tree.root) if outside else path

@@ -80,19 +80,23 @@ class Images(Data):
     def _decode_all(self, count: int) -> None:
         pixels, readable = np.empty((count, *self.decoder.shape), np.uint8), np.ones(count, bool)
 
-        def decode(index: int) -> Unreadable | None:
-            try:
-                pixels[index] = self.decoder(*self.source(index))
-            except Unreadable as error:
-                return error
-            return None
+        def decode(indices: range) -> dict[int, Unreadable]:
+            errors = {}
+            for index in indices:
+                try:
+                    pixels[index] = self.decoder(*self.source(index))
+                except Unreadable as error:
+                    errors[index] = error
+            return errors
 
+        size = max(1, count // (16 * cores_per_process()))  # a task for each picture would cost as much as a small one
+        chunks = [range(count)[first : first + size] for first in range(0, count, size)]
         with ThreadPoolExecutor(cores_per_process()) as pool, progress("decoding", count, delay=2) as bar:
-            for index, error in enumerate(pool.map(decode, range(count))):
-                if error:
+            for chunk, errors in zip(chunks, pool.map(decode, chunks), strict=True):
+                for index, error in errors.items():
                     readable[index] = False
                     self.skip(*error.args)
-                bar.update()
+                bar.update(len(chunk))
         if not readable.any():
             raise self.nothing_readable()
         self.refuse_losses(count - int(readable.sum()), count)
