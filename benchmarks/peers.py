@@ -160,13 +160,14 @@ def scoring(on_cpu: bool, turns: int) -> Iterator[Row]:
 
 
 def latents(on_cpu: bool, turns: int) -> Iterator[Row]:
+    from diffusers import AutoencoderKL
     from torchvision import datasets, transforms
 
     device = backend.connect().device
-    vae = _small_vae().to(device)
 
     @backend.inference()
     def plain_loop(pictures: Path) -> None:
+        vae = AutoencoderKL.from_pretrained(pictures.parent / "vae").to(device)
         loader = torch.utils.data.DataLoader(datasets.ImageFolder(pictures, transforms.ToTensor()), 32)
         encoded = [vae.encode(2 * x.to(device) - 1).latent_dist.mean.float().cpu() for x, _ in loader]
         np.save(pictures.with_suffix(".npy"), torch.cat(encoded).numpy())
@@ -175,7 +176,7 @@ def latents(on_cpu: bool, turns: int) -> Iterator[Row]:
         encode_data(open_data(DataConfig(data=str(pictures))), str(pictures.parent / "vae"))
 
     with tempfile.TemporaryDirectory() as folder:
-        vae.save_pretrained((root := Path(folder)) / "vae")
+        _small_vae().save_pretrained((root := Path(folder)) / "vae")
         for count in (32, 600):
             pictures = _write_pictures(root / str(count), count, 64)
             jobs = partial(_with_empty_cache, root, partial(fill, pictures)), partial(plain_loop, pictures)

@@ -26,6 +26,7 @@ Axis = Literal["step", "seconds", "guidance", "steps"]
 _BEST = {"val_loss": min, "val_mse": min, "val_psnr": max, "held_out_l1": min, "fid": min}  # of the scores in a log
 _TASK = ("protocol", "resolution", "labels", "prompts", "prompt_file", "data", "condition_data")  # flags of a score
 _METHOD = ("weights", "seed", "num_samples", "reference", "features", "measure")
+_NO_COLUMN = {*LAUNCH, "warm_again"} - {"mixed_precision"}
 _FIGURES = ("fid", "fid_spread", "kid", "precision", "recall", "copy_rate")
 
 
@@ -93,7 +94,7 @@ class History:
 
 def table(runs: list[History]) -> tables.Table:
     """A row for each run and setting of a score, with the checkpoint that did best in it."""
-    names = dict.fromkeys(name for run in runs for name in run.settings if name not in LAUNCH - {"mixed_precision"})
+    names = dict.fromkeys(name for run in runs for name in run.settings if name not in _NO_COLUMN)
     differing = [name for name in names if len({str(run.settings.get(name)) for run in runs}) > 1]
     same_script = all(run.script == runs[0].script for run in runs)
     rows = []
@@ -101,7 +102,8 @@ def table(runs: list[History]) -> tables.Table:
         last = run.log[-1] if run.log else {}
         row: dict[str, Any] = {"run": run.name, "script": None if same_script else run.script_name}
         row |= {f"--{name}": run.settings.get(name) for name in differing}
-        row |= {"trained": last.get("step"), "seconds": round(last.get("seconds", 0))}
+        is_finished = last.get("step") == run.settings.get("max_steps")
+        row |= {"paused at": None if is_finished else last.get("step"), "seconds": round(last.get("seconds", 0))}
         row |= {"fid in training" if name == "fid" else name: run.best(name) for name in _BEST}
         for setting, scores in run.grouped() or [({}, [{}])]:
             best = min(scores, key=lambda score: score.get("fid") or 0)

@@ -7,6 +7,9 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
+
+from common.layers import attention
 
 from helpers import CASES, NANO, QUIET, ROOT, assert_identical, config, last, log, put, refused, run, sample
 
@@ -14,8 +17,10 @@ SCRIPT = (ROOT / "train_dit.py").read_text()
 TRAP = b"open('ran', 'w')\n"
 
 
-@pytest.mark.parametrize("index", range(3))
-def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(index, images, classifier, tmp_path):
+@pytest.mark.parametrize("index, processes", [(0, 1), (1, 1), (2, 1), (2, 2)])
+def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(
+    index, processes, images, classifier, tmp_path
+):
     diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL)
     assert len(diffs) == 3
     (tmp_path / "my_idea.py").write_text(SCRIPT)
@@ -28,9 +33,9 @@ def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(i
         env={"GIT_CEILING_DIRECTORIES": str(tmp_path.parent), "PATH": "/usr/bin:/bin"},
     )
     flags = (*NANO[1:], "--data", images, "--max_steps", 4)
-    run("my_idea.py", *flags, "--stop_at", 2, cwd=tmp_path)
-    run("my_idea.py", *flags, cwd=tmp_path)
-    run("my_idea.py", *flags, "--output_dir", "unbroken", cwd=tmp_path)
+    run("my_idea.py", *flags, "--stop_at", 2, cwd=tmp_path, processes=processes)
+    run("my_idea.py", *flags, cwd=tmp_path, processes=processes)
+    run("my_idea.py", *flags, "--output_dir", "unbroken", cwd=tmp_path, processes=processes)
     assert_identical(tmp_path / "runs/my_idea", tmp_path / "unbroken")
     run("train_dit.py", *flags, cwd=tmp_path)
     assert log(tmp_path / "unbroken", "loss") != log(tmp_path / "runs/dit", "loss")
@@ -40,9 +45,17 @@ def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(i
     assert (np.load(tmp_path / "made.npz")["arr_0"] != sample("runs/dit", tmp_path, *asked, cwd=tmp_path)).any()
     scoring = ("--features", classifier, "--ref", images, "--json", *asked)
     of_run, of_file = (
-        run("common.eval_fid", each, *scoring, cwd=tmp_path).json for each in ("runs/my_idea", "made.npz")
+        run("common.eval_fid", each, *scoring, cwd=tmp_path, processes=processes).json
+        for each in ("runs/my_idea", "made.npz")
     )
     assert of_run["fid"] == pytest.approx(of_file["fid"], rel=1e-5)
+
+
+def test_attention_has_the_jvp_that_finite_differences_give():
+    torch.manual_seed(0)
+    inputs, along = (tuple(torch.randn(3, 2, 5, 2, 4, dtype=torch.float64)) for _ in range(2))
+    ahead, behind = (attention(*(x + e * dx for x, dx in zip(inputs, along, strict=True))) for e in (1e-6, -1e-6))
+    torch.testing.assert_close(torch.func.jvp(attention, inputs, along)[1], (ahead - behind) / 2e-6)
 
 
 EDITS = {  # a case, and a change to its script's text
