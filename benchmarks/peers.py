@@ -45,8 +45,9 @@ print(fid.compute_fid(
 """
 _TORCH_FIDELITY = """
 import os, sys, numpy, torch, torch_fidelity
-from common import load_features
+from common import backend, load_features
 from common.pretrained import load
+backend.connect()
 network, made, real, num = load_features(sys.argv[1]), *sys.argv[2:]
 class Same(torch_fidelity.FeatureExtractorBase):
     get_provided_features_list = staticmethod(lambda: ("last",))

@@ -211,7 +211,10 @@ def lora(on_cpu: bool, turns: int) -> Iterator[Row]:
             once = f"--model {model} --resolution 32 --max_steps 1 --batch_size 2 --sample_every 0 --no_compile"
             python("train_dit.py", *once.split(), "--output_dir", folder)
             flags = f"--init_from {folder} --batch_size {batch} --augment 0 --dropout 0"
-            ours, full = (race(train_dit, f"{flags} {more}", None, 2, turns).ours for more in ("--lora 8", ""))
+            times = [
+                race(train_dit, f"{flags} {more}", None, 3, 1).ours[0] for more in ("", "--lora 8") * min(turns, 3)
+            ]
+            full, ours = times[::2], times[1::2]
         yield Row(f"`--lora 8` step of {model}, batch {batch}", "a full step", ours, full)
 
 

@@ -1,7 +1,7 @@
 """--lora: a frozen network, with low-rank adapters on its blocks' linear layers (Hu et al., arXiv 2106.09685)."""
 
 from collections.abc import Collection, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,23 @@ _BASE, _DOWN, _UP = ".base_layer", ".lora_A.default.weight", ".lora_B.default.we
 _ROWS, _NULL, _TABLE = "label_embedding.rows", "label_embedding.null", "label_embedding.weight"
 
 
-class _Adapted(nn.Module):
-    """x W^T + x A^T B^T, with the names and the start of peft's layer.
+class _WithAdapterGradients(torch.autograd.Function):
+    """y itself, which is x (W + B A)^T. Its gradient reaches A and B through thin products, never one of W's size."""
 
-    That one scales and adds in passes of their own, which cost most of what the frozen weights save.
-    """
+    @staticmethod
+    def forward(context: Any, y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        context.save_for_backward(x, down, up)
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        dy = gradients[0].flatten(0, -2)
+        x, down, up = (each.to(dy.dtype).flatten(0, -2) for each in context.saved_tensors)
+        return gradients[0], None, (dy @ up).T @ x, dy.T @ (x @ down.T)
+
+
+class _Adapted(nn.Module):
+    """With the names and the start of peft's layer, whose passes over the output cost most of what freezing saves."""
 
     def __init__(self, layer: nn.Linear, rank: int) -> None:
         super().__init__()
@@ -27,9 +39,9 @@ class _Adapted(nn.Module):
         self.lora_A, self.lora_B = (nn.ModuleDict({"default": each.to(layer.weight.device)}) for each in (down, up))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        y, up = self.base_layer(rows), self.get_parameter("lora_B.default.weight")
-        return y.addmm_(self.lora_A["default"](rows), up.T.to(y.dtype)).unflatten(0, x.shape[:-1])
+        down, up = (self.get_parameter(f"lora_{side}.default.weight") for side in "AB")
+        weight = self.base_layer.weight + (up @ down).detach()
+        return _WithAdapterGradients.apply(F.linear(x, weight, self.base_layer.bias), x.detach(), down, up)
 
 
 class _Classes(nn.Module):

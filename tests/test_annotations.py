@@ -47,7 +47,9 @@ def parquet(rows):
 
 @pytest.fixture
 def captions(captioned):
-    return lambda data, **flags: open_data(Flags(data=data, text_encoder=captioned / "encoder", **flags)).survey()
+    return lambda data, **flags: open_data(
+        Flags(data=data, text_encoder=captioned / "encoder", **flags)
+    ).conditions.captions()
 
 
 COCO = {

@@ -131,7 +131,7 @@ def test_token_states_are_the_library_s_and_are_encoded_once_within_a_bound(kind
     expected = F.layer_norm((getattr(model, inner) if inner else model)(input_ids=ids).last_hidden_state[0], (16,))
     encoder = TextEncoder.fit(str(tmp_path), SHADES, 0)
     calls = []
-    encoder._model.register_forward_hook(lambda *_: calls.append(1))
+    encoder.model.register_forward_hook(lambda *_: calls.append(1))
     states = encoder([SHADES[1], "", SHADES[1]], CPU)
     assert states.shape == (3, 4, 16) and torch.allclose(states[0, :3], expected, atol=3e-3)
     assert not states[0, 3].any() and not states[1].any() and len(calls) == 2

@@ -92,8 +92,8 @@ def test_an_earlier_output_is_spared_as_an_input_and_by_another_command(words, t
 
 
 def test_a_file_s_name_does_not_become_a_folder(teacher, tmp_path):
-    for name in ("x.gif", "x.TIFF", "x.mp4", "x.safetensors"):
-        assert ".png or .npz" in refused("common.sample", teacher, "--out", tmp_path / name)
+    for name in ("x.jpg", "x.TIFF", "x.mp4", "x.safetensors"):
+        assert ".png, .gif, .webp or .npz" in refused("common.sample", teacher, "--out", tmp_path / name)
     assert "name a folder" in refused("common.convert", teacher, tmp_path / "x.safetensors")
     assert not list(tmp_path.iterdir())
     for name in ("cfg1.5", "x.best/"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -16,6 +17,11 @@ from common.backend.sharding import whole
 from common.config import publishable
 from common.config.stored import FORMAT_VERSION
 from common.errors import UserError
+
+
+def _is_finite(value: Tensor) -> bool:
+    """By NumPy. In the writing thread, torch would start a second OpenMP team, which slows every later CPU step."""
+    return bool(np.isfinite((value.float() if value.dtype == torch.bfloat16 else value).numpy()).all())
 
 
 @dataclass
@@ -43,7 +49,7 @@ class Snapshot:
                     files.link(partial / f"{twin}.safetensors", partial / f"{name}.safetensors")
                     continue
                 for key, value in values.items():
-                    if value.is_floating_point() and not value.sum().isfinite() and not value.isfinite().all():
+                    if value.is_floating_point() and not _is_finite(value):
                         raise UserError(
                             f"'{key}' in {name} is not finite, so {folder} was not written. "
                             "Earlier checkpoints are intact: resume with a lower --lr."

@@ -144,6 +144,8 @@ class RunConfig(Flags):
         self.only_with(uses_inception, "--fid_every and Inception's --features", "inception_file")
         if "max_steps" in self.typed and vars(self).get("epochs"):
             raise UserError("--max_steps and --epochs both set the run's length. Give one.")
+        if "warm_again" in self.typed:
+            raise UserError("--warm_again is a run's own record. To extend a run, raise --max_steps.")
         if "steps" in self.typed:
             raise UserError("The run's length is --max_steps. A sampler's --steps are a flag of common.sample.")
 
