@@ -139,7 +139,7 @@ class TextEncoder:
         size = 1 if device.type == "cpu" else 32
         for some in (new[first : first + size] for first in range(0, len(new), size)):
             states = self._encode(some + [""] * (size - len(some)), device)
-            self._cache.update(zip(some, (each.clone() for each in states), strict=False))
+            self._cache.update(zip(some, (each.half() for each in states), strict=False))
         for caption in captions:
             self._cache.move_to_end(caption)
         result = torch.stack([self._cache[caption].float() for caption in captions])  # autocast cannot stack fp16
@@ -156,7 +156,7 @@ class TextEncoder:
         ids = torch.tensor([each + [0] * (length - len(each)) for each in tokens]).to(device)
         counts = torch.tensor([len(each) * bool(caption) for each, caption in zip(tokens, captions, strict=True)])
         self.model.to(device)
-        return F.pad(self.of_tokens(ids, counts.to(device)), (0, 0, 0, self.length - length)).half()
+        return F.pad(self.of_tokens(ids, counts.to(device)), (0, 0, 0, self.length - length))
 
     def of_tokens(self, ids: Tensor, counts: Tensor) -> Tensor:
         """From (B, tokens) ids, of which each row's first `counts` are real."""
@@ -164,4 +164,5 @@ class TextEncoder:
         with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in fp16
             seen = (places < counts[:, None].clamp_min(1)).long()  # attention needs something to look at
             states = self.model(input_ids=ids, attention_mask=seen).last_hidden_state
-        return F.layer_norm(states, states.shape[-1:]) * (places < counts[:, None])[..., None]
+        states = F.layer_norm(states, states.shape[-1:]) * (places < counts[:, None])[..., None]
+        return states.half().float()  # as the cache keeps them

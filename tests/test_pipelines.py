@@ -137,6 +137,8 @@ def test_the_card_s_lines_run_and_mistakes_are_named(teacher, autoencoder, tmp_p
     names = {"folder": tmp_path / "out"}
     exec(re.search(r"```python\n(.*?)```", (tmp_path / "out/README.md").read_text(), re.DOTALL)[1], names)
     assert np.mean(names["images"]) == pytest.approx(40, abs=20)
+    names["pipeline"].save_pretrained(tmp_path / "again")
+    assert DiffusionPipeline.from_pretrained(tmp_path / "again", trust_remote_code=True).get_label_ids("2") == [2]
     for options in ({"class_labels": [3]}, {"prompt": "a"}, {"num_inference_steps": 0}, {"output_type": "latent"}):
         with pytest.raises(ValueError, match=next(iter(options))):
             names["pipeline"](**options)

@@ -7,7 +7,6 @@ import importlib
 import itertools
 import json
 import math
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -72,9 +71,6 @@ class Graphs(ModelMixin):
     @classmethod
     def from_pretrained(cls, folder: str | Path, **_: Any) -> "Graphs":
         return cls(folder)
-
-    def save_pretrained(self, folder: str | Path, **_: Any) -> None:
-        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
     def graphs(self) -> dict[str, Graph]:
         if self.device not in self._loaded:

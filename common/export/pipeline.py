@@ -3,7 +3,9 @@
 A pipeline's folder holds a copy of this file, so it imports nothing of ours.
 """
 
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,10 @@ class GraphPipeline(DiffusionPipeline):
     def __init__(self, graphs: Any) -> None:
         super().__init__()
         self.register_modules(graphs=graphs)
+
+    def save_pretrained(self, save_directory: str | Path) -> None:
+        """A copy of its folder. diffusers' own would leave out this file."""
+        shutil.copytree(self.graphs.folder.parent, save_directory, dirs_exist_ok=True)
 
     def get_label_ids(self, label: str | Sequence[str]) -> list[int]:
         """The numbers of the classes of those names."""
