@@ -34,7 +34,8 @@ def preview(
     columns = space.num_classes if small and 4 <= space.num_classes <= 16 else 8 if small else 4
     columns = 4 if space.partner or space.kind == "arrays" else columns  # their panels are many, or wide
     num = columns * (6 if small else 3)
-    batch_size = min(batch_size, math.ceil(num / PartialState().num_processes))
+    share = math.ceil(num / PartialState().num_processes)
+    batch_size = math.ceil(share / math.ceil(share / batch_size))  # equal batches, so that no process waits for a round
     jobs = [each if isinstance(each, tuple) else (each, _quick(each)) for each in generators]
     if jobs[0][0].reads_data or space.partner:
         jobs.insert(0, (_Originals(), Sampling()))
