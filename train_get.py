@@ -279,9 +279,10 @@ def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Pe
 
 def teacher_sampling(teacher: Generator) -> Sampling:
     """How new pairs are made: by a deterministic sampler, so that a sample is a function of its noise."""
-    sampler = teacher.samplers[0]
-    steps = getattr(teacher, "usual_steps", {}).get(sampler, 50)
-    return replace(teacher.defaults, sampler=sampler, steps=steps)
+    for sampler, steps in (("whitened", 8), ("shifted", 20)):  # whatever its own default: a converted SiT's is 250
+        if sampler in teacher.samplers:
+            return replace(teacher.defaults, sampler=sampler, steps=steps)
+    return replace(teacher.defaults, sampler=teacher.samplers[0], steps=50)
 
 
 @inference()

@@ -34,7 +34,7 @@ class _Adapted(nn.Module):
         super().__init__()
         self.base_layer, self.in_features, self.out_features = layer, layer.in_features, layer.out_features
         down, up = nn.Linear(layer.in_features, rank, bias=False), nn.Linear(rank, layer.out_features, bias=False)
-        down.reset_parameters()
+        down.reset_parameters()  # a second draw, as peft makes, so that a seed gives the same start
         nn.init.zeros_(up.weight)
         self.lora_A, self.lora_B = (nn.ModuleDict({"default": each.to(layer.weight.device)}) for each in (down, up))
 

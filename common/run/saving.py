@@ -72,7 +72,8 @@ class Saver:
             changes.append(f"the rate, which warms up again from {rate:.3g} over {cfg.warmup_steps:,} steps")
         if not self.is_branching:
             self._keep_for_good(saved.step, saved.config["settings"])
-            self.state["kept"] += [saved.step] * (saved.path.name == "best")
+            if saved.path.name == "best":
+                self.state["kept"].append(saved.step)
         began = "Branching" if self.is_branching else "Resuming"
         notice(f"{began} from {saved.path}." + "".join(f"\n  Changed: {change}" for change in changes))
         return saved.step
