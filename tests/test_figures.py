@@ -109,6 +109,12 @@ def test_a_figure_that_cannot_be_made_is_explained(flags, reason, teacher, tmp_p
     assert reason in refused("common.sample", teacher, *flags.split(), cwd=tmp_path) and not list(tmp_path.iterdir())
 
 
+def test_a_walk_by_ddpm_is_refused(tmp_path):
+    write_unet(tmp_path / "unet")
+    flags = ("--interpolate", 3, "--sampler", "ddpm", "--out", tmp_path / "a.png")
+    assert "--sampler ddim" in refused("common.sample", tmp_path / "unet", *flags)
+
+
 def test_given_noise_takes_the_seed_s_place(teacher):
     model, noise = load(teacher), Rng(7, "sample", positions=range(70)).normal(1, 8, 8)
     assert np.array_equal(model.images(noise=noise.numpy()), model.images(70, seed=7))

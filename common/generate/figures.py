@@ -39,6 +39,8 @@ class FigureFlags:
     def check(self, requests: Sequence[Request]) -> None:
         if self.interpolate and (self.trajectory or self.interpolate < 2):
             raise UserError("--interpolate takes at least 2 frames, and does not combine with --trajectory.")
+        if self.interpolate and requests[0].sampling.sampler == "ddpm":  # diffusers draws its later noise
+            raise UserError("--interpolate would not reach the next seed's samples by ddpm. Add --sampler ddim.")
         if self.trajectory and isinstance(requests[0].generator, Editor):
             raise UserError("--trajectory does not apply to --init_image. Leave it out.")
         frames = max(each.sampling.steps or 1 for each in requests) if self.trajectory else self.interpolate or 1
