@@ -24,8 +24,10 @@ _PICTURES = tuple(f".{kind}" for kinds in list(_REMEDIES)[:3] for kind in kinds.
 _CIFAR = re.compile(r"(data_batch_\d|test_batch)(\.bin)?|train|test")
 _MASK = r"(?:masks?|labels?|annotations?|seg(?:mentations?)?(?:class|object)?|gt|ground_?truths?|trimaps?|depths?)"
 _MASK_FOLDER = re.compile(rf"(?<![a-z]){_MASK}(?![a-z])")
-_IMAGE_FOLDER = re.compile(r"(?<![a-z])(?:(?:jpeg|png)?images?|imgs?|photos?|pictures?|rgb|inputs?|frames?)(?![a-z])")
-_MASK_FILE = re.compile(rf"[_.-]{_MASK}$")
+_IMAGE = r"(?:(?:jpeg|png)?images?|imgs?|photos?|pictures?|rgb|inputs?|frames?)"
+_IMAGE_FOLDER = re.compile(rf"(?<![a-z]){_IMAGE}(?![a-z])")
+_MASK_FILE = re.compile(rf"[_.-](?:{_MASK}|masklabel|condlabel|cp_masks)$", re.IGNORECASE)  # OneTrainer's, Cellpose's
+_IMAGE_FILE = re.compile(rf"[_.-]{_IMAGE}$", re.IGNORECASE)
 MASKS = "they look like masks of the other pictures. To train on them, name them as --data or --condition_data"
 
 
@@ -52,7 +54,7 @@ def by_reason(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def masks_among(pictures: list[str]) -> set[str]:
-    """Those in a folder such as masks/ beside one such as images/, and x_mask.png beside x.png."""
+    """Those in a folder such as masks/ beside one such as images/, and x_mask.png beside x.png or x_img.png."""
     folders, siblings = {name.rpartition("/")[0] for name in pictures}, defaultdict(set)
     for parts in (folder.split("/") for folder in folders):
         for depth, part in enumerate(parts):
@@ -64,9 +66,7 @@ def masks_among(pictures: list[str]) -> set[str]:
             prefixes += [f"{parent}{name}/" for name in masks]
     found = {name for name in pictures if name.startswith(tuple(prefixes))} if prefixes else set()
     worded = {name: stem for name in pictures if (stem := name.rpartition(".")[0])[-1:].isalpha()}
-    if suffixed := {
-        name: stem[: end.start()] for name, stem in worded.items() if (end := _MASK_FILE.search(stem.lower()))
-    }:
-        stems = {name.rpartition(".")[0] for name in pictures}
+    if suffixed := {name: stem[: end.start()] for name, stem in worded.items() if (end := _MASK_FILE.search(stem))}:
+        stems = {name.rpartition(".")[0] for name in pictures} | {_IMAGE_FILE.sub("", stem) for stem in worded.values()}
         found |= {name for name, stem in suffixed.items() if stem in stems}
     return found

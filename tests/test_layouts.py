@@ -1,0 +1,45 @@
+"""Folders and archives as other tools leave them."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from common.config import DataConfig
+from common.data import open_data, open_held_out, open_validation
+from common.data.readers import tree
+from common.errors import UserError
+from common.files import Output
+
+from helpers import contents, encoded, opened, pictures, put, write_folder, write_tar
+
+IMAGES = pictures(6, channels=3)[0]
+PNG = encoded(IMAGES[0])
+
+
+def fill(root, names):
+    for name in names.split():
+        put(root / name, PNG)
+    return root
+
+
+def names_in(data):
+    return [data.names(record)[0] for record in data.records()]
+
+
+@pytest.mark.parametrize(
+    "images, masks",
+    [
+        ("a.png b.png", "a-masklabel.png a-condlabel.png b-MaskLabel.png"),
+        ("s/7_Image.png s/8-rgb.png t/9.png", "s/7_Mask.png s/8-depth.png t/9_cp_masks.png"),
+        ("gas_img.png ski_masks.png", ""),
+    ],
+)
+def test_a_mask_is_skipped_if_its_image_lies_beside_it(tmp_path, images, masks):
+    data = opened(fill(tmp_path, f"{images} {masks}"))
+    assert names_in(data) == images.split()
+    assert data.reasons().total() == len(masks.split())
