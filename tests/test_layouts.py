@@ -43,3 +43,19 @@ def test_a_mask_is_skipped_if_its_image_lies_beside_it(tmp_path, images, masks):
     data = opened(fill(tmp_path, f"{images} {masks}"))
     assert names_in(data) == images.split()
     assert data.reasons().total() == len(masks.split())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+@pytest.mark.parametrize("separator", ["/", "\\"])
+def test_a_zip_of_any_system_gives_the_names_of_its_folder(tmp_path, encoding, separator):
+    """zipfile marks all names beyond ASCII as UTF-8, so the bytes of one are put in afterwards."""
+    name = "Möwe".encode(encoding)
+    stand_in = "Q" * len(name)
+    members = [f"train/{stand_in}/1.png", "train/Fink/1.png", "train/Fink/.2.png", f"test/{stand_in}/1.png"]
+    with zipfile.ZipFile(path := tmp_path / "birds.zip", "w") as archive:
+        for member, image in zip(members, IMAGES, strict=False):
+            archive.writestr(member.replace("/", separator), encoded(image))
+    path.write_bytes(path.read_bytes().replace(stand_in.encode(), name))
+    data = opened(path)
+    assert data.space.classes == ["Fink", "Möwe"] and data.other_splits == ["test"]
+    assert np.array_equal(contents(data)[0], IMAGES[[1, 0]])

@@ -48,7 +48,14 @@ class Tree:
 
 @functools.lru_cache(maxsize=4)
 def _opened(path: Path, *_: int) -> zipfile.ZipFile:
-    return zipfile.ZipFile(path)
+    try:
+        archive = zipfile.ZipFile(path, metadata_encoding="utf-8")  # macOS and Linux omit the flag that says so
+    except UnicodeDecodeError:
+        archive = zipfile.ZipFile(path)
+    for member in archive.infolist():
+        member.filename = member.filename.replace("\\", "/")  # as Windows PowerShell writes them
+    archive.NameToInfo = {member.filename: member for member in archive.infolist()}
+    return archive
 
 
 def list_files(name: str, flag: str) -> tuple[Tree, list[str]]:
