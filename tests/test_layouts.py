@@ -59,3 +59,17 @@ def test_a_zip_of_any_system_gives_the_names_of_its_folder(tmp_path, encoding, s
     data = opened(path)
     assert data.space.classes == ["Fink", "Möwe"] and data.other_splits == ["test"]
     assert np.array_equal(contents(data)[0], IMAGES[[1, 0]])
+
+
+@pytest.mark.parametrize("table", ["dataset.json", "metadata.jsonl"])
+def test_one_hot_labels_are_classes_and_other_lists_are_refused(tmp_path, table):
+    def with_labels(labels):
+        rows = [[f"{index:04d}.png", label] for index, label in enumerate(labels)]
+        lines = "\n".join(json.dumps({"file_name": name, "label": label}) for name, label in rows)
+        put(tmp_path / table, (json.dumps({"labels": rows}) if table == "dataset.json" else lines).encode())
+        return opened(write_folder(tmp_path, IMAGES[:3]))
+
+    assert contents(with_labels([[0, 1], [1, 0], [0, 1]]))[1].tolist() == [1, 0, 1]
+    for labels in ([[0, 1], [0], [1]], [[0, 1], [1, 1], [1, 0]], [[0.5, 0.5]] * 3):
+        with pytest.raises(UserError, match="not one class"):
+            with_labels(labels)

@@ -13,7 +13,7 @@ from typing import Any
 import webencodings
 
 from common import files
-from common.data.annotations.columns import CAPTION_COLUMNS, caption_in, plain
+from common.data.annotations.columns import CAPTION_COLUMNS, LABEL_COLUMNS, caption_in, plain
 from common.data.base import Unreadable
 from common.errors import UserError, brief, require
 
@@ -80,6 +80,10 @@ def _meant(cell: Any) -> Any:
     return None if cell != cell or cell in ("nan", "NaN") else cell
 
 
+def _is_one_hot(cell: Any) -> bool:
+    return isinstance(cell, list) and cell.count(1) == 1 and cell.count(0) == len(cell) - 1 > 0
+
+
 def read_table(path: Path, content: bytes, keys: str, least: int) -> Rows:
     """Each row's cells by their plain column. `keys` is a pattern for the columns of which a CSV must have one."""
     try:
@@ -91,9 +95,13 @@ def read_table(path: Path, content: bytes, keys: str, least: int) -> Rows:
         else:  # ControlNet's prompt.json has lines too
             lines = re.match(r"\s*\{.*\}\s*\n\s*\{", text := as_text(content, path)) or kind == ".jsonl"
             rows = _json_lines(text) if lines else enumerate(_json_list(json.loads(text)), 1)
-        return [(n, {plain(key): _meant(cell) for key, cell in row.items()}) for n, row in rows]
+        rows = [(n, {plain(key): _meant(cell) for key, cell in row.items()}) for n, row in rows]
     except (ValueError, TypeError, LookupError, OSError, csv.Error, Unreadable) as error:
         raise UserError(f"{path} cannot be read as a table: {error.args[-1]}.") from None
+    for column in LABEL_COLUMNS:
+        if all(_is_one_hot(row.get(column)) for _, row in rows):  # among other lists, [0, 1] names two classes
+            rows = [(n, row | {column: row[column].index(1)}) for n, row in rows]
+    return rows
 
 
 def read_prompts(path: Path) -> list[str | None]:
