@@ -1,5 +1,6 @@
 """k-space, against NumPy's transform."""
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -11,9 +12,20 @@ from common.errors import UserError
 
 from helpers import NANO, centred_fft, pictures, run, sample, write_h5
 
+ROW, COLUMN = np.mgrid[-100:100, -20:20]
+
 
 def opened(path, **flags):
     return open_data(DataConfig(data=str(path), **flags))
+
+
+def write_sampled(path, acquired, coils=(), **others):
+    """Three slices of noise, of which only the entries `acquired` are kept."""
+    path.parent.mkdir(exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file["kspace"] = np.random.default_rng(0).normal(size=(3, *coils, *acquired.shape)) * (1 + 1j) * acquired
+        file.update(others)
+    return path
 
 
 @pytest.mark.parametrize("size", [(8, 8), (9, 9), (7, 10)])
@@ -52,10 +64,8 @@ def test_coils_are_combined_as_the_file_s_own_reconstruction(tmp_path):
 
 
 def test_bad_files_and_empty_slices_are_named(tmp_path):
-    import h5py
-
     slices = np.random.default_rng(0).random((3, 8, 8))
-    write_h5(tmp_path / "masked.h5", slices, mask=np.ones(8))
+    write_sampled(tmp_path / "masked.h5", COLUMN % 2 == 0)
     cut = write_h5(tmp_path / "cut.h5", slices)
     cut.write_bytes(cut.read_bytes()[:-500])
     h5py.File(tmp_path / "empty.h5", "w").close()
@@ -65,6 +75,23 @@ def test_bad_files_and_empty_slices_are_named(tmp_path):
     data = opened(tmp_path, max_skipped=1)
     assert next(data.batches(9)).x.shape == (2, 2, 8, 8)
     assert [name.rsplit("/")[-1] for name in data.skipped] == ["cut.h5", "empty.h5", "masked.h5", "good.h5 slice 1"]
+
+
+@pytest.mark.parametrize("coils", [(), (3,)])
+def test_a_scan_is_undersampled_by_its_k_space_whatever_arrays_lie_beside_it(tmp_path, coils):
+    whole = {"full": COLUMN < 99, "padded": abs(COLUMN) < 9, "partial": ROW > -25, "shutter": np.hypot(ROW / 3, COLUMN) < 19}
+    gaps = {
+        "columns": (COLUMN % 3 == 0) | (abs(COLUMN) < 3),
+        "rows": (ROW % 2 == 0) | (abs(ROW) < 12),
+        "scattered": np.random.default_rng(0).random(ROW.shape) < 0.6,
+    }
+    for name, acquired in whole.items():
+        write_sampled(tmp_path / f"{name}.h5", acquired, coils, mask=gaps["columns"][0])
+    for name, acquired in gaps.items():
+        write_sampled(tmp_path / f"{name}.h5", acquired, coils)
+    data = opened(tmp_path, max_skipped=1)
+    assert {path.stem for path in data.files()} == whole.keys()
+    assert ["undersampled" in reason for reason in data.skipped.values()] == [True] * len(gaps)
 
 
 def test_gray_images_train_in_k_space_and_come_back_as_pictures(images, tmp_path):

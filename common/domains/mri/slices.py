@@ -37,6 +37,21 @@ def _read_slice(path: Path, index: int) -> np.ndarray:
         return file["kspace"][index].astype(np.complex128)
 
 
+def _missing_share(kspace: Any) -> float:
+    """Of the entries that lie between acquired ones, in the central rows of one coil of the middle slice.
+
+    Zeros further out are padding or partial Fourier, which do not alias.
+    """
+    middle = kspace.shape[-2] // 2
+    plane = (len(kspace) // 2, 0)[: kspace.ndim - 2]
+    acquired = kspace[*plane, max(0, middle - 64) : middle + 64] != 0
+    between = np.zeros_like(acquired)
+    for axis in (0, 1):
+        before = acquired.cumsum(axis)
+        between |= (before > 0) & (before < acquired.sum(axis, keepdims=True))
+    return (between & ~acquired).sum() / max(1, (between | acquired).sum())
+
+
 def _without_kspace(file: Any) -> str:
     if "dataset/xml" in file:
         return "it is raw ISMRMRD. With the ismrmrd package, put its lines into 'kspace', as slices x coils x H x W"
@@ -44,7 +59,7 @@ def _without_kspace(file: Any) -> str:
 
 
 class Slices(Data):
-    """Only headers are read at the start. No file stays open, so workers share nothing."""
+    """Little of each file is read at the start. No file stays open, so workers share nothing."""
 
     noun, holds_pictures = "MRI slices", False
 
@@ -59,8 +74,6 @@ class Slices(Data):
                 with files.retried(h5py.File, path, path, "r") as file:
                     if "kspace" not in file:
                         raise ValueError(_without_kspace(file))
-                    if "mask" in file:
-                        raise ValueError("it has a mask, so it is undersampled")
                     kspace = file["kspace"]
                     if kspace.dtype.kind != "c" or kspace.ndim not in (3, 4) or not kspace.size:
                         raise ValueError(
@@ -71,6 +84,8 @@ class Slices(Data):
                             f"'kspace' is {kspace.shape}, so its coils seem to be on the last axis. Save it as "
                             "slices x coils x H x W, with numpy.moveaxis(kspace, -1, 1)"
                         )
+                    if files.retried(_missing_share, path, kspace) > 0.1:
+                        raise ValueError("its k-space has gaps, so it is undersampled. Use fully sampled scans")
                     seen = file["reconstruction_rss"].shape if "reconstruction_rss" in file else kspace.shape
                     self.volumes.append((path, (min(seen[-2], kspace.shape[-2]), min(seen[-1], kspace.shape[-1]))))
                     counts.append(len(kspace))
