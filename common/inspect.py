@@ -35,15 +35,20 @@ class Config(ConditionConfig, DataConfig):
 def describe(data: Data, cfg: Config) -> dict[str, Any]:
     """`count` is None for a stream, and so is that of a split, unless it is short enough to be counted."""
     splits: dict[str, int | None] = {"train": data.size}
+    unusable = {}
     for name in data.other_splits:
-        other = open_split(dataclasses.replace(cfg, conditional=False), name)
+        try:
+            other = open_split(dataclasses.replace(cfg, conditional=False), name)
+        except UserError as error:
+            other = None
+            unusable[name] = str(error)
         splits[name] = other.size if other else 0
     reasons = data.reasons()
     return {
         "count": None if data.is_stream else data.size, "kind": data.noun,
         "shape": list(data.space.shape), "classes": list(data.space.classes),
         "class_counts": list(data.space.class_counts), "splits": splits, "value_range": cfg.value_range,
-        "skipped": reasons.total(), "skipped_because": dict(reasons.most_common()),
+        "skipped": reasons.total(), "skipped_because": dict(reasons.most_common()), "unusable_splits": unusable,
     }  # fmt: skip
 
 
@@ -75,6 +80,8 @@ def show(found: dict[str, Any]) -> None:
         return "a stream" if count is None else f"{count:,}"
 
     print(f"{found['kind']}: " + ", ".join(f"{name} {counted(count)}" for name, count in found["splits"].items()))
+    for name, reason in found["unusable_splits"].items():
+        print(f"  {printable(name)} cannot be used: {printable(reason)}")
     print("shape: " + " x ".join(map(str, found["shape"])))
     if found["kind"] == "images":
         print("black and white: {:g} and {:g}".format(*found["value_range"] or (0, 255)))

@@ -9,6 +9,7 @@ from common.config import DataConfig
 from common.data import open_data
 from common.domains.mri.codec import KSpace
 from common.errors import UserError
+from common.inspect import Config, describe, show
 
 from helpers import NANO, centred_fft, pictures, run, sample, write_h5
 
@@ -92,6 +93,15 @@ def test_a_scan_is_undersampled_by_its_k_space_whatever_arrays_lie_beside_it(tmp
     data = opened(tmp_path, max_skipped=1)
     assert {path.stem for path in data.files()} == whole.keys()
     assert ["undersampled" in reason for reason in data.skipped.values()] == [True] * len(gaps)
+
+
+def test_inspect_counts_a_split_that_cannot_be_used_as_empty_and_says_why(tmp_path, capsys):
+    write_sampled(tmp_path / "knee_train/a.h5", COLUMN < 99)
+    write_sampled(tmp_path / "knee_val/a.h5", COLUMN % 8 == 0)
+    cfg = Config(data=str(tmp_path))
+    show(describe(open_data(cfg), cfg))
+    counts, reason, *_ = capsys.readouterr().out.splitlines()
+    assert counts == "MRI slices: train 3, val 0" and "undersampled" in reason
 
 
 def test_gray_images_train_in_k_space_and_come_back_as_pictures(images, tmp_path):
