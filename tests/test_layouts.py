@@ -73,3 +73,21 @@ def test_one_hot_labels_are_classes_and_other_lists_are_refused(tmp_path, table)
     for labels in ([[0, 1], [0], [1]], [[0, 1], [1, 1], [1, 0]], [[0.5, 0.5]] * 3):
         with pytest.raises(UserError, match="not one class"):
             with_labels(labels)
+
+
+@pytest.mark.parametrize("train", [True, False])
+@pytest.mark.parametrize("kind", ["folder", "tar", "npz"])
+def test_a_set_that_comes_out_blank_is_refused(tmp_path, kind, train):
+    def stored(name, images):
+        if kind == "npz":
+            np.savez(tmp_path / f"{name}.npz", images)
+            return tmp_path / f"{name}.npz"
+        members = {f"{index}.png": encoded(image) for index, image in enumerate(images)}
+        return write_tar(tmp_path / f"{name}.tar", members) if kind == "tar" else write_folder(tmp_path / name, images)
+
+    strokes = np.concatenate([np.full_like(IMAGES, 255), IMAGES[..., :1]], axis=3)
+    with pytest.raises(UserError, match="blank.*background"):
+        opened(stored("white", strokes), train)
+    strokes[-1, ..., 0] = 0
+    assert opened(stored("one_in_cyan", strokes), train).size == 6
+    assert opened(stored("shades", IMAGES[:, :1, :1].repeat(8, 1).repeat(8, 2)), train).size == 6

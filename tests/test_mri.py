@@ -80,7 +80,12 @@ def test_bad_files_and_empty_slices_are_named(tmp_path):
 
 @pytest.mark.parametrize("coils", [(), (3,)])
 def test_a_scan_is_undersampled_by_its_k_space_whatever_arrays_lie_beside_it(tmp_path, coils):
-    whole = {"full": COLUMN < 99, "padded": abs(COLUMN) < 9, "partial": ROW > -25, "shutter": np.hypot(ROW / 3, COLUMN) < 19}
+    whole = {
+        "full": COLUMN < 99,
+        "padded": abs(COLUMN) < 9,
+        "partial": ROW > -25,
+        "shutter": np.hypot(ROW / 3, COLUMN) < 19,
+    }
     gaps = {
         "columns": (COLUMN % 3 == 0) | (abs(COLUMN) < 3),
         "rows": (ROW % 2 == 0) | (abs(ROW) < 12),

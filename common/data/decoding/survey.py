@@ -82,4 +82,22 @@ def make_decoder(data: Data, found: Survey, cfg: ImageConfig, train: bool) -> De
     if found.extremes:
         cfg.value_range = depth.choose_range(found.extremes, found.kinds, data.name, stretch=train)
     shape = (cfg.channels or found.channels, *size)
-    return Decoder(shape, cfg.crop, cfg.flip, train, cfg.value_range, only_gray=shape[0] == 1 and not cfg.channels)
+    decoder = Decoder(shape, cfg.crop, cfg.flip, train, cfg.value_range, only_gray=shape[0] == 1 and not cfg.channels)
+    if (train or data.size != 1) and _is_blank(data, decoder):  # one blank image may be a canvas to edit
+        raise UserError(
+            f"The images of {data.name} come out blank, all in one colour. Transparency is put over white, so white "
+            "shapes need another background: `magick mogrify -path NEW -background black -alpha remove *.png`."
+        )
+    return decoder
+
+
+def _is_blank(data: Data, decoder: Decoder) -> bool:
+    """Whether a random subset has one colour throughout. The first image usually settles it."""
+    colour = None
+    for record in data.selection(SOME, spread=True):
+        with contextlib.suppress(Unreadable):
+            pixels = decoder(*data.picture(record))
+            colour = pixels[:, :1, :1] if colour is None else colour
+            if (pixels != colour).any():
+                return False
+    return colour is not None
