@@ -91,3 +91,68 @@ def test_a_set_that_comes_out_blank_is_refused(tmp_path, kind, train):
     strokes[-1, ..., 0] = 0
     assert opened(stored("one_in_cyan", strokes), train).size == 6
     assert opened(stored("shades", IMAGES[:, :1, :1].repeat(8, 1).repeat(8, 2)), train).size == 6
+
+
+def classes_of(path, known=(), split=open_data, **flags):
+    """The classes, and that of each file in the order of their paths."""
+    cfg = DataConfig(data=str(path), **flags)
+    cfg.known_classes = known
+    data = split(cfg)
+    return data.space.classes, [data.space.classes[label] for label in contents(data)[1]]
+
+
+@pytest.mark.parametrize(
+    "folders, classes",
+    [
+        ("Day_train Night_train Day_valid Night_valid", ["Day", "Night"]),
+        ("maps/TrainX maps/TrainY maps/TestX maps/TestY", ["X", "Y"]),
+        ("old-train-oak old-train-yew old-dev-oak old-dev-yew", ["old_oak", "old_yew"]),
+    ],
+)
+def test_splits_that_are_named_in_the_classes_folders_share_their_classes(tmp_path, folders, classes):
+    fill(tmp_path, " ".join(f"{folder}/1.png" for folder in folders.split()))
+    for split in (open_data, open_held_out):
+        assert classes_of(tmp_path, split=split, data_config="*") == (classes, classes)
+
+
+@pytest.mark.parametrize("flags, folders", [({"data_config": "*"}, "X Y"), ({}, "_0 _1")])
+def test_held_out_folders_take_the_names_of_the_model_s_classes(tmp_path, flags, folders):
+    fill(tmp_path, " ".join(f"{split}{each}/1.png" for split in ("train", "val") for each in folders.split()))
+    known = [f"train{each}" for each in folders.split()]
+    for split in (open_data, open_held_out):
+        assert classes_of(tmp_path, known, split, **flags) == (known, known)
+
+
+@pytest.mark.parametrize(
+    "folders, flags, classes",
+    [
+        ("100_red_fox 3_owl", {}, "red_fox owl"),
+        ("100_red_fox 3_owl", {"label_column": "folders"}, "100_red_fox 3_owl"),
+        ("1_star 2_star", {}, "1_star 2_star"),
+        ("0_no 1_yes", {}, "0_no 1_yes"),
+        ("10_19 20_29", {}, "10_19 20_29"),
+        ("4_wheels bike", {}, "4_wheels bike"),
+        ("blood_test eye_test", {}, "blood_test eye_test"),
+    ],
+)
+def test_a_class_is_named_without_its_repeats_and_no_other_name_is_cut(tmp_path, folders, flags, classes, capsys):
+    fill(tmp_path, " ".join(f"{folder}/1.png" for folder in folders.split()))
+    assert classes_of(tmp_path, **flags)[1] == classes.split()
+    assert capsys.readouterr().err.count("not applied") == (classes != folders)
+
+
+@pytest.mark.parametrize("known", [["fox", "owl"], ["owl", "fox"], ["3_owl", "10_fox"]])
+def test_a_model_keeps_the_names_and_order_of_its_classes_on_folders_with_repeats(tmp_path, known):
+    classes, (first, second) = classes_of(fill(tmp_path, "10_fox/1.png 3_owl/1.png"), known)
+    assert classes == known and first.endswith("fox") and second.endswith("owl")
+
+
+def test_a_kohya_project_is_refused_by_the_folder_to_name(tmp_path):
+    fill(tmp_path, "image/8_ohwx_man/1.png reg/1_man/1.png")
+    for conditional in (True, False):
+        with pytest.raises(UserError, match=f"Name {tmp_path}/image instead"):
+            opened(tmp_path, conditional=conditional)
+    assert opened(tmp_path / "image").size == 1
+    assert (
+        classes_of(tmp_path, label_column="folders")[0] == classes_of(tmp_path, ["image", "reg"])[0] == ["image", "reg"]
+    )

@@ -16,7 +16,8 @@ Splits = dict[str, list[str]]  # the files of 'train', 'val' and 'test', and of 
 _KINDS = ("train", "val", "test")
 _WORD = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|eval(?:uation)?|dev)|(?P<test>test(?:ing)?))"
-    r"(?:set|data|images)?(?![a-z])"
+    r"(?:set|data|images)?(?![a-z])",
+    re.IGNORECASE,
 )
 _SPARE = ("extra", "unlabeled", "unlabelled")  # beside train/, these are splits and not classes
 
@@ -26,9 +27,13 @@ class _Named(NamedTuple):
     config: str  # the rest of the name, which a configuration's splits share
 
 
+def _words_apart(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+
+
 def _read(path: str, is_file: bool = False) -> _Named | None:
     """By the first word in a path that names a split. In a file's name, what follows that word only numbers it."""
-    path = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path).lower()
+    path = _words_apart(path).lower()
     if not (word := _WORD.search(path)):
         return None
     before, (after, is_folder, _) = path[: word.start()], path[word.end() :].partition("/")
@@ -41,6 +46,11 @@ def _read(path: str, is_file: bool = False) -> _Named | None:
 @functools.lru_cache(maxsize=1024)
 def kind_of(name: str) -> str | None:
     return named.kind if (named := _read(name)) else None
+
+
+def without_kind(name: str) -> str:
+    """A for trainA, and cat for cat_test."""
+    return "_".join(part.strip("_-. ") for part in _WORD.sub("/", _words_apart(name), 1).split("/")).strip("_")
 
 
 def by_kind(names: Iterable[str]) -> dict[str, str]:

@@ -1,12 +1,14 @@
 """A folder or zip of pictures, and their classes."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common.config import ImageConfig
+from common.data import splits
 from common.data.annotations import columns
 from common.data.annotations.folder import FolderNotes
 from common.data.base import LabelError
@@ -19,6 +21,8 @@ from common.files import Fingerprint, digest
 _STORAGE = re.compile(
     r"0\d+|\d{4,}|\d{4}[_-]\d\d([_-]\d\d)?|(part|batch|chunk|shard|folder|images?)[_ -]?\d+", re.IGNORECASE
 )
+_REPEATS = re.compile(r"[1-9]\d{0,2}_(?=[^\W\d_])")  # as kohya's folder 20_cat begins
+_PROJECT = re.compile(rf"(img|images?)/{_REPEATS.pattern}[^/]*/")
 _NO_LABELS = "Or add --label_column folders to take the classes from the folders, or --no_conditional for none."
 
 
@@ -35,14 +39,22 @@ class ImageFolder(Images):
         numbers: np.ndarray | None = None
         classes: list[str] = []
         self.max_skipped = cfg.max_skipped
+        project = next(filter(None, map(_PROJECT.match, names)), None)
+        if project and cfg.label_column != "folders" and project[1] not in cfg.known_classes:
+            raise UserError(
+                f"{root} looks like a kohya project, whose training images are in {project[1]}/. Name "
+                f"{root / project[1]} instead, or add --label_column folders to take each top folder as a class."
+            )
         if cfg.conditional and cfg.label_column != "folders" and (listed := self._listed(names, cfg)):
             names = self._labelled(names, listed, "they have no label")
             numbers, classes = columns.numbered(list(filter(None, listed)), cfg.known_classes)
-        elif cfg.conditional and (classes := self._folders(names, cfg)):
+        elif cfg.conditional and (folders := self._folders(names, cfg)):
             tops = [name.partition("/")[0] if "/" in name else None for name in names]
             names = self._labelled(names, tops, "they lie in no class's folder")
+            class_of = _class_names(folders, cfg)
+            classes = columns.in_order(class_of.values(), cfg.known_classes)
             by_name = {name: number for number, name in enumerate(classes)}
-            numbers = np.array([by_name[top] for top in tops if top])
+            numbers = np.array([by_name[class_of[top]] for top in tops if top])
         self.parts = names
         self.open(len(names), numbers, classes, cfg, train)
 
@@ -108,6 +120,34 @@ class ImageFolder(Images):
     def identify(self) -> Fingerprint:
         whole = super().identify()  # a zip may hold several splits
         return whole._replace(contents={"samples": digest(whole.contents, self.parts)}) if self._tree.zipped else whole
+
+
+def _bare(names: Sequence[str]) -> Sequence[str]:
+    """Without a count of repeats or a split's word, if every name has one and the rest still tells them apart."""
+    if all(map(_REPEATS.match, names)):
+        bare = [name.partition("_")[2] for name in names]
+    else:
+        bare = [splits.without_kind(name) for name in names if splits.kind_of(name)]
+    return bare if len(set(bare) - {""}) == len(names) else names
+
+
+def _class_names(folders: list[str], cfg: ImageConfig) -> dict[str, str]:
+    """Each folder's class. One that the model has already keeps its name there."""
+    bare = _bare(folders)
+    has_repeats = bare != folders and all(map(_REPEATS.match, folders))
+    if has_repeats and cfg.label_column == "folders":
+        bare = folders
+    elif has_repeats:
+        notice(
+            f"The number in a folder such as {folders[0]} is taken for kohya's repeats, which are not applied. "
+            "--label_column folders keeps it in the class's name."
+        )
+    fresh = bare if has_repeats or cfg.data_config else folders  # toy_train/ and bullet_train/ name no split
+    known = dict(zip(_bare(cfg.known_classes), cfg.known_classes, strict=True))
+    return {
+        folder: folder if folder in cfg.known_classes else known.get(key, name)
+        for folder, key, name in zip(folders, bare, fresh, strict=True)
+    }
 
 
 def _hold_their_own_numbers(tops: list[str], names: list[str]) -> bool:
