@@ -156,3 +156,56 @@ def test_a_kohya_project_is_refused_by_the_folder_to_name(tmp_path):
     assert (
         classes_of(tmp_path, label_column="folders")[0] == classes_of(tmp_path, ["image", "reg"])[0] == ["image", "reg"]
     )
+
+
+def write_outputs(folder):
+    """One of each format, larger than the images beside them and too detailed for a mark at either end to be near."""
+    image = Image.fromarray(pictures(1, size=40, channels=3)[0][0])
+    Output(folder / "overview.png", "eval_fid", "--nearest").save_picture(image)
+    for suffix in ("gif", "webp"):
+        Output(folder / f"still.{suffix}", "sample").save_animation([image], [100])
+    return folder
+
+
+@pytest.mark.parametrize("place", [".", "figures", "set/0"])
+def test_our_own_outputs_change_nothing_about_the_data_around_them(tmp_path, place):
+    write_folder(tmp_path / "set", IMAGES, [0, 0, 0, 1, 1, 1])
+    before = opened(tmp_path, train=True)
+    write_outputs(tmp_path / place)
+    after = opened(tmp_path, train=True)
+    assert after.annotated() == before.annotated() and after.space.classes == ["0", "1"]
+    assert list(after.reasons().values()) == [3]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_our_own_outputs_are_no_data_in_an_archive(tmp_path, kind):
+    folder = write_outputs(write_folder(tmp_path / "set", IMAGES))
+    assert np.array_equal(contents(opened(shutil.make_archive(folder, kind, folder)))[0], IMAGES)
+
+
+def test_a_large_set_is_not_searched_for_outputs_at_the_start_and_still_gives_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(tree, "ALL", 5)
+    monkeypatch.setattr(tree, "SOME", 3)
+    write_outputs(write_folder(tmp_path / "set", IMAGES))
+    write_outputs(tmp_path / "z")
+    listed, names = tree.list_files(str(tmp_path), "--data")
+    assert [Path(name).parent.name for name in listed.outputs_among(names)] == ["z"] * 3
+    data = opened(tmp_path, train=True, max_skipped=1)
+    assert np.array_equal(contents(data)[0], IMAGES) and not data.space.classes
+
+
+def test_an_output_that_is_named_alone_can_be_edited_and_not_trained_on(tmp_path):
+    path = write_outputs(tmp_path) / "overview.png"
+    assert opened(path).size == 1
+    for name, train in ((path, True), (tmp_path, False)):
+        with pytest.raises(UserError, match="our commands wrote"):
+            opened(name, train)
+
+
+@pytest.mark.parametrize("form", ["folder", "pattern", "zip"])
+def test_a_run_inside_the_data_is_no_data(tmp_path, form):
+    folder = fill(tmp_path / "set", "a.png b/c.png runs/1/loss.png runs/1/samples/step_0000100.png")
+    put(folder / "runs/1/config.json", json.dumps({"num_processes": 1, "stop_at": 0, "keep_every": 0}).encode())
+    put(folder / "b/config.json", b"{}")
+    path = {"folder": folder, "pattern": folder / "**/*.png", "zip": shutil.make_archive(folder, "zip", folder)}[form]
+    assert names_in(opened(path)) == ["a.png", "b/c.png"]

@@ -29,10 +29,15 @@ def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | Non
     tree, names = list_files(name, flag)
     pictures = [file for file in names if file.lower().endswith(EXTENSIONS)]
     rest = [file for file in names if not file.lower().endswith(EXTENSIONS)] if len(pictures) < len(names) else []
+    is_one_input = not train and pictures == [Path(name).name]  # such as a sample to edit
+    if outputs := set() if is_one_input else set(tree.outputs_among(pictures)):
+        pictures = [file for file in pictures if file not in outputs]
     # Beside pictures, a table in Parquet holds no samples.
     holders = [file for file in rest if not (pictures and (cfg.metadata or OTHER_TABLE.fullmatch(file)))]
     data, used = _open_containers(tree.root, [] if tree.zipped else holders, len(pictures), split, cfg, train, flag)
     passed = unread.by_reason(sorted(set(rest) - set(used)))
+    if outputs:
+        passed[unread.OUTPUTS] = sorted(outputs)
     if used and pictures and data and data.holds_pictures:
         passed[f"they lie beside {used[0]}, which is read in their place"] = pictures
     if not used and not pictures:

@@ -203,6 +203,8 @@ class Shards(Stream):
             fields = by_stem.setdefault(stem, {})
             if name in masks:
                 self.skip(f"{shard}:{name}", unread.MASKS)
+            elif name in pictures and unread.has_mark(content):
+                self.skip(f"{shard}:{name}", unread.OUTPUTS)
             elif name in pictures and fields.keys() & EXTENSIONS:
                 self.skip(f"{shard}:{name}, member {place + 1} of its key", "another picture has the same key")
             else:

@@ -6,10 +6,14 @@ import os
 import re
 import zipfile
 import zlib
+from collections import Counter
 from pathlib import Path
+from typing import cast
 
 from common import backend, files
 from common.data.base import Unreadable
+from common.data.decoding.survey import ALL, SOME
+from common.data.readers import unread
 from common.errors import UserError, brief, require
 
 _CLUTTER = ("__MACOSX", "@eaDir", "__pycache__")
@@ -20,10 +24,30 @@ class Tree:
 
     def __init__(self, root: Path, zipped: bool = False) -> None:
         self.root, self.zipped = root, zipped
+        self._may_hold_outputs = False  # that `outputs_among` has not found
 
     def source(self, name: str) -> str | bytes:
         """A file's path, or if it has none, its contents."""
+        if self._may_hold_outputs and self._is_output(name):
+            raise Unreadable(f"{self.root}/{name}", unread.OUTPUTS)
         return self.read(name) if self.zipped else f"{self.root}/{name}"
+
+    def outputs_among(self, images: list[str]) -> list[str]:
+        """Those that our commands wrote. Of a large set, only the files of its smallest folders are opened now, since
+        those could change its classes or splits. `source` refuses any other."""
+        names = [name for name in images if name.lower().endswith(unread.MARKED)]
+        self._may_hold_outputs = len(names) > ALL
+        if self._may_hold_outputs:
+            sizes = Counter(name.rpartition("/")[0] for name in names)
+            names = sorted(names, key=lambda name: sizes[name.rpartition("/")[0]])[:SOME]
+        return list(filter(self._is_output, names))
+
+    def _is_output(self, name: str) -> bool:
+        path = f"{self.root}/{name}"
+        try:
+            return files.retried(unread.has_mark, path, self.read(name) if self.zipped else path)
+        except (OSError, Unreadable):  # the decoder reports a file that cannot be read
+            return False
 
     def read(self, name: str) -> bytes:
         if not self.zipped:
@@ -38,6 +62,9 @@ class Tree:
             names = self._archive().namelist()
         except (OSError, zipfile.BadZipFile) as error:
             raise UserError(f"{self.root} is truncated or is no zip ({brief(error)}). Fetch it again.") from None
+        folders = [name.removesuffix("config.json") for name in names if name.endswith("/config.json")]
+        runs = tuple(each for each in folders if files.is_stored(cast(Path, zipfile.Path(self._archive(), each))))
+        names = [name for name in names if not name.startswith(runs)]
         return sorted(
             {n for n in names if all(part[:1] not in ("", ".") and part not in _CLUTTER for part in n.split("/"))}
         )

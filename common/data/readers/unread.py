@@ -1,5 +1,6 @@
 """Files that look like data, and are not read: each is counted, with what to do about it."""
 
+import io
 import posixpath
 import re
 from collections import defaultdict
@@ -29,6 +30,18 @@ _IMAGE_FOLDER = re.compile(rf"(?<![a-z]){_IMAGE}(?![a-z])")
 _MASK_FILE = re.compile(rf"[_.-](?:{_MASK}|masklabel|condlabel|cp_masks)$", re.IGNORECASE)  # OneTrainer's, Cellpose's
 _IMAGE_FILE = re.compile(rf"[_.-]{_IMAGE}$", re.IGNORECASE)
 MASKS = "they look like masks of the other pictures. To train on them, name them as --data or --condition_data"
+OUTPUTS = "they are grids, plots or animations that our commands wrote. `common.sample --out FOLDER/` writes data"
+MARKED = (".png", ".gif", ".webp")  # the images that `files.Output` writes
+
+
+def has_mark(source: str | bytes) -> bool:
+    """Whether the image at that path, or with those contents, has the mark of a `files.Output`."""
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb", buffering=0) as file:
+        metadata = file.read(1024)
+        if metadata.startswith(b"RIFF") and len(metadata) == 1024:  # a WebP's is at its end
+            file.seek(-1024, io.SEEK_END)
+            metadata = file.read()
+    return b"generative-scripts (" in metadata
 
 
 def why(name: str) -> str | None:
