@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from common.config import DataConfig
-from common.data import open_data, open_held_out, open_validation
+from common.data import open_data, open_held_out
 from common.data.readers import tree
 from common.errors import UserError
 from common.files import Output
@@ -145,6 +145,10 @@ def test_a_class_is_named_without_its_repeats_and_no_other_name_is_cut(tmp_path,
 def test_a_model_keeps_the_names_and_order_of_its_classes_on_folders_with_repeats(tmp_path, known):
     classes, (first, second) = classes_of(fill(tmp_path, "10_fox/1.png 3_owl/1.png"), known)
     assert classes == known and first.endswith("fox") and second.endswith("owl")
+
+
+def test_plain_folders_keep_their_names_under_a_model_whose_classes_have_repeats(tmp_path):
+    assert classes_of(fill(tmp_path, "fox/1.png owl/1.png"), ["3_owl", "10_fox"])[0] == ["fox", "owl"]
 
 
 def test_a_kohya_project_is_refused_by_the_folder_to_name(tmp_path):

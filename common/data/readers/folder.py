@@ -137,7 +137,7 @@ def _class_names(folders: list[str], cfg: ImageConfig) -> dict[str, str]:
     has_repeats = bare != folders and all(map(_REPEATS.match, folders))
     if has_repeats and cfg.label_column == "folders":
         bare = folders
-    elif has_repeats:
+    elif has_repeats and folders[0] not in cfg.known_classes:
         notice(
             f"The number in a folder such as {folders[0]} is taken for kohya's repeats, which are not applied. "
             "--label_column folders keeps it in the class's name."
@@ -145,7 +145,7 @@ def _class_names(folders: list[str], cfg: ImageConfig) -> dict[str, str]:
     fresh = bare if has_repeats or cfg.data_config else folders  # toy_train/ and bullet_train/ name no split
     known = dict(zip(_bare(cfg.known_classes), cfg.known_classes, strict=True))
     return {
-        folder: folder if folder in cfg.known_classes else known.get(key, name)
+        folder: folder if folder == key or folder in cfg.known_classes else known.get(key, name)
         for folder, key, name in zip(folders, bare, fresh, strict=True)
     }
 
