@@ -121,7 +121,7 @@ def patch_size(cfg: Config, space: Space) -> int:
     return given or patch
 
 
-def refuse_idle_flags(cfg: Config) -> None:
+def check_flags(cfg: Config) -> None:
     iterates = PRESETS[split_name(cfg.model)[0]][3] > 0
     unrolled = cfg.solver in ("unroll", "least_residual")
     cfg.only_with(cfg.teacher or not cfg.pairs, "--teacher", "guidance", "teacher_steps")
@@ -301,7 +301,7 @@ def held_out_error(model: GET, pairs: Data, batch_size: int, device: torch.devic
 @command
 def main() -> None:
     cfg = parse(Config, RECIPES, preset)
-    refuse_idle_flags(cfg)
+    check_flags(cfg)
     accelerator = start(cfg)
     device = accelerator.device
     folder = Path(cfg.pairs or f"{cfg.output_dir}/pairs")

@@ -105,10 +105,8 @@ def preset(given: Mapping[str, Any]) -> dict[str, Any]:
     return {"nfe": nfe} | method_of(given).defaults(given.get("nfe", nfe))
 
 
-def refuse_conflicts(cfg: Config) -> None:
-    for flag in ("grid", "eta", "noise_scale", "from_noise"):
-        if cfg.method != "hsivi" and getattr(cfg, flag) != getattr(Config, flag):
-            raise UserError(f"--{flag} is a setting of --method hsivi, as are those of --recipe paper.")
+def check_flags(cfg: Config) -> None:
+    cfg.only_with(cfg.method == "hsivi", "--method hsivi", "grid", "eta", "noise_scale", "from_noise")
     cfg.only_with(cfg.grid != "quadratic", "a uniform --grid", "from_noise")
     if cfg.student and cfg.method == "hsivi":
         raise UserError("--student needs --method sid, with --recipe modern.")
@@ -116,9 +114,12 @@ def refuse_conflicts(cfg: Config) -> None:
         raise UserError(f"--student takes one step, so leave out --nfe {cfg.nfe}.")
     if not 0 < cfg.eta <= 1:
         raise UserError(f"--eta {cfg.eta} must be at most 1, and above 0: the losses divide by each layer's noise.")
-    has_critic = cfg.method == "hsivi" or cfg.critic_steps != 1 or cfg.sampler_lr is not None
-    if cfg.match and (has_critic or cfg.guidance not in (None, 1)):
-        raise UserError("--match has one --lr, and no critic. It takes no --guidance, --sampler_lr or HSIVI.")
+    if cfg.match and cfg.method == "hsivi":
+        raise UserError("--match and HSIVI are two methods. Choose one.")
+    cfg.only_with(not cfg.match, "a critic, which --match lacks", "critic_steps", "sampler_lr", "guidance")
+    if cfg.match:
+        cfg.critic_steps = 1
+        cfg.guidance = None if cfg.guidance is None else 1.0
     if cfg.max_steps < cfg.critic_steps:
         raise UserError(f"--max_steps is below --critic_steps {cfg.critic_steps}, so the sampler would never learn.")
 
@@ -303,11 +304,10 @@ def main() -> None:
     data = None
     if space.conditioned or cfg.match:
         data = common.source_conditions(space, cfg.data, cfg.condition_data, metadata=cfg.metadata)
-    elif cfg.data or cfg.condition_data or cfg.metadata:
-        raise UserError("--data, --condition_data and --metadata serve --match, or conditions: this teacher has none.")
+    cfg.only_with(data, "--match or a conditioned teacher", "data", "condition_data", "metadata")
     at_equal_cost = common.resolve(teacher.model, space, Sampling(cfg.nfe, cfg.guidance, teacher.model.samplers[0]))
     source = common.load_student(cfg.student, space, cfg.script) if cfg.student else teacher  # of the first weights
-    refuse_conflicts(cfg)
+    check_flags(cfg)
 
     # All networks stay in eval mode: dropout would add noise that the losses do not know of.
     network = copy.deepcopy(source.model)

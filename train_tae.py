@@ -107,7 +107,7 @@ def patch_size(cfg: Config, space: Space) -> int:
     return cfg.patch_size or of_preset or patch
 
 
-def refuse_idle_flags(cfg: Config, space: Space) -> None:
+def check_flags(cfg: Config, space: Space) -> None:
     cfg.only_with(False, "a model that reads labels", "conditional")
     cfg.only_with(space.codec.bounded or cfg.loss == "mse", "pictures", "loss")
     cfg.only_with(cfg.perceptual, "--perceptual", "perceptual_weight")
@@ -327,7 +327,7 @@ def main() -> None:
     data = open_data(cfg, arrays=True)
     data, validation = common.hold_out(cfg, data)
     space, device = data.space, accelerator.device
-    refuse_idle_flags(cfg, space)
+    check_flags(cfg, space)
     network = common.load_features(cfg.perceptual, flag="--perceptual") if cfg.perceptual else None
     spectral = SpectralLoss(space.shape).to(device) if cfg.loss == "spectral" and space.codec.bounded else None
 

@@ -19,14 +19,14 @@ import tyro
 
 from common import backend, files, migration, tables
 from common.config import LAUNCH, parse
-from common.errors import UserError, printable
+from common.errors import UserError, notice, printable
 from common.logs import Curve
 
 Axis = Literal["step", "seconds", "guidance", "steps"]
 _BEST = {"val_loss": min, "val_mse": min, "val_psnr": max, "held_out_l1": min, "fid": min}  # of the scores in a log
 _TASK = ("protocol", "resolution", "labels", "prompts", "prompt_file", "data", "condition_data")  # flags of a score
-_METHOD = ("weights", "seed", "num_samples", "reference", "features", "measure")
-_NO_COLUMN = {*LAUNCH, "warm_again"} - {"mixed_precision"}
+_METHOD = ("weights", "seed", "num_samples", "reference", "features", "measure", "edited_script")
+_NO_COLUMN = {*LAUNCH, "warm_again", "chosen"} - {"mixed_precision"}
 _FIGURES = ("fid", "fid_spread", "kid", "precision", "recall", "copy_rate")
 
 
@@ -186,7 +186,7 @@ def main() -> None:
     if not cfg.runs or not cfg.x or (cfg.out and suffix not in (".png", *tables.SUFFIXES)):
         raise UserError("Give one run folder or more, and any --out a name that ends in .png, .md, .csv or .tex.")
     if suffix != ".png" and (cfg.y or cfg.x != Config.x):
-        raise UserError("--x and --y are a plot's, so give an --out that ends in .png.")
+        notice("--x and --y are ignored without an --out that ends in .png.")
     if cfg.out:
         output.check()
     runs = [History(name) for name in cfg.runs]

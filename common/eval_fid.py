@@ -24,6 +24,7 @@ from common.config import DataConfig, PositiveInt, Share, from_dict, parse
 from common.data import open_data
 from common.data.base import Data
 from common.data.decoding.depth import NOT_FINITE
+from common.data.held_out import is_source
 from common.data.recorded import source_conditions, source_data
 from common.domains import domain
 from common.errors import UserError, brief, notice
@@ -84,6 +85,20 @@ class Config(generate.SamplingFlags, SourceFlags):
     def open(self, space: Space, name: str | None, flag: str, split: str | None = None) -> Data:
         return source_data(space, name, flag, split, **self.reading(flag))
 
+    def training_images(self, space: Space) -> Data:
+        """Those that samples could be copies of, whichever reference they are scored against."""
+        try:
+            return source_data(space, None)
+        except UserError as error:
+            if self.data:
+                return self.open(space, self.data, "--data")
+            if self.ref and not read_statistics(self.ref):
+                reference, source = self.open(space, self.ref, "--ref"), space.source or {}
+                is_same_place = source.get("data") == (reference.space.source or {}).get("data")
+                if not source or is_same_place or backend.on_main(lambda: is_source(reference, source)):
+                    return reference
+            raise error
+
     def output(self, flag: str) -> files.Output:
         return files.Output(Path(getattr(self, flag)), "eval_fid", f"--{flag}")
 
@@ -110,11 +125,10 @@ class Sweep(Config):
         if not self.all_checkpoints:
             return [source]
         run = Path(source).expanduser()
-        if not (folders := [checkpoint.step_folder(run, step) for step in checkpoint.saved_steps(run)]):
+        checkpoint.pin_all(run)  # it may still be pruning
+        if not (steps := checkpoint.saved_steps(run)):
             raise UserError(f"--all_checkpoints: {source} is no run that has saved one.")
-        for folder in folders:  # the run may still be pruning
-            checkpoint.pin(folder)
-        return list(map(str, folders))
+        return [str(checkpoint.step_folder(run, step)) for step in steps]
 
 
 def _holds_pictures(source: str) -> bool:
@@ -154,6 +168,8 @@ class Shared:
                 raise UserError(f"--save_ref needs pictures as the reference, and {cfg.ref} holds statistics.")
             name = reference.name if isinstance(reference, Data) else str(cfg.ref)
             self._scorers[key] = made = make_scorer(PROTOCOLS[cfg.protocol], features, reference, name, cfg.batch_size)
+            if isinstance(reference, Data) and not own:
+                made.training = _training_images(cfg, space, reference)
             if cfg.save_ref:
                 flags = f"--features {privacy.public('features', cfg.features)}"
                 flags += f" --protocol {cfg.protocol}" * bool(cfg.protocol)
@@ -170,6 +186,16 @@ class Shared:
         """Delete what was kept in case the command was killed."""
         for scorer in self._scorers.values():
             scorer.forget()
+
+
+def _training_images(cfg: Config, space: Space, reference: Data) -> Data | None:
+    if cfg.split == "train" and (cfg.ref is None or not (space.source or cfg.data)):
+        return reference
+    try:
+        return cfg.training_images(space)
+    except UserError as error:
+        notice(f"There is no copy_rate without the training images. {error}")
+        return None
 
 
 def _open_pictures(cfg: Config) -> Data:
@@ -216,7 +242,7 @@ def _score_pictures(cfg: Config, shared: Shared) -> dict[str, Any]:
         return {}
     if cfg.nearest:
         shown = data.space.codec.draw(*data.head(CANDIDATES, spread=True)[::2])
-        write_nearest(shown, cfg.open(space, cfg.ref, "--ref"), cfg.batch_size, cfg.output("nearest"))
+        write_nearest(shown, cfg.training_images(space), cfg.batch_size, cfg.output("nearest"))
     return _named(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
 
 
@@ -236,6 +262,8 @@ def _score_model(cfg: Config, shared: Shared) -> dict[str, Any]:
     loaded = at_resolution(loaded, cfg.resolution) if hasattr(loaded.model, "any_size") else loaded
     generator, space, num = loaded.generator(), loaded.space, cfg.num or default_count()
     request, described = cfg.request(generator, space, num), {"source": str(loaded.path), "weights": cfg.weights}
+    if loaded.checkpoint and loaded.checkpoint.is_edited:
+        described["edited_script"] = fingerprint(loaded.checkpoint.script_file.read_bytes())[:8]
     has_fid = space.kind not in ("arrays", "beatmaps")
     if (cfg.protocol or cfg.save_ref) and not has_fid:
         raise UserError(f"--protocol and --save_ref are for pictures, and this is a model of {space.kind}.")
@@ -265,7 +293,7 @@ def _score_model(cfg: Config, shared: Shared) -> dict[str, Any]:
     scorer = shared.scorer(cfg, space, num, loaded.checkpoint.trained_against if loaded.checkpoint else [], own)
     if cfg.nearest:
         shown = torch.cat([images for images, _ in generate.pictures(replace(request, num=min(num, CANDIDATES)))])
-        write_nearest(shown, cfg.open(space, cfg.data, "--data", "train"), cfg.batch_size, cfg.output("nearest"))
+        write_nearest(shown, cfg.training_images(space), cfg.batch_size, cfg.output("nearest"))
     return _named(scorer.of_generator(request, cfg.batch_size, cfg.keys(loaded, request)), cfg, scorer) | described
 
 
@@ -281,8 +309,7 @@ def keep(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:
         "torch": torch.__version__, "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
     }  # fmt: skip
     try:
-        with open(path, "a") as file:
-            file.write(json.dumps(record) + "\n")
+        files.append_line(path, json.dumps(record))
     except OSError as error:
         notice(f"warning: the score is not kept in {path} ({brief(error)}).")
 
@@ -310,12 +337,14 @@ def main() -> None:
     if sweep.save_ref and len(sweep.source) > 1 and sweep.ref is None:
         raise UserError("--save_ref writes one reference, so give one source, or name it with --ref.")
     for flag in (flag for flag in ("nearest", "save_ref") if getattr(sweep, flag)):
-        backend.on_main(functools.partial(sweep.output(flag).check, files.values_of(sweep, but=flag)))
+        backend.on_main(functools.partial(sweep.output(flag).check, files.inputs_of(sweep)))
     shared = Shared()
     results = []
     try:
         for cfg in scores:
-            if not ((result := evaluate(cfg, shared)) and accelerator.is_main_process):
+            with backend.scope(nested=True):  # which closes each checkpoint's files in turn
+                result = evaluate(cfg, shared)
+            if not (result and accelerator.is_main_process):
                 continue
             if not _holds_pictures(cfg.source):
                 keep(result, cfg, shared.load(cfg))

@@ -101,7 +101,7 @@ def main() -> None:
         raise UserError(f"--out {cfg.out} must end in .png.")
     output = files.Output(Path(cfg.out), "inspect")
     if cfg.out:
-        output.check(files.values_of(cfg, but="out"))
+        output.check(files.inputs_of(cfg))
     data = open_data(cfg, flag="DATA")
     if cfg.out:
         draw(data, output)

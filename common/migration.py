@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from common import files, licences
@@ -19,8 +20,10 @@ _SCRIPTS = (
     "70ed76a3089a29e2ba50", "a8443ea641b0c22a7180", "f79a33b83b7c944eafe1", "c30db328338bf93fbac9",
     "1d251d150a7684a2e595", "4b29f01e23aa5e5ff4a1", "88360d4b9c6f17bdef58", "13345d6d9b339b402d4a",
     "6c6f5d75bc9e795da486", "8677e672e6686aa25dab", "d0caa23cd73d40d8a15f", "de7c3c9c4295ac30be38",
-    "56193c2106047aad9117", "8f95f9193d5cd92f301e", "930a0e5b0a111a3c2b38",
+    "56193c2106047aad9117", "8f95f9193d5cd92f301e", "930a0e5b0a111a3c2b38", "4f0fe9fdf8eac83e48c4",
+    "26359c4b69b0d7c1c6e9", "1c62c1710daf69851ee3", "12b9aca9be0d3e7b3be9",
 )  # fmt: skip
+_HELD_OUT_SEED = 77962246344318869
 
 # What the code did before it had each setting. Each row is for the scripts that have the setting on its left.
 _ADDED: dict[str, dict[str, Any]] = {
@@ -76,13 +79,36 @@ def checkpoint(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The config.json in `folder`. One that has been edited out of shape is left for its reader to refuse."""
     config = {"state": {}, "identity": {}, **config}
     shaped = all(isinstance(config.get(key), dict) for key in ("settings", "space", "state", "identity"))
-    if config.get("format_version") != 1 or not shaped:
+    if config.get("format_version") not in (1, 2) or not shaped:
         return config
-    config["format_version"] = 2
-    config |= {"settings": _without_new_labels(config["settings"], config["space"]), "space": space(config["space"])}
     if config.get("script_digest") in _SCRIPTS and re.fullmatch(r"(examples/)?train_\w+\.py", str(config["script"])):
         del config["script_digest"]
+    with contextlib.suppress(UnicodeError, LookupError, TypeError, AttributeError):  # a zip's UTF-8 was read as cp437
+        config["space"]["classes"] = [name.encode("cp437").decode() for name in config["space"]["classes"]]
+    (_from_version_1 if config["format_version"] == 1 else _from_version_2)(config, folder)
+    return config | {"format_version": 3}
 
+
+def _from_version_2(config: dict[str, Any], folder: Path) -> None:
+    config["settings"] = settings(config["settings"])
+    source = config["space"].get("source") or {}
+    # Any name that it does not hide was taken for a Hub id.
+    names = (name for name in (*config["settings"].values(), *source.values()) if isinstance(name, str))
+    config["hub_ids"] = [name for name in names if files.is_hub_id(name)]
+
+    # It held out random positions.
+    if (count := config["settings"].get("held_out")) and (trained := config.get("data", {}).get("size")):
+        priorities = np.random.PCG64(_HELD_OUT_SEED).random_raw(trained + count)
+        rows = sorted(np.argsort(priorities)[:count].tolist())
+        source["held_out"] = {"digests": [], "rows": rows, "size": trained + count}
+
+    # Its val_loss was the training loss, which does not compare with today's.
+    if (best := config["state"].get("best")) and best["measure"].startswith("val_loss"):
+        best["measure"] = f"earlier {best['measure']}"
+
+
+def _from_version_1(config: dict[str, Any], folder: Path) -> None:
+    config |= {"settings": _without_new_labels(config["settings"], config["space"]), "space": space(config["space"])}
     if config.get("step") == 0:
         _mend_converted(config, folder)
 
@@ -106,7 +132,6 @@ def checkpoint(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     pairs = Path(config["settings"].get("pairs") or folder.parent.parent / "pairs") / "pairs.json"
     if not config["identity"] and pairs.is_file():
         config["identity"] = {"teacher": files.read_json(pairs).get("teacher", "")}
-    return config
 
 
 def _mend_converted(config: dict[str, Any], folder: Path) -> None:
@@ -133,7 +158,7 @@ def listing(paths: Iterable[str | Path]) -> str:
 def cache_keys(data: Any, first_release: bool = False) -> list[str]:
     """What `data.cache_key()` was. The `first_release` ignored colour profiles, so its caches are for its own runs."""
     paths, reader = data.files(), type(data).__name__
-    if not paths or files.is_url(str(paths[0])):
+    if not paths or files.is_url(str(paths[0])) or data.chosen is not None:
         return []
     if reader == "Slices":
         return [files.digest(listing(path for path, _ in data.volumes), data._size)]

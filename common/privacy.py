@@ -4,6 +4,7 @@ A checkpoint has `LOCAL` in the place of every path and URL. The run's `paths.js
 read where the run left it gets them back. A URL's password and query are stored nowhere.
 """
 
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from common import files
-from common.errors import redact
+from common.errors import UserError, notice, redact
 
 LOCAL = "<local>"
 PATHS = "paths.json"
@@ -20,11 +21,12 @@ _PLACES = {  # the flags that name a file. A script's own flag is taken for one 
     "text_encoder", "teacher", "student", "pairs", "align", "match", "perceptual", "loss", "features", "fid_ref",
     "inception_file", "branch_from",
 }  # fmt: skip
-_FROM_THE_HUB = _PLACES - {"output_dir", "config", "script", "metadata", "condition_data", "pairs", "inception_file"}
 _WORDS = {
     "loss": ("l1", "l2", "mse", "mse_l1", "spectral", "lpips", "dists"),
     "features": ("inception", "inception-clean", "inception-tf", "dinov2"),
+    "val_data": ("none",),
 }
+_warn_once = functools.cache(notice)
 
 
 def public(flag: str, value: Any) -> Any:
@@ -35,9 +37,10 @@ def public(flag: str, value: Any) -> Any:
         return value
     if os.path.isabs(text) or text.startswith("~") or "://" in text:
         return LOCAL
-    if flag not in _PLACES or text in _WORDS.get(flag, ()) or (flag in _FROM_THE_HUB and files.is_hub_id(text)):
+    if flag not in _PLACES or text.lower() in _WORDS.get(flag, ()) or text in files.hub_ids:
         return value
-    return value if flag == "loss" and not os.path.exists(text) else LOCAL  # a copy may name a loss of its own
+    is_own_loss = flag == "loss" and "/" not in text and not os.path.exists(text)  # a copy may name one
+    return value if is_own_loss else LOCAL
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,8 +52,11 @@ def public_space(space: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def public_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's."""
-    return {**config, "settings": public_settings(config["settings"]), "space": public_space(config["space"])}
+    """A checkpoint's. It lists which of its names are Hub ids, so that no later reader has to guess."""
+    settings, space = public_settings(config["settings"]), public_space(config["space"])
+    values = (*settings.values(), *(space["source"] or {}).values(), space.get("text", {}).get("hub_id"))
+    hub_ids = sorted(files.hub_ids.intersection(value for value in values if isinstance(value, str)))
+    return {**config, "settings": settings, "space": space, "hub_ids": hub_ids}
 
 
 def without_origin(content: bytes) -> bytes:
@@ -90,7 +96,14 @@ def remember_paths(run: Path, run_id: str, settings: Mapping[str, Any], source: 
 def with_paths(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The config of the checkpoint in `folder`, with what its run knows in the place of each `LOCAL`."""
     path = folder.resolve().parent.parent / PATHS
-    if not path.is_file() or (record := files.read_json(path)).get("id") != config["state"].get("id"):
+    if not path.is_file():
+        return config
+    try:
+        record = files.read_json(path)
+    except UserError as error:
+        _warn_once(f"warning: {error} The run's checkpoints do not need it, but commands will ask where the data is.")
+        return config
+    if record.get("id") != config["state"].get("id"):
         return config
     for stored, known in ((config["settings"], record["settings"]), (config["space"]["source"], record["source"])):
         for flag in (stored or {}).keys() & known.keys():

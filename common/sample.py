@@ -24,7 +24,7 @@ from common.codecs import Pixels
 from common.config import PositiveInt, Precision, from_dict, parse
 from common.data.base import choose_size
 from common.domains import domain
-from common.errors import UserError, is_main_process, progress
+from common.errors import UserError, is_main_process, notice, progress
 from common.generate.editing import Editor
 from common.generate.figures import ANIMATIONS, FigureFlags, has_class_columns
 from common.generate.journal import Journal, Round, resumable
@@ -107,13 +107,13 @@ class Config(FigureFlags, generate.PictureFlags, SourceFlags):
             flags.num = self.num or (None if is_one_each else len(self.prompts) or across)
         return [replace(flags, steps=steps, guidance=guidance) for steps, guidance in combinations]
 
-    def refuse_idle_flags(self) -> None:
+    def check_flags(self) -> None:
         if self.suffix in ANIMATIONS and not self.has_frames:
             raise UserError(f"--out {self.out} is an animation, and needs --interpolate or --trajectory.")
-        if (self.columns and self.suffix in ("", ".npz")) or (self.scale > 1 and self.suffix == ".npz"):
-            raise UserError(
-                f"--{'columns' if self.columns else 'scale'} has no effect on --out {self.out}. Leave it out."
-            )
+        if self.columns and self.suffix in ("", ".npz"):
+            notice("--columns is ignored without a grid.")
+        if self.scale > 1 and self.suffix == ".npz":
+            notice("--scale is ignored for an .npz.")
 
 
 def at_resolution(loaded: pretrained.Pretrained, resolution: str) -> pretrained.Pretrained:
@@ -130,7 +130,7 @@ def at_resolution(loaded: pretrained.Pretrained, resolution: str) -> pretrained.
 def check_output(cfg: Config, output: files.Output, source: str = "") -> None:
     """`source` is the model's training data."""
     if cfg.suffix:
-        output.check([*files.values_of(cfg, but="out"), source if os.path.isfile(source) else ""])
+        output.check([*files.inputs_of(cfg), source if os.path.isfile(source) else ""])
     else:
         files.check_new_folder(cfg.out, "--out", otherwise="end in .png, .gif, .webp or .npz, or ")
 
@@ -231,7 +231,7 @@ def write_beatmaps(loaded: pretrained.Pretrained, cfg: Config, output: files.Out
 @backend.command
 def main() -> None:
     cfg = parse(Config)
-    cfg.refuse_idle_flags()
+    cfg.check_flags()
     backend.connect(cfg.mixed_precision, cfg.threads)
     output = files.Output(Path(cfg.out), "sample")
     backend.on_main(lambda: check_output(cfg, output))
@@ -246,7 +246,7 @@ def main() -> None:
     classes = len(cfg.labels) or space.num_classes
     requests = [flags.pictures(loaded.generator(), space) for flags in cfg.rows(classes)]
     if cfg.suffix not in ("", ".npz"):
-        cfg.check(requests)
+        cfg.check(requests, classes, cfg.suffix)
     if len(requests) > 1 or cfg.has_frames:
         write_figure(requests, cfg, output, classes)
     else:

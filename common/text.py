@@ -44,6 +44,7 @@ class TextEncoder:
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any], checkpoint: Path) -> "TextEncoder":
+        files.hub_ids.update(filter(None, [stored["hub_id"]]))
         source = stored["hub_id"] or str(checkpoint / _CARRIED)
         return cls(source, stored["length"], stored["width"], stored["digest"])
 
@@ -68,7 +69,7 @@ class TextEncoder:
 
     @property
     def _hub_id(self) -> str:
-        return self.source if files.is_hub_id(self.source) else ""
+        return self.source if self.source in files.hub_ids else ""
 
     @functools.cached_property
     def _folder(self) -> Path:

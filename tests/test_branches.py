@@ -31,7 +31,7 @@ def test_a_branch_takes_new_flags_as_a_resume_would_and_outlives_its_source(imag
     run(*branch, tmp_path / "b", "--stop_at", 6)
     run(*flags, "--lr", 0.001, "--output_dir", tmp_path / "a")
     (tmp_path / "a").rename(tmp_path / "moved")
-    run(*branch, tmp_path / "b")
+    run(*branch, tmp_path / "b", "--branch_from", "./b/../a/", cwd=tmp_path)  # the same source, spelt otherwise
     assert_identical(tmp_path / "b", tmp_path / "moved")
     assert "no checkpoint of this script" in refused(
         "train_tae.py", "--branch_from", teacher, "--output_dir", tmp_path / "c"

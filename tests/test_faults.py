@@ -156,7 +156,7 @@ def test_no_read_error_leaves_a_gap_in_the_latent_cache(autoencoder, tmp_path):
     # The look at its header may take a few tries, and the fault comes after those.
     clean = cache("clean")
     assert len(clean) == 1 and cache("once", before=failing_reads("0005.png", range(1, 30, 2))) == clean
-    assert cache("lasting", refused, failing_reads("0005.png", range(20, 9999)).replace("+= 1", "+= 10")) == []
+    assert cache("lasting", refused, failing_reads("0005.png", range(40, 9999)).replace("+= 1", "+= 10")) == []
     assert cache("denied", before=failing_reads("0005.png", range(9999), "EACCES")) != clean == cache("denied")
 
 

@@ -1,4 +1,4 @@
-"""A typed flag changes what a run leaves behind, or is refused."""
+"""A typed flag changes what a run leaves behind, or is named as ignored, or is refused."""
 
 import dataclasses
 import importlib
@@ -14,7 +14,21 @@ from safetensors.torch import load_file
 from common.config import LAUNCH, parse
 from common.config.help import RECORDS, _choices
 
-from helpers import ROOT, Process, config, last, log, pictures, put, run, write_folder, write_unet
+from helpers import (
+    NANO,
+    ROOT,
+    Process,
+    assert_identical,
+    config,
+    last,
+    log,
+    pictures,
+    put,
+    refused,
+    run,
+    write_folder,
+    write_unet,
+)
 
 # Beside those of the launch: a limit on damage, which sound data never meets, and where a copy of the log goes.
 EXEMPT = LAUNCH | {"gradient_checkpointing", "max_skipped", "log_with"}
@@ -72,11 +86,13 @@ common.run.Run._close = close
 """
 
 
-def outcome(command, folder):
-    """What a user could notice, apart from the record of the settings; or None if the command was refused."""
+def outcome(command, folder, flag=None):
+    """What a user could notice, apart from the record of the settings; or None if `flag` was refused or named."""
     result = Process(*command.split(), "--output_dir", folder, before=TELL).wait()
     if result.code:
         assert result.code == 1 and "error: " in result.err and "Traceback" not in result.err, result.err
+        return None
+    if f"--{flag} is ignored" in result.err:
         return None
     weights = {name: value.numpy().tobytes() for name, value in load_file(last(folder) / "ema.safetensors").items()}
     files = sorted(str(path.relative_to(folder)) for path in folder.glob("*/*"))
@@ -118,12 +134,21 @@ def base(paths):
 
 
 @pytest.mark.parametrize("script, field", list(flags()))
-def test_a_typed_flag_changes_the_result_or_is_refused(script, field, base, paths, tmp_path):
+def test_a_typed_flag_changes_the_result_or_is_named(script, field, base, paths, tmp_path):
     command, usual = base(script)
     typed = another_value(script, field, config(paths["folder"] / script)[field.name])
-    assert outcome(f"{command} {typed.format(**paths, base=paths['folder'] / script)}", tmp_path / "run") != usual, (
-        typed
-    )
+    typed = typed.format(**paths, base=paths["folder"] / script)
+    assert outcome(f"{command} {typed}", tmp_path / "run", field.name) != usual, typed
+
+
+def test_a_base_file_can_be_varied_and_each_idle_flag_gets_one_line(images, tmp_path):
+    base = put(tmp_path / "base.yaml", b"adamw_factor: 0.5\nema_decay: 0.99\nlr_period: 7\nmax_steps: 9\n")
+    flags = (*NANO, "--data", images, "--optimizer", "adamw", "--epochs", 0.4, "--output_dir")
+    message = run(*flags, tmp_path / "a", "--config", base).err
+    assert sorted(re.findall(r"--(\w+) is ignored", message)) == ["adamw_factor", "ema_decay", "lr_period"]
+    run(*flags, tmp_path / "b")
+    assert_identical(tmp_path / "a", tmp_path / "b")
+    assert "--max_steps" in refused(*flags, tmp_path / "c", "--steps", 5)
 
 
 @pytest.mark.parametrize("script", BASES)

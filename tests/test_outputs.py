@@ -1,5 +1,6 @@
 """A command replaces only what it wrote itself, and a run's folder is neither data nor another run's."""
 
+import json
 import os
 import shutil
 
@@ -10,6 +11,7 @@ from helpers import (
     NANO,
     Process,
     assert_identical,
+    config,
     encoded,
     log,
     opened,
@@ -82,13 +84,50 @@ def test_an_earlier_output_is_spared_as_an_input_and_by_another_command(words, t
         run(*words("common.sample {teacher} --num 2 --out"), out, cwd=tmp_path)
     (tmp_path / "link.png").symlink_to("in/x.png")
     before = snapshot(tmp_path)
-    for image in ("in/x.png", "link.png", "in", "in/*.png"):
-        assert "an input" in refused(*words("common.sample {teacher} --out in/x.png --init_image"), image, cwd=tmp_path)
+    for image, why in {"in/x.png": "an input", "link.png": "an input", "in": "our commands wrote"}.items():
+        assert why in refused(*words("common.sample {teacher} --out in/x.png --init_image"), image, cwd=tmp_path)
     assert "not written by" in refused(*words("common.inspect {images} --out in/x.png"), cwd=tmp_path)
     assert "not written by" in refused(*words(f"{SCORE} --save_ref x.npz"), cwd=tmp_path)
     assert snapshot(tmp_path) == before
     run(*NANO, "--data", "x.npz", "--max_steps", 1, "--output_dir", "run", cwd=tmp_path)
     assert "an input" in refused("common.sample", "run", "--out", "x.npz", cwd=tmp_path)  # its training data
+
+
+def test_a_repeated_command_replaces_its_own_file_wherever_that_lies(words, tmp_path):
+    write_folder(tmp_path / "data", pictures(5)[0])
+    twin = shutil.copytree(words("{teacher}")[0], tmp_path / "twin")
+    settings = config(twin) | {f"a_setting_of_a_copy_{i}": i for i in range(60)}  # for a header of over a kilobyte
+    put(twin / "config.json", json.dumps(settings).encode())
+    for command in (
+        "common.inspect data --out data/seen.png",
+        "common.sample {teacher} --labels 1 --num 1 --out 1/x.png",
+        "common.compare {teacher} twin --out x.csv",
+    ):
+        run(*words(command), cwd=tmp_path)
+        first = (out := tmp_path / command.split()[-1]).read_bytes()
+        os.utime(out, (0, 0))
+        run(*words(command), cwd=tmp_path)
+        assert out.stat().st_mtime > 0 and out.read_bytes() == first
+
+
+def test_a_conversion_spares_what_appears_in_its_folder_meanwhile(teacher, images, tmp_path):
+    run(*NANO, "--data", images, "--init_from", teacher, "--lora", 2, "--max_steps", 1, "--output_dir", tmp_path / "a")
+    arrive = """
+import pathlib, common.checkpoint.reading as reading
+def read_weights(self, original=reading.Checkpoint.read_weights):
+    pathlib.Path("out").mkdir(), pathlib.Path("out/thesis.txt").write_text("mine")
+    return original(self)
+reading.Checkpoint.read_weights = read_weights
+"""
+    refused("common.convert", "a", "out", cwd=tmp_path, before=arrive)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["thesis.txt"]
+
+
+def test_an_export_to_a_full_disk_and_too_wide_an_animation_are_refused(teacher, tmp_path):
+    full = "import resource as r, signal as s; s.signal(s.SIGXFSZ, s.SIG_IGN); r.setrlimit(r.RLIMIT_FSIZE, (9000,) * 2)"
+    assert "too large" in refused("common.export", teacher, "--out", tmp_path / "x.pt2", before=full)
+    flags = ("--interpolate", 2, "--num", 30, "--columns", 1, "--scale", 70, "--out", tmp_path / "x.webp")
+    assert "16,383" in refused("common.sample", teacher, *flags) and not list(tmp_path.iterdir())
 
 
 def test_a_file_s_name_does_not_become_a_folder(teacher, tmp_path):

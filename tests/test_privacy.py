@@ -81,7 +81,7 @@ def test_nothing_that_may_be_published_holds_a_secret_a_path_a_picture_or_a_capt
         runs = {
             "judge": ("examples/train_classifier.py", "--data", url),
             "dit": (*dit, f"--data={url}", *scoring, "--fid_ref", url, "--log_with", "tensorboard", "wandb"),
-            "tae": ("train_tae.py", "--model", "tae_nano", "--data", photos, "--val_data", home / "photos"),
+            "tae": ("train_tae.py", "--model", "tae_nano", "--data", photos, "--val_data", home / "small"),
             "latent": (*dit, "--data", photos, "--vae", home / "tae", "--align", home / "judge"),
             "paper": (*dit, "--data", photos, "--vae", home / "vae", "--recipe", "paper"),
             "captions": (*dit, "--data", photos, "--text_encoder", home / "encoder"),
@@ -155,3 +155,28 @@ def test_a_run_knows_where_its_data_is_and_a_checkpoint_taken_out_of_it_asks(ima
     assert "Type --data again" in refused(*again)
     run(*again, "--data", images)
     assert config(tmp_path / "again")["model"] == "DiT-Nano"
+
+
+def test_a_path_that_looks_like_a_hub_id_stays_hidden_from_another_folder_and_after_it_is_gone(tmp_path):
+    home, away = tmp_path / "home", tmp_path / "away"
+    write_folder(home / f"{FOLDER}/photos", pictures(6)[0]), away.mkdir()
+    flags = (*NANO, "--data", f"{FOLDER}/photos", "--val_data", "none", "--max_steps", 2, "--output_dir")
+    run(*flags, f"{FOLDER}/base", cwd=home)
+    tuning = (*NANO, "--init_from", f"{FOLDER}/base", "--data", home / FOLDER / "photos", "--max_steps", 2)
+    run(*tuning, "--stop_at", 1, "--output_dir", "tuned", cwd=home)
+    run("train_dit.py", "--output_dir", home / "tuned", cwd=away)
+    student = ("--teacher", home / FOLDER / "base", "--nfe", 1, "--max_steps", 1, "--output_dir", "student")
+    run("train_speedup.py", *QUIET, *student, cwd=away)
+    assert found([FOLDER], home / "tuned/checkpoints", away / "student/checkpoints") == []
+    assert "--val_data none" in (last(home / FOLDER / "base") / "README.md").read_text()
+
+
+def test_a_run_whose_paths_are_damaged_keeps_its_checkpoints(images, tmp_path):
+    flags = (*NANO, "--max_steps", 2, "--output_dir", folder := tmp_path / "run")
+    run(*flags, "--data", images, "--stop_at", 1)
+    before = sample(folder, tmp_path, "--num", 1)
+    (folder / "paths.json").write_bytes(b"\0" * 9)
+    assert (sample(folder, tmp_path, "--num", 1) == before).all()
+    assert "Type --data again" in (message := refused(*flags)) and message.count("paths.json") == 1
+    assert "Resuming" in run(*flags, "--data", images).err
+    assert found([images], folder / "paths.json")

@@ -9,6 +9,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from common.rng import part
+
 from helpers import NANO, ROOT, assert_identical, config, last, log, pictures, put, run, sample, write_folder
 
 RELEASES = {path.parent: json.loads(path.read_text()) for path in sorted(ROOT.glob("tests/releases/*/release.json"))}
@@ -27,6 +29,7 @@ def test_a_released_run_goes_on_under_its_own_command_as_the_release_went_on(rel
     message = run(*record["commands"][name].split(), "--stop_at", record["end"], cwd=work).err
     assert "Resuming" in message and "Changed" not in message
     assert log(work / name, "loss") == pytest.approx(record["losses"][name], rel=1e-3)
+    before = {key: value for key, value in before.items() if value != "<local>"}
     known = json.loads((work / name / "paths.json").read_text())["settings"]
     assert {key for key in before if known.get(key) != before[key]} - {"data_rules", "bf16_stream", "conditional"} == {
         "stop_at"
@@ -49,6 +52,24 @@ def test_a_released_checkpoint_gives_the_same_pictures_with_no_warning_even_afte
     shutil.copy(release / f"stored/dit/checkpoints/step_{step:07d}/ema.safetensors", resumed)
     (resumed / "config.json").write_text(json.dumps(config(resumed) | {"checksums": {}}))  # to allow that swap
     assert np.abs(sample(resumed, tmp_path, "--num", 3, "--guidance", 3) - expected["dit --guidance 3"]).max() <= 1
+
+
+def test_a_released_run_keeps_the_images_that_it_held_out_and_its_best_checkpoint(classifier, tmp_path):
+    """That release held out random positions, here of a set in which each image has a copy."""
+    release = ROOT / "tests/releases/0a4664b"
+    work, command = shutil.copytree(release / "stored", tmp_path / "work"), RELEASES[release]["commands"]["dit"].split()
+    with np.load(work / "spare.npz") as arrays:
+        images, labels = arrays["arr_0"], arrays["labels"]
+    write_folder(work / "spared", images[part(120, 8)])
+    scoring = ("common.eval_fid", "dit", "--features", classifier, "--num", 8, "--json")
+    expected = run(*scoring, "--ref", "spared", cwd=work).json["fid"]
+    assert run(*scoring, "--split", "val", cwd=work).json["fid"] == pytest.approx(expected, rel=1e-4)
+
+    best = config(work / "dit/checkpoints/best")["step"]
+    run(*command, "--stop_at", 24, cwd=work)
+    assert {path.name for path in work.glob("dit/checkpoints/best*")} == {"best", f"best_step_{best:07d}"}
+    np.savez(work / "spare.npz", images[::-1], labels=labels[::-1])
+    assert "16 of the 120" in run(*command, "--stop_at", 25, "--new_data", cwd=work).err  # now with their copies
 
 
 LAST = ROOT / "tests/releases/87f82cf"

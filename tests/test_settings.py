@@ -43,7 +43,11 @@ def test_a_large_preset_brings_its_settings_below_typed_flags_and_leaves_the_pap
     assert 10 * large.save_every <= large.max_steps and min(large.save_every, large.sample_every) > small.save_every
     assert settings(script, f"--lr 0.5 --model={model}").lr == 0.5
     paper, large_paper = (vars(settings(script, f"--recipe paper {flags}")) for flags in ("", f"--model {model}"))
-    assert {name for name in paper if paper[name] != large_paper[name]} <= {"model", "resolution", "channels", "typed"}
+    intervals = {name for name in ("save_every", "sample_every", "eval_every") if large_paper[name] >= 5000}
+    assert len(intervals) == 3
+    assert {name for name in paper if paper[name] != large_paper[name]} - intervals <= {
+        "model", "resolution", "channels", "typed",
+    }  # fmt: skip
 
 
 def test_stored_settings_win_over_preset_and_recipe_but_not_over_flags(settings, tmp_path, capsys):

@@ -111,16 +111,16 @@ def _explain(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def scope() -> Iterator[None]:
-    """What `at_exit` waits for: the command, or outside one, this block."""
-    if job.cleanup:
+def scope(nested: bool = False) -> Iterator[None]:
+    """What `at_exit` waits for: the command, or if this block is `nested` or outside one, this block."""
+    if (outer := job.cleanup) and not nested:
         yield
         return
     try:
         with contextlib.ExitStack() as job.cleanup:
             yield
     finally:
-        job.cleanup = None
+        job.cleanup = outer
 
 
 def at_exit(close: Callable[[], Any]) -> None:

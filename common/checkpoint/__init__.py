@@ -10,5 +10,5 @@ from common.checkpoint.reading import (
     open_autoencoder,
     restore_space,
 )
-from common.checkpoint.series import latest, link_folder, mark_best, pin, prune, saved_steps, step_folder
+from common.checkpoint.series import latest, link_folder, mark_best, pin, pin_all, prune, saved_steps, step_folder
 from common.checkpoint.writing import Snapshot, write

@@ -1,7 +1,9 @@
 """From a checkpoint's files to its settings, its space and its model."""
 
 import contextlib
+import dataclasses
 import functools
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,9 +15,9 @@ from torch import Tensor, nn
 
 from common import domains, files, licences, privacy
 from common.codecs import Latents, Pixels, size_text
-from common.config import check_stored, from_dict, read_config
+from common.config import check_stored, former, from_dict, read_config
 from common.config.stored import FORMAT_VERSION
-from common.errors import UserError, brief
+from common.errors import UserError, brief, notice
 from common.interfaces import Codec, Space
 
 FROZEN = "frozen/model.safetensors"  # with --lora, the weights that the other files leave out
@@ -55,13 +57,26 @@ class Checkpoint:
         with _as_damage():
             files.check_keys(self.config, _KEYS, file)
             check_space(self.config["space"], file)
+        self.is_edited = False  # `build` has run a script that is not the text that made the checkpoint
         self.step: int = self.config["step"]
         self.trained_against: list[str] = self.config["state"].get("trained_against", [])
 
     def settings(self, cls: type[C]) -> C:
         """The run's settings, as the script's own dataclass."""
         check_stored(cls, self.config["settings"], self.path / "config.json")
-        return from_dict(cls, self.config["settings"])
+        cfg = from_dict(cls, self.config["settings"])
+        for name in self.lacking(cls) if self.is_edited else ():
+            notice(
+                f"warning: {self.path} was made before its script had --{name}, and takes the default, "
+                f"{getattr(cfg, name)!r}. If it ran with another value, put that in Config.FORMER."
+            )
+        return cfg
+
+    def lacking(self, cls: type) -> list[str]:
+        """The settings of a script's own that are newer than this checkpoint, and have no FORMER value."""
+        known = former(cls) | self.config["settings"]
+        own = {} if cls.__module__.startswith("common.") else inspect.get_annotations(cls)
+        return [field.name for field in dataclasses.fields(cls) if field.name in own and field.name not in known]
 
     @functools.cached_property
     def space(self) -> Space:
@@ -90,10 +105,11 @@ class Checkpoint:
 
     def build(self) -> Any:
         """What the `load` function of the checkpoint's script makes of it."""
-        from common.checkpoint.scripts import find_script
+        from common.checkpoint.scripts import edited_since, find_script
 
         script, hint = find_script(self.path, self.config, self.scripts)
         self.script_file = Path(str(script.__file__))
+        self.is_edited = edited_since(self.config, self.script_file)
         try:
             with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
                 return script.load(self)

@@ -12,6 +12,8 @@ from common import backend, files
 from common.checkpoint.reading import Checkpoint, Damaged
 from common.errors import notice
 
+_READERS = "checkpoints/.readers"
+
 
 def step_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step_{step:07d}"
@@ -46,30 +48,47 @@ def latest(run: Path, resuming: bool = False) -> Path | None:
 
 def pin(folder: Path) -> None:
     """Keep a checkpoint from being pruned until this command ends, where the file system has locks."""
+    _share(folder / "config.json", os.O_RDONLY)
+
+
+def pin_all(run: Path) -> None:
+    """The same for all of a run's checkpoints, with one open file."""
+    _share(run / _READERS, os.O_RDONLY | os.O_CREAT)
+
+
+def _share(file: Path, mode: int) -> None:
     with contextlib.suppress(OSError):
-        descriptor = os.open(folder / "config.json", os.O_RDONLY)
+        descriptor = os.open(file, mode, 0o666)
         backend.at_exit(lambda: os.close(descriptor))
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
-def prune(run: Path, keep: int, kept: Collection[int]) -> None:
-    """Delete all but the `keep` newest and the steps in `kept`. One that is pinned waits for a later save."""
-    for step in saved_steps(run)[:-keep] if keep else []:
-        if step in kept:
-            continue
+def _claim(file: Path, held: contextlib.ExitStack) -> bool:
+    """Whether nobody has pinned that file. Then nobody can, until `held` closes."""
+    try:
+        fcntl.flock(held.enter_context(open(file, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)  # noqa: SIM115
+    except BlockingIOError:
+        return False
+    except OSError:  # no such file, or no locks
+        pass
+    return True
+
+
+def prune(run: Path, keep: int, kept: Collection[int], only_best: Collection[int] = ()) -> None:
+    """Delete all but the `keep` newest and the steps in `kept`. One that is pinned waits for a later save.
+
+    The steps in `only_best` are not counted, and stay only while they are the newest.
+    """
+    steps = saved_steps(run) if keep else []
+    series = [step for step in steps if step not in only_best]
+    for step in sorted({*steps[:-1]} - {*series[-keep:], *kept}):
         with contextlib.ExitStack() as held:
-            try:
-                config = held.enter_context(open(step_folder(run, step) / "config.json", "r+b"))
-                fcntl.flock(config, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            except OSError:  # no such file, or no locks: then nobody has pinned it
-                pass
-            files.discard(step_folder(run, step))
+            if _claim(run / _READERS, held) and _claim(step_folder(run, step) / "config.json", held):
+                files.discard(step_folder(run, step))
 
 
 def link_folder(source: Path, target: Path) -> None:
-    with files.atomic(target) as partial:
+    with files.atomic(target, replaces_folder=True) as partial:
         for file in source.rglob("*"):
             if file.is_file():
                 files.link(file, partial / file.relative_to(source))

@@ -39,9 +39,9 @@ class Snapshot:
             for name, values in self.tensors.items()
         }
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, replaces_folder: bool = True) -> None:
         """All of it, or nothing."""
-        with files.atomic(folder) as partial:
+        with files.atomic(folder, replaces_folder) as partial:
             partial.mkdir()
             first_with: dict[int, str] = {}
             for name, values in self.tensors.items():
@@ -98,4 +98,4 @@ def write(
     snapshot = Snapshot(config, {}, carried)
     packed = {id(each): {key: value.contiguous() for key, value in each.items()} for each in tensors.values()}
     snapshot.tensors = {name: packed[id(each)] for name, each in tensors.items()}
-    snapshot.write(folder)
+    snapshot.write(folder, replaces_folder=False)

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def settings_of_run(path: Path, cls: Any) -> dict[str, Any] | None:
     return settings
 
 
-def as_flags(path: Path, cls: Any, typed: Collection[str]) -> list[str]:
+def as_flags(path: Path, cls: Any, typed: Mapping[str, Any]) -> list[str]:
     """The words that one would type in its place, less the flags that were typed."""
     try:
         given = yaml.load(files.read_bytes(path), yaml.BaseLoader) or {}  # all text: `no` and `1e-4` stay as typed
@@ -46,7 +46,7 @@ def as_flags(path: Path, cls: Any, typed: Collection[str]) -> list[str]:
         no_switch = "bool" in kind and not unset and str(value).lower() not in _TRUTH
         if name in ("script", "config") or misfit or no_switch:
             raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Type it, or see --help.")
-        if name in typed or unset:
+        if name in typed or unset or (name == "max_steps" and typed.get("epochs")):
             continue
         if re.search(r"\bint\b", kind) and re.fullmatch(r"\d+(\.\d*)?e\+?\d\d?|\d+\.0+", str(value), re.IGNORECASE):
             value = f"{float(value):f}".removesuffix(".000000")  # 1e5 steps

@@ -1,13 +1,13 @@
 """The flags that the scripts share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 import tyro
 
-from common.errors import UserError
+from common.errors import UserError, notice
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,11 @@ class Flags:
     typed: Sequence[str] = ()  # no flag: those to which the user has given another value than they would have had
 
     def only_with(self, applies: object, what: str, *names: str) -> None:
-        """Refuse a flag that the user typed in vain. `what` is the thing that it needs, in words."""
-        if not applies and (idle := [name for name in names if name in self.typed]):
-            raise UserError(f"--{idle[0]} has no effect without {what}. Leave it out.")
+        """Unless `applies`, say that each of those flags was typed in vain. `what` is what they need, in words."""
+        for name in names:
+            if not applies and name in self.typed:
+                notice(f"--{name} is ignored without {what}.")
+                self.typed = [other for other in self.typed if other != name]
 
 
 @dataclass(kw_only=True)
@@ -64,6 +66,8 @@ class RunConfig(Flags):
     """Start a new run that goes on from this checkpoint: its weights, optimizer, step and settings, then your flags."""
     new_data: bool = False
     """Resume although the data or its annotations have changed, as by growing or repacking."""
+    chosen: tuple[str, ...] = ()
+    """The settings that the run has chosen by its length and its data."""
 
     batch_size: PositiveInt = 64
     """Samples per update, over all processes and accumulation."""
@@ -134,7 +138,13 @@ class RunConfig(Flags):
     log_with: tuple[str, ...] = ()
     """Accelerate's trackers, such as tensorboard and wandb."""
 
-    def refuse_idle_flags(self) -> None:
+    def choose(self, name: str, value: Any) -> None:
+        """Set a setting that was left at None. It is chosen again if the run is repeated, or gets another length."""
+        if getattr(self, name) is None:
+            setattr(self, name, value)
+            self.chosen += (name,)
+
+    def check_flags(self) -> None:
         self.only_with(self.optimizer == "muon", "--optimizer muon", "momentum", "adamw_factor")
         self.only_with(self.lr_schedule != "constant", "an --lr_schedule that decays", "min_lr")
         self.only_with(self.lr_schedule in ("restarts", "step"), "--lr_schedule restarts or step", "lr_period")
@@ -144,8 +154,8 @@ class RunConfig(Flags):
         self.only_with(uses_inception, "--fid_every and Inception's --features", "inception_file")
         if "max_steps" in self.typed and vars(self).get("epochs"):
             raise UserError("--max_steps and --epochs both set the run's length. Give one.")
-        if "warm_again" in self.typed:
-            raise UserError("--warm_again is a run's own record. To extend a run, raise --max_steps.")
+        if records := [name for name in ("warm_again", "chosen", "held_out") if name in self.typed]:
+            raise UserError(f"--{records[0]} is a run's own record, and cannot be set. Leave it out.")
         if "steps" in self.typed:
             raise UserError("The run's length is --max_steps. A sampler's --steps are a flag of common.sample.")
 
@@ -208,12 +218,14 @@ class DataConfig(ImageConfig):
 class ValidationConfig(Flags):
     """Flags of a script that measures itself on data that it does not train on."""
 
+    past_source = cast(Mapping[str, Any] | None, None)  # no flag: the space's source in the checkpoint to go on from
+
     val_data: str = ""
-    """Data to validate on, or 'none'. Unset, the held-out split, or else a small part of a set of 100 or more."""
+    """Data to validate on, or 'none'. Unset, the held-out split, or else a small subset of a set of 100 or more."""
     eval_every: NonNegativeInt = 100
     """Steps between validations. Without --fid_every, the best checkpoint is kept as checkpoints/best."""
     held_out: NonNegativeInt | None = None
-    """How many samples that part has, as the run decided at its start."""
+    """How many samples the run has held out."""
 
 
 @dataclass(kw_only=True)

@@ -25,7 +25,10 @@ TOPICS = {
     "this machine": "mixed_precision compile gradient_accumulation_steps gradient_checkpointing num_workers threads",
 }
 # What a conversion or a run records of itself. These are not shown.
-RECORDS = ("first_shape", "time_divisor", "time_scale", "guided_channels", "steps", "spacing", "held_out", "warm_again")
+RECORDS = (
+    "first_shape", "time_divisor", "time_scale", "guided_channels", "steps", "spacing", "held_out", "warm_again",
+    "chosen",
+)  # fmt: skip
 
 
 def _docstrings(cls: type) -> dict[str, str]:

@@ -20,7 +20,7 @@ from typing import Any, TypeVar, get_args
 import tyro
 
 from common import files, privacy
-from common.config.flags import ImageConfig, Range, RunConfig
+from common.config.flags import ImageConfig, Range, RunConfig, ValidationConfig
 from common.config.stored import as_stored, check_stored, for_fine_tuning, settings_in
 from common.errors import UserError, notice, redact
 
@@ -34,6 +34,7 @@ LAUNCH = {
     "stop_at", "output_dir", "mixed_precision", "compile", "gradient_accumulation_steps", "threads", "num_workers",
     "script", "config", "new_data",
 }  # fmt: skip
+_LENGTH = ("max_steps", "epochs", "batch_size")
 _HELP = {"-h", "--help"}
 _OUTPUTS = ("output_dir", "pairs", "out", "nearest", "save_ref")  # the flags that name a place to write to
 
@@ -62,7 +63,7 @@ def parse(
         print(help_text(cls, _defaults(cls, typed, recipes or {}, preset)))
         raise SystemExit(0)
     cfg: Any = _checked(_merge(cls, typed, recipes or {}, preset, fine_tuning))
-    cfg.refuse_idle_flags()
+    cfg.check_flags()
     return cfg
 
 
@@ -106,9 +107,13 @@ def _defaults(cls: Any, given: Settings, recipes: Mapping[str, Settings], preset
     defaults["output_dir"] = _default_folder(cls)
     given = {"recipe": cls.recipe, **given}
     suited = dict(preset(given.get("model", cls.model) if hasattr(cls, "model") else given)) if preset else {}
-    if given["recipe"] == "paper":  # the paper's settings stand: a preset only says what size the pictures are
-        suited = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
-    return defaults | suited | dict(recipes.get(given["recipe"], {}))
+    recipe = dict(recipes.get(given["recipe"], {}))
+    if given["recipe"] != "paper":
+        return defaults | suited | recipe
+    # The paper's method stands. A preset only gives the images' size, and how often a model of its size reports.
+    sizes = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
+    intervals = {name: value for name, value in suited.items() if name.endswith("_every")}
+    return defaults | sizes | recipe | intervals
 
 
 def _default_folder(cls: Any) -> str:
@@ -129,7 +134,7 @@ def _merge(
         if not resumed:
             raise UserError(f"--branch_from {branch} is no checkpoint of this script, nor a run that has saved one.")
         resumed["branch_from"] = branch
-    stored = resumed | repeated
+    stored = _to_choose_again(resumed | repeated, typed, is_repeat=bool(repeated))
     if is_fine_tune := not stored and typed.get("init_from") and "model" in cls.FIXED:
         source = files.fetch(typed["init_from"], "--init_from")
         stored, space = for_fine_tuning(source, cls, script)
@@ -147,9 +152,12 @@ def _merge(
     cfg.repeats_run = bool(repeated)
     if isinstance(cfg, ImageConfig) and isinstance(space.get("classes"), list):
         cfg.known_classes = space["classes"]
+    if isinstance(cfg, ValidationConfig) and resumed:
+        cfg.past_source = space.get("source") or {}
 
     # None and 'auto' stand for "work it out", and the run has done so.
-    kept = [name for name in inherited if name not in typed and defaults[name] not in (inherited[name], None, "auto")]
+    flags = [name for name in inherited if name not in (*typed, "chosen")]
+    kept = [name for name in flags if defaults[name] not in (inherited[name], None, "auto")]
     if kept:
         told = ", ".join(f"--{name} {inherited[name]!r} (the default is {defaults[name]!r})" for name in kept)
         notice(f"Kept from {typed['config'] if repeated else source}: {told}.")
@@ -159,6 +167,16 @@ def _merge(
             f"Type {' and '.join(withheld)} again. A checkpoint holds no paths, and a run no URL's password or query."
         )
     return cfg
+
+
+def _to_choose_again(stored: Settings, typed: Settings, is_repeat: bool) -> dict[str, Any]:
+    """`stored`, without the values that the run chose for itself, if what it chose them by may have changed."""
+    if not stored.get("chosen"):
+        return dict(stored)
+    has_new_length = any(name in typed and typed[name] != stored.get(name) for name in _LENGTH)
+    if is_repeat or has_new_length or typed.get("new_data"):
+        return {name: value for name, value in stored.items() if name not in ("chosen", *stored["chosen"])}
+    return {**stored, "chosen": tuple(name for name in stored["chosen"] if name not in typed)}
 
 
 def _is_plain(default: Any) -> bool:

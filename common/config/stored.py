@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from common import files, migration, privacy
 from common.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 C = TypeVar("C")
 
 
@@ -19,6 +19,7 @@ def read_config(path: Path) -> dict[str, Any]:
     """In today's format, and with its paths if it lies in its run's folder."""
     config = migration.checkpoint(files.read_json(path), path.parent)
     with contextlib.suppress(LookupError, TypeError, AttributeError):  # `Checkpoint` says what is out of shape
+        files.hub_ids.update(config.get("hub_ids", ()))
         return privacy.with_paths(config, path.parent)
     return config
 
@@ -74,11 +75,18 @@ def settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], d
             settings, name = as_stored(cls, config["settings"]), Path(config["script"]).name
         except (UserError, KeyError, TypeError):  # opening the checkpoint will say what is wrong with it
             continue
-        if name != script.name and not settings.keys() >= set(cls.FIXED):
+        if name != script.name and not _is_same_kind(config["settings"], cls):
             break
         check_stored(cls, settings, path)
         return settings, config["space"] if isinstance(config.get("space"), dict) else {}, path
     return {}, {}, folder
+
+
+def _is_same_kind(stored: Mapping[str, Any], cls: Any) -> bool:
+    """Whether a script of another name wrote these settings for the same model, as a copy and its original do."""
+    known = [name in stored or name in former(cls) for name in cls.FIXED]
+    has_added_flags = stored.keys() <= {field.name for field in dataclasses.fields(cls)}
+    return all(known) or (has_added_flags and 2 * sum(known) >= len(known))
 
 
 def for_fine_tuning(source: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -50,7 +50,7 @@ def main() -> None:
     cfg = parse(Config)
     out, source = Path(cfg.out), Path(cfg.source).expanduser()
     files.check_new_folder(cfg.out, "OUT")
-    if out.is_dir() and any(out.iterdir()):  # it is replaced as a whole
+    if out.is_dir() and any(out.iterdir()):
         raise UserError(f"OUT {out} holds hidden files. Choose a new folder.")
     if source.is_file():
         published.convert(source, out, cfg.kind, cfg.vae, cfg.num_classes)

@@ -25,7 +25,7 @@ def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data", arr
     """
     data = _open(cfg, "train", train, flag, arrays)
     assert data is not None
-    _refuse_idle_flags(cfg, data)
+    _name_idle_flags(cfg, data)
     if not isinstance(cfg, ConditionConfig):
         return data
     cfg.only_with(cfg.text_encoder, "--text_encoder", "caption_column", "caption_length")
@@ -95,6 +95,8 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
             raise UserError(f"--kspace takes gray images, and {data.name} is in colour. Add --channels 1.")
         data.space.codec = domain("kspace").make_codec(data.space.shape)
     local = not files.is_url(cfg.data) and (os.path.exists(cfg.data) or files.is_pattern(cfg.data))
+    if not local and files.is_hub_id(cfg.data):
+        files.hub_ids.add(cfg.data)
     data.space.source = dataclasses.asdict(cfg) | {"data": os.path.abspath(cfg.data) if local else cfg.data}
 
     space, count = data.space, "a stream of " * data.is_stream + (f"{data.size:,} " if data.size else "")
@@ -105,7 +107,7 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
     return data
 
 
-def _refuse_idle_flags(cfg: ImageConfig, data: Data) -> None:
+def _name_idle_flags(cfg: ImageConfig, data: Data) -> None:
     kind, reader = data.space.kind, type(data).__module__.rpartition(".")[2]
     cfg.only_with(kind == "beatmaps", "beatmaps", "seq_len", "stride", "tracks")
     cfg.only_with(kind != "beatmaps", "pictures, arrays or k-space", "resolution")

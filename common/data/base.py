@@ -8,6 +8,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from tqdm import tqdm
 from common.backend import autocast, loader_workers, to_device
 from common.data.workers import Workers
 from common.errors import UserError, brief, notice, printable, redact
-from common.files import Fingerprint, digest, fingerprint
+from common.files import Fingerprint, digest, fingerprint, read_bytes
 from common.interfaces import Batch, Condition, Space
 from common.rng import Rng, part
 
@@ -151,6 +152,13 @@ class Data:
         """A record's path, bytes or pixels, and its name in messages."""
         return b"", self.name
 
+    def content(self, record: Any) -> bytes:
+        """A sample as it is stored. Exact copies have the same."""
+        source = self.picture(record)[0] if self.holds_pictures else self.load(record).x
+        if isinstance(source, str):
+            return read_bytes(Path(source))
+        return source if isinstance(source, bytes) else source.tobytes()
+
     def identify(self) -> Fingerprint:
         """What `fingerprint` remembers."""
         return fingerprint("samples", paths) if (paths := self.files()) else Fingerprint({}, None)
@@ -176,7 +184,13 @@ class Data:
     def cache_key(self) -> str | None:
         """Follows all that `read` gives. None if a change could go unseen, so that nothing is cached."""
         decoder, whole = getattr(self, "decoder", None), self.annotated()
-        return None if whole.times is None else digest(whole, self.size, decoder and decoder.describe())
+        if whole.times is None:
+            return None
+        return digest(whole, self.size, decoder and decoder.describe(), *self.subset_rows())
+
+    def subset_rows(self) -> list[int]:
+        """What tells a subset from its whole set, which has none."""
+        return [] if self.chosen is None else self.chosen.tolist()
 
     # ---- what cannot be used
 

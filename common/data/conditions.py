@@ -51,10 +51,10 @@ class Conditions:
 
     def _match(self, images: ConditionImages, strict: bool) -> None:
         data = self.data
-        paths = list(map(self._path, data.records()))
+        paths = [self._path(data.record(row)) for row in data.records()]
         alone = [row for row, path in enumerate(paths) if not path]
         if alone and (strict or len(alone) == data.size):
-            shown = ", ".join(data.names(row)[0] for row in alone[:5])
+            shown = ", ".join(data.names(data.record(row))[0] for row in alone[:5])
             raise UserError(
                 f"{len(alone):,} of the {data.size:,} pictures in {data.name} have no conditioning image in "
                 f"{images.folder}: {shown}{', ...' * (len(alone) > 5)}. One has the same relative name, of any type, "

@@ -14,7 +14,7 @@ from torch import Tensor
 from common import backend, privacy
 from common.classes import known_rows
 from common.config import DataConfig, from_dict
-from common.data import adopt_codec, open_data, open_held_out
+from common.data import adopt_codec, held_out, open_data, open_held_out
 from common.data.annotations.conditioning import ConditionImages
 from common.data.base import Data, LabelError
 from common.data.conditions import Conditions, require_captions
@@ -39,28 +39,35 @@ def source_data(
     `typed` are data flags of the command, which win over the recorded ones unless they are unset.
     """
     cfg = _reading(space, data, flag, labels, **typed)
-    check = data is None and unchanged and (space.source or {}).get("fingerprint")
+    source = space.source or {}
+    must_match = data is None and unchanged and source.get("fingerprint")
+    may_have_subset = split == "val" and "held_out" in source
 
-    def read(held_out: bool) -> Data | None:
-        return open_held_out(cfg, flag) if held_out else open_data(cfg, train=False, flag=flag)
+    def read() -> tuple[Data | None, Data | None]:
+        """The training split and the held-out one, each only if it is needed."""
+        needs_training = split != "val" or must_match or may_have_subset
+        training = open_data(cfg, train=False, flag=flag) if needs_training else None
+        return training, open_held_out(cfg, flag) if split == "val" else None
 
     try:
-        opened = read(split == "val")
-        trained_on = read(False) if check and split == "val" else opened
+        training, validation = read()
     except UserError as error:
         if data is None:
             raise UserError(f"The training data cannot be opened, so name it with {flag}. ({error})") from None
         if labels or not isinstance(error, LabelError):
             raise
         cfg.conditional = False
-        opened = trained_on = read(split == "val")
-    if opened is None or trained_on is None:
-        raise UserError(f"--split val: {cfg.data} has no validation or test split.")
-    if check and backend.on_main(trained_on.fingerprint).contents.get("samples") != check:
+        training, validation = read()
+    if training and must_match and not backend.on_main(lambda: held_out.is_source(training, source)):
         raise UserError(
-            f"The files of {trained_on.name} have changed since this model was trained on them. Name the data with "
+            f"The files of {training.name} have changed since this model was trained on them. Name the data with "
             f"{flag}: where the old files are now, or to take today's, {flag} {shlex.quote(cfg.data)}."
         )
+    if training and may_have_subset and (record := held_out.find_again(training, source)):
+        validation = training.subset(record["rows"]).view(name=f"{training.name} (held out)")
+    opened = validation if split == "val" else training
+    if opened is None:
+        raise UserError(f"--split val: {cfg.data} has no validation or test split, and the model held none of it out.")
     adopt_codec(opened, space.codec, flag)
     return opened
 
@@ -113,11 +120,11 @@ def held_out_data(space: Space, data: str | None) -> Data:
     flag = "--val_data" if data else "--data"
     cfg = _reading(space, data, flag, labels=bool(space.classes))
     cfg.conditional = bool(space.classes)
-    held_out = open_held_out(cfg, flag)
-    if not (opened := held_out or (open_data(cfg, train=False, flag=flag) if data else None)):
+    split = open_held_out(cfg, flag)
+    if not (opened := split or (open_data(cfg, train=False, flag=flag) if data else None)):
         raise UserError(f"{cfg.data} has no validation or test split.")
     adopt_codec(opened, space.codec, flag)
-    return _with_conditions(opened, space, None, flag, "val" if held_out else None)
+    return _with_conditions(opened, space, None, flag, "val" if split else None)
 
 
 def _with_conditions(opened: Data, space: Space, partners: str | None, flag: str, split: str | None) -> Data:
@@ -128,6 +135,7 @@ def _with_conditions(opened: Data, space: Space, partners: str | None, flag: str
             raise UserError("Name the conditioning images with --condition_data. Only a run's folder knows of them.")
         how = {name: source[name] for name in ("caption_column", "partner_range", "condition_kind") if name in source}
         opened.space.source = (opened.space.source or {}) | how | {"partners": partners, "conditional": False}
+        split = split if opened.chosen is None else "train"  # a held-out subset lies in the training split
         folder = ConditionImages(str(partners), split or "train", opened) if space.partner else None
         conditions = Conditions(opened, source["caption_column"], folder, strict=False)
         if space.text:

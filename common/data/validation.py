@@ -1,55 +1,97 @@
 """The data that a run is measured on, and does not train on."""
 
+import contextlib
+from typing import Any
+
 import numpy as np
 
-from common import backend
+from common import backend, files
 from common.classes import known_rows
 from common.config import ValidationConfig
-from common.data.base import Data
+from common.data import held_out
+from common.data.base import Data, Unreadable
 from common.data.recorded import held_out_data
 from common.errors import UserError, notice
-from common.rng import part
 
-_FEWEST = 100  # samples of a set that can spare some
+_SEARCHED = 2048  # held-out samples, for those of the classes that training has
 
 
 def hold_out(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
-    """The data to train on, and in the same space --val_data, or the held-out split, or a fixed part of `data`."""
-    data, other = _split(cfg, data)
-    cfg.only_with(cfg.eval_every, "--eval_every", "val_data")
-    cfg.only_with(other or not cfg.eval_every, "data to validate on: --val_data, or a set of 100 or more", "eval_every")
-    return data, other
+    """The data to train on, and in the same space --val_data, or the held-out split, or a subset of `data`."""
+    wanted = cfg.val_data.lower() != "none"
+    validation = _open(cfg.val_data, data) if wanted and cfg.eval_every else None
+    if validation:
+        backend.declare("val_data", validation)
 
-
-def _split(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
-    if cfg.val_data.lower() == "none" or not (cfg.eval_every or cfg.held_out):
-        cfg.held_out = 0
-        return data, None
-    other = _open(cfg.val_data, data)
-    if cfg.held_out is None:  # the windows of a beatmap, and the slices of a scan, are too like their neighbours
-        can_spare = not data.is_stream and data.space.kind in ("pictures", "arrays") and (data.size or 0) >= _FEWEST
-        cfg.held_out = min(256, max(8, (data.size or 0) // 16)) if can_spare and not other else 0
-    if other:
-        backend.declare("val_data", other)
-    if cfg.held_out:
-        rows = part(data.size or 0, cfg.held_out)
+    record = _subset(cfg, data, needed=bool(cfg.eval_every) and not validation) if wanted else {}
+    rows = record.get("rows", [])
+    cfg.held_out = len(rows)
+    if rows:
         notice(f"{len(rows)} of the {data.size:,} {data.noun} are held out to validate. --val_data none trains on all.")
-        data, other = data.subset(np.delete(np.arange(data.size or 0), rows)), other or data.subset(np.array(rows))
-    return data, other
+        data.space.source = (data.space.source or {}) | {"held_out": record}
+        if not validation:
+            validation = data.subset(rows)
+            backend.declare("val_data", files.digest(sorted(record["digests"])))
+        data = data.subset(np.delete(np.arange(data.size or 0), rows))
+
+    cfg.only_with(cfg.eval_every or not wanted, "--eval_every", "val_data")
+    cfg.only_with(validation or not cfg.eval_every, "data to validate on, which --val_data can name", "eval_every")
+    return data, validation
 
 
-def _open(val_data: str, like: Data) -> Data | None:
-    space = like.space
-    if not (val_data or {"val", "test"} & set(like.other_splits)):
+def _subset(cfg: ValidationConfig, data: Data, needed: bool) -> dict[str, Any]:
+    """The record of the subset to hold out. A run keeps the choice that it made at its start, even if that was none."""
+    if cfg.past_source is not None:
+        if "held_out" not in cfg.past_source:
+            return {}
+        if record := held_out.find_again(data, cfg.past_source):
+            return record
+        notice(f"None of the samples that were held out is found in {data.name}, so it counts as other data.")
+    is_paper = vars(cfg).get("recipe") == "paper"  # the papers train on everything
+    are_apart = data.space.kind in ("pictures", "arrays")  # a beatmap's windows, or a scan's slices, are too alike
+    if not needed or is_paper or not are_apart or data.is_stream or (data.size or 0) < held_out.FEWEST:
+        return {}
+    record = held_out.choose(data)
+    if not record["rows"]:
+        notice(f"Nothing is held out to validate: {data.name} has too few different {data.noun}, in all or in a class.")
+    return record
+
+
+def _open(val_data: str, training: Data) -> Data | None:
+    if not (val_data or {"val", "test"} & set(training.other_splits)):
         return None
     try:
-        data = held_out_data(space, val_data or None)
+        data = held_out_data(training.space, val_data or None)
+        if held_out.is_largely_in(data, training):
+            raise UserError(f"Most of {data.name} is in the training data too. Give --val_data other data, or 'none'.")
+        return _with_classes_of(training, data)
     except UserError as error:
         if val_data:
             raise
         notice(f"The held-out split cannot serve to validate. {error}")
         return None
-    if space.classes and data.space.classes != space.classes:  # any other class is measured as the null class
-        numbers = [space.num_classes if row is None else row for row in known_rows(data.space.classes, space.classes)]
-        data = data.view(class_numbers=numbers or [space.num_classes])
-    return data
+
+
+def _with_classes_of(training: Data, data: Data) -> Data:
+    """`data` with the model's class numbers, and without the classes that the model lacks."""
+    classes = training.space.classes
+    if not classes or data.space.classes == classes:
+        return data
+    if not data.space.classes:
+        notice(f"{data.name} has no classes, so val_loss measures the model without them.")
+        return data.view(class_numbers=[len(classes)])  # the null class
+
+    numbers = known_rows(data.space.classes, classes)
+    if None in numbers:
+        unknown = data.space.classes[numbers.index(None)]
+        lacking = f"{numbers.count(None):,} of the classes of {data.name} are not trained on, such as {unknown!r}"
+        rows = []
+        for row in [] if data.is_stream else data.random_part(_SEARCHED):
+            with contextlib.suppress(Unreadable):
+                if numbers[data.read(row).label] is not None:
+                    rows.append(row)
+        if not rows:
+            raise UserError(f"{lacking}. Give --val_data the training data's classes, or 'none'.")
+        notice(f"{lacking}. Validation leaves them out.")
+        data = data.subset(rows)
+    return data.view(class_numbers=numbers)

@@ -41,6 +41,7 @@ class Scorer:
     """
 
     thorough = False  # with the FID's spread and the copy rate, which can take longer than the FID itself
+    training: Data | None = None  # the images that the copy rate searches
 
     def __init__(
         self,
@@ -55,12 +56,12 @@ class Scorer:
         self.features, self.name, self.num, self.batch_size = features, redact(name), num, batch_size
         self.protocol, self.others = protocol, dict(others or {})
         self._journals: list[Path] = []
-        self._real = reference if isinstance(reference, Data) else None
         if isinstance(reference, Statistics):
             self.reference, known = self._fitting(reference), files.checksum({"mu": reference.mean})
         else:
             self.reference = self.statistics(reference)
-            known = files.digest(backend.on_main(reference.fingerprint).contents, reference.space.codec.image_shape)
+            contents = backend.on_main(reference.fingerprint).contents
+            known = files.digest(contents, reference.space.codec.image_shape, *reference.subset_rows())
         self.measure = files.digest(features.fingerprint, known)[:8]  # scores compare only if this is the same
 
     def describe(self, cfg: RunConfig) -> str:
@@ -195,7 +196,7 @@ class Scorer:
     def _measure(self, own: Round, of_samples: bool) -> Round:
         """With features in the place of the pictures."""
         images = own.pop("images")
-        if of_samples and self.thorough and self._real:
+        if of_samples and self.thorough and self.training:
             own["thumbnails"] = copies.thumbnails(images)
         with torch.no_grad(), backend.in_full_precision():
             for name, network in self._networks.items():
@@ -243,8 +244,8 @@ class Scorer:
         } | ({"psnr": psnr(sums["errors"] / count)} if "errors" in sums else {})
         if of_samples and self.thorough:
             extras["copy_rate"] = None
-            if self._real and "psnr" not in backend.gather(extras)[0]:  # a reconstruction is meant to be a copy
-                real = copies.real_thumbnails(self._real, batch_size)["thumbnails"]
+            if self.training and "psnr" not in backend.gather(extras)[0]:  # a reconstruction is meant to be a copy
+                real = copies.real_thumbnails(self.training, batch_size)["thumbnails"]
                 extras["copy_rate"] = copies.copy_rate(torch.cat(small), real) if small else None
         return {name: each.result() for name, each in accumulators.items() if each.count}, extras
 

@@ -1,5 +1,6 @@
 """Writing a model's parts. Nothing is left behind unless the files, opened again, give what the model gives."""
 
+import io
 import json
 import os
 import shutil
@@ -43,7 +44,8 @@ def write(part: Part, path: Path, output: files.Output) -> Graph:
             for node in graph.nodes:
                 node.meta.pop("stack_trace", None)  # it has the paths of our source files
         program.example_inputs = None  # they would be pickled
-        torch.export.save(program, path)
+        torch.export.save(program, content := io.BytesIO())  # on a full disk, its own writer would abort the process
+        path.write_bytes(content.getbuffer())
         output.mark_zip(path)
         return torch.export.load(path).module()
     converted = torch.onnx.export(program, input_names=names, output_names=[part.output], verbose=False)

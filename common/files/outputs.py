@@ -19,7 +19,13 @@ from PIL import Image, PngImagePlugin
 from common.errors import UserError, brief, notice
 from common.files.writing import atomic
 
+MARK = "generative-scripts ("  # how every mark begins
+IMAGES = (".png", ".gif", ".webp")  # those that commands write
 _EXTENSION = re.compile(r"\.([a-z]{2,}\d?|h5|7z)", re.IGNORECASE)  # and not the end of cfg1.5 or samples.v2
+_INPUTS = (
+    "source", "script", "data", "ref", "metadata", "condition_data", "prompt_file", "init_image", "mask", "beatmap",
+    "features", "inception_file", "text_encoder",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Output:
     @property
     def mark(self) -> str:
         """For the file's metadata, which must lie at its start or at its end."""
-        return f"generative-scripts ({self.command} {self.flag})"
+        return f"{MARK}{self.command} {self.flag})"
 
     def check(self, inputs: Iterable[Any] = ()) -> None:
         """Refuse a file that is not this command's own, or that one of `inputs` names."""
@@ -55,6 +61,8 @@ class Output:
             return False
         with contextlib.suppress(OSError), open(self.path, "rb") as file:
             start = file.read(1024)  # a GIF's palette comes first
+            if self.path.suffix.lower() == ".csv":  # and a table's whole header
+                start += file.readline()
             file.seek(max(0, self.path.stat().st_size - len(self.mark)))
             return (self.mark.encode() in start and not start.startswith(b"PK")) or file.read() == self.mark.encode()
         return False
@@ -93,16 +101,18 @@ class Output:
 
 def _reads(name: str, file: Path) -> bool:
     """Whether a flag's value is that file, a pattern that matches it, or a folder of data that holds it."""
+    if os.path.isfile(name):
+        return file.exists() and os.path.samefile(name, file)
+    if file.suffix.lower() in IMAGES:  # the readers pass over one that has a mark, and any other is spared anyway
+        return False
     if os.path.isdir(name):
         return file.resolve().is_relative_to(os.path.realpath(name)) and not os.path.exists(f"{name}/config.json")
-    if os.path.exists(name):
-        return file.exists() and os.path.samefile(name, file)
     return fnmatch.fnmatchcase(os.path.abspath(file), os.path.abspath(name))
 
 
-def values_of(cfg: Any, but: str) -> list[Any]:
-    """All that a command's other flags hold: among them, its inputs."""
-    held = (value for flag, value in vars(cfg).items() if flag != but)
+def inputs_of(cfg: Any) -> list[Any]:
+    """The values of a command's flags that name something to read."""
+    held = (getattr(cfg, flag, "") for flag in _INPUTS)
     return [each for value in held for each in (value if isinstance(value, tuple) else [value])]
 
 

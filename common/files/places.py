@@ -17,6 +17,10 @@ _MODEL = ["*.json", "*.safetensors", "*.py", "*.txt", "*.model", "README.md"]
 _AUTOENCODER = ["*.json", "*.py", "vae/*.safetensors", "diffusion_*.safetensors", "ema.safetensors"]
 _NEVER = ["*optimizer.safetensors", "*.non_ema.*"]
 
+hub_ids: set[str] = (
+    set()
+)  # the names that were opened from the Hub, by this process or by a checkpoint that it has read
+
 
 def cache_folder(kind: str) -> Path:
     """Where things that can be made again are kept."""
@@ -57,6 +61,7 @@ def is_pattern(name: str) -> bool:
 
 
 def is_hub_id(name: str) -> bool:
+    """Whether to look for a name on the Hub. Once it has been opened, ask `hub_ids`."""
     owner = name.split("/")[0]
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and owner != "runs" and not os.path.exists(owner)
 
@@ -77,6 +82,7 @@ def fetch(source: str, flag: str) -> Path:
         if not is_hub_id(source):
             raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
         path = _download(source, flag)
+        hub_ids.add(source)
     if path.is_file() and path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):
         command = shlex.join(["python", "-m", "common.convert", source, str(path.with_suffix(""))])
         raise UserError(f"{flag} {source} is another project's file. Convert it first: {command}")

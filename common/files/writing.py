@@ -41,15 +41,18 @@ def _hidden(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a hidden path to write a file or folder at, which takes the name `path` once it is whole."""
+def atomic(path: Path, replaces_folder: bool = False) -> Iterator[Path]:
+    """Yields a hidden path to write a file or folder at, which takes the name `path` once it is whole.
+
+    It replaces a file. A folder that holds anything by then is an error, unless `replaces_folder`.
+    """
     partial, replaced = _hidden(path), _hidden(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         for written in [*(partial.rglob("*") if partial.is_dir() else []), partial]:
             sync(written)
-        if partial.is_dir() and path.is_dir():  # a rename replaces a file, but no folder that holds any
+        if replaces_folder and path.is_dir():
             os.rename(path, replaced)
         os.replace(partial, path)
         remove(replaced)
@@ -101,6 +104,14 @@ def stage(folder: Path, carried: Mapping[str, Path | bytes]) -> dict[str, Path]:
             else:
                 copy(source, partial)
     return {name: folder / name for name in carried}
+
+
+def append_line(path: Path, line: str) -> None:
+    """On a line of its own, even if the one before was cut short."""
+    with open(path, "a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        start = b"" if file.read() in (b"", b"\n") else b"\n"
+        file.write(start + line.encode() + b"\n")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -19,6 +19,7 @@ from common.logs import grid
 
 ANIMATIONS = (".gif", ".webp")
 MOST_PICTURES, MOST_PIXELS = 4096, 2**30
+_LONGEST_SIDE = {".gif": 65_535, ".webp": 16_383}  # in pixels
 
 
 @dataclass(kw_only=True)
@@ -36,7 +37,7 @@ class FigureFlags:
     def has_frames(self) -> bool:
         return bool(self.interpolate or self.trajectory)
 
-    def check(self, requests: Sequence[Request]) -> None:
+    def check(self, requests: Sequence[Request], classes: int, suffix: str) -> None:
         if self.interpolate and (self.trajectory or self.interpolate < 2):
             raise UserError("--interpolate takes at least 2 frames, and does not combine with --trajectory.")
         if self.interpolate and requests[0].sampling.sampler == "ddpm":  # diffusers draws its later noise
@@ -52,6 +53,20 @@ class FigureFlags:
             )
         if total * height * width * self.scale**2 > MOST_PIXELS:
             raise UserError(f"A figure has at most {MOST_PIXELS:,} pixels. Lower --scale or --num.")
+        if longest := _LONGEST_SIDE.get(suffix):
+            cells = len(requests) * requests[0].num
+            columns = min(cells, self._columns(len(requests), requests[0].num, classes))
+            sides = (columns * (width * self.scale + 2), math.ceil(cells / columns) * (height * self.scale + 2))
+            if max(sides) + 2 > longest:
+                raise UserError(
+                    f"A {suffix} has sides of at most {longest:,} pixels. Lower --scale, --columns or --num."
+                )
+
+    def _columns(self, rows: int, num: int, classes: int) -> int:
+        """Of a grid of that many rows of `num` samples."""
+        if self.columns or rows > 1:
+            return self.columns or num
+        return classes if has_class_columns(classes) and num <= 256 else math.ceil(num**0.5)
 
     def frames(self, requests: Sequence[Request], batch_size: int) -> Tensor:
         """uint8 (requests, samples, frames, C, H, W). A trajectory that is shorter than another stays at its end."""
@@ -75,8 +90,7 @@ class FigureFlags:
         frames = self.enlarged(frames)
         if count > 1 and not animated:
             return [grid(frames.flatten(0, 2), self.columns or count)]
-        usual = num if rows > 1 else classes if has_class_columns(classes) and num <= 256 else math.ceil(num**0.5)
-        return [grid(frame.flatten(0, 1), self.columns or usual) for frame in frames.unbind(2)]
+        return [grid(frame.flatten(0, 1), self._columns(rows, num, classes)) for frame in frames.unbind(2)]
 
 
 def has_class_columns(classes: int) -> bool:

@@ -44,7 +44,7 @@ def _fingerprint(declared: str | Data) -> str:
 # A change to one of these leaves a finished run's weights what they would have been.
 _REPORTS = {
     "log_every", "sample_every", "save_every", "keep", "keep_every", "log_with", "eval_every", "val_data", "fid_every",
-    "fid_num", "fid_ref", "features", "inception_file",
+    "fid_num", "fid_ref", "features", "inception_file", "chosen",
 }  # fmt: skip
 # These are compared by what they hold.
 PLACES = {
@@ -96,7 +96,9 @@ def check(cfg: RunConfig, provenance: Provenance, script: Path, saved: Checkpoin
         refused.append(changed["init_from"])
     if refused:
         raise refusal(saved, "; ".join(refused))
-    if before.get("branch_from", "") != cfg.branch_from and "branch_from" in cfg.typed and not backend.job.branch:
+    if "branch_from" in changed and _is_same_place(before["branch_from"], cfg.branch_from):
+        del changed["branch_from"]
+    elif "branch_from" in cfg.typed and not backend.job.branch:
         raise UserError(f"--branch_from starts a new run, and {cfg.output_dir} holds one. Give another --output_dir.")
 
     other_data = _other_data(provenance, saved, changed) if provenance.data else ""
@@ -104,14 +106,20 @@ def check(cfg: RunConfig, provenance: Provenance, script: Path, saved: Checkpoin
         raise refusal(saved, other_data, "If this is the data that the run should go on with, add --new_data. ")
     if scripts.edited_since(saved.config, script):
         changed["its text"] = f"the text of {script.name}"
+        changed |= {name: f"--{name} is new, at {now[name]!r}" for name in saved.lacking(type(cfg))}
     harmless = {*LAUNCH, *_REPORTS, *PLACES, *new.keys() & old.keys()}
     if saved.step >= cfg.max_steps and (futile := [changed[name] for name in changed if name not in harmless]):
         raise UserError(
             f"{saved.path} has no steps left, so this would have no effect: {'; '.join(futile)}. Nothing was "
             "touched. For a new run, give another --output_dir. To extend this one, raise --max_steps."
         )
-    told = [text for name, text in changed.items() if name not in ("stop_at", "output_dir", "config", "new_data")]
+    untold = ("stop_at", "output_dir", "config", "new_data", "chosen")
+    told = [text for name, text in changed.items() if name not in untold]
     return [*told, *filter(None, [other_data])], bool(other_data)
+
+
+def _is_same_place(one: str, other: str) -> bool:
+    return bool(one and other) and Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
 
 
 def _keep_units(provenance: Provenance, saved: Checkpoint) -> None:

@@ -94,7 +94,7 @@ def copy_inputs() -> None:
     for copy, folder in backend.job.inputs.items():
         source = Checkpoint(folder)
         nested = [name for name in source.config["files"] if "/" in name or name.endswith(".py")]
-        with files.atomic(copy) as partial:
+        with files.atomic(copy, replaces_folder=True) as partial:
             files.write_json(partial / "config.json", source.config)  # with its paths, which its own run knew
             for name in (source.weights_file.name, *nested):
                 if (folder / name).is_file():

@@ -63,10 +63,7 @@ class Run:
             cfg.max_steps = math.ceil(epochs * self._data.size / cfg.batch_size)
         for ema in (part for part in parts.values() if isinstance(part, EMA) and "ema_decay" in cfg.typed):
             if (highest := ema.decay_at(cfg.max_steps)) < cfg.ema_decay:
-                raise UserError(
-                    f"--ema_decay {cfg.ema_decay} is a limit that this run would never reach: the decay grows with "
-                    f"the step, to {highest:.4f} at {cfg.max_steps:,}. Give a lower one, or leave it out."
-                )
+                notice(f"--ema_decay is ignored: the decay grows with the step, and ends at {highest:.4f}.")
         microbatch = cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
         self.inference_batch = max(16, microbatch)
         if cfg.log_with:
@@ -191,9 +188,13 @@ class Run:
         self._signals.waiting(False)  # what a script does for a checkpoint is not abandoned
         self._phase.mark_trained()
         best = self._saver.state["best"]
-        periodic = any(every and self.step % every == 0 for every in (self.cfg.save_every, self.cfg.keep_every))
         is_best = bool(best and best["step"] == self.step)
-        return self._settled_if(self._stopping() or periodic or self.step == self._end or is_best)
+        return self._settled_if(self._is_in_series() or is_best)
+
+    def _is_in_series(self) -> bool:
+        """Whether this step would be saved even if it were not the best."""
+        periodic = any(every and self.step % every == 0 for every in (self.cfg.save_every, self.cfg.keep_every))
+        return self._stopping() or periodic or self.step == self._end
 
     def _stopping(self) -> bool:
         return self._signals.stopping(self.step, self._read_ahead)
@@ -289,6 +290,7 @@ class Run:
         signalled = bool(self._signals.agreed)
         backend.on_main(lambda: self._saver.check(wait=saving and not signalled))  # one snapshot in memory at a time
         if saving:  # while updates fail, the weights just saved may be the cause, so the way back is kept
+            self._saver.note_save(self.step, self._is_in_series())
             snapshot = self._saver.snapshot(self.step, reporter.picture, reporter.is_public)
             self._saved_step = self.step
             prune = not failing

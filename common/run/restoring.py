@@ -25,16 +25,22 @@ def _load(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     module.load_state_dict({name: sharded_like(own[name], value) for name, value in weights.items()}, strict=False)
 
 
-def restore_modules(parts: Parts, saved: Checkpoint) -> None:
+def restore_modules(parts: Parts, saved: Checkpoint) -> list[str]:
+    """Returns what had to start afresh, in words: a part that a flag has added, such as --augment's."""
     parts.gather_emas()
+    afresh = []
     for name, module in parts.modules.items():
         if f"{name}.safetensors" not in saved.config["files"]:
-            raise refusal(saved, f"the script (its checkpoint has no {name})")
+            if name in ("model", "ema"):
+                raise refusal(saved, f"the script (its checkpoint has no {name})")
+            afresh.append(f"the {name} is new, and starts afresh")
+            continue
         weights = saved.read(f"{name}.safetensors")
         weights |= saved.read_frozen() if parts.frozen and name in ("model", "ema") else {}
         if difference := mismatch(module, weights):
             raise refusal(saved, f"the model ({difference})")
         _load(module, weights)
+    return afresh
 
 
 def restore_optimizers(parts: Parts, saved: Checkpoint, same_kind: bool) -> list[str]:

@@ -33,6 +33,7 @@ class Saver:
         self.space = self._provenance.space
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
         self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": [], "first_reported": {}}
+        self.state["only_best"] = []  # the steps that were saved for their score alone
         self.state["licences"] = space.licences  # a teacher's
         self.is_branching = backend.gather(bool(backend.job.branch))[0]
         self._thread = ThreadPoolExecutor(1)
@@ -50,10 +51,10 @@ class Saver:
 
         changes, self.has_new_data = check(cfg, self._provenance, self._script, saved)
         before = from_dict(RunConfig, saved.config["settings"])
-        own = {name: self.state[name] for name in ("id", "best", "kept")} if self.is_branching else {}
+        own = {name: self.state[name] for name in ("id", "best", "kept", "only_best")} if self.is_branching else {}
         self.state |= saved.config["state"] | own
         self.state["commands"] = card.continued(saved.config["state"].get("commands"), saved.step, before, cfg)
-        restore_modules(self.parts, saved)
+        changes += restore_modules(self.parts, saved)
         if saved.step >= cfg.max_steps and not self.is_branching:
             backend.on_main(lambda: self._mark_best(self.state))  # a kill may have come just before it
             notice(f"{saved.path} is this run's last step. Nothing is left to do, unless you raise --max_steps.")
@@ -95,6 +96,11 @@ class Saver:
         now = {each: self._provenance.reported.get(each) for each in inputs}
         first = {each: self.state["first_reported"].setdefault(each, now[each]) for each in inputs}
         return name if now == first else f"{name}, of {files.digest(now)[:8]}"
+
+    def note_save(self, step: int, is_in_series: bool) -> None:
+        """A step that is saved for its score alone does not count towards --keep."""
+        earlier = {*self.state["only_best"]} & {*checkpoint.saved_steps(self.folder)}
+        self.state["only_best"] = sorted(earlier if is_in_series else {*earlier, step})
 
     def _keep_for_good(self, step: int, settings: Mapping[str, Any]) -> None:
         """Note the steps that these settings keep, so that no later ones prune them."""
@@ -166,9 +172,10 @@ class Saver:
             self.outlast()
         else:
             snapshot.write(target)
-        self._mark_best(snapshot.config["state"])
+        state = snapshot.config["state"]
+        self._mark_best(state)
         if prune:
-            checkpoint.prune(self.folder, self.cfg.keep, snapshot.config["state"]["kept"])
+            checkpoint.prune(self.folder, self.cfg.keep, state["kept"], state["only_best"])
 
     def write_behind(self, snapshot: Snapshot | None, prune: bool, then: Callable[[], None]) -> None:
         def work() -> None:

@@ -110,6 +110,9 @@ class FieldSet(Data):
         x = units.standardise(self._sample(record))
         return Example(x[..., ::-1] if self.flip and chance is not None and chance[0] < 0.5 else x)
 
+    def content(self, record: int) -> bytes:
+        return self._sample(record).tobytes()  # in its own units, which do not follow the rest of the set
+
     def prepare(self, batch: Batch, device: torch.device, rng: Any = None) -> Batch:
         batch = batch.map(lambda part: to_device(part, device))
         with autocast():

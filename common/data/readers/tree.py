@@ -35,7 +35,7 @@ class Tree:
     def outputs_among(self, images: list[str]) -> list[str]:
         """Those that our commands wrote. Of a large set, only the files of its smallest folders are opened now, since
         those could change its classes or splits. `source` refuses any other."""
-        names = [name for name in images if name.lower().endswith(unread.MARKED)]
+        names = [name for name in images if name.lower().endswith(files.outputs.IMAGES)]
         self._may_hold_outputs = len(names) > ALL
         if self._may_hold_outputs:
             sizes = Counter(name.rpartition("/")[0] for name in names)

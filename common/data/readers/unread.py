@@ -6,6 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from common.files import outputs
+
 _REMEDIES = {
     "heic heif jxl jp2 psd svg tga exr hdr": "cannot be decoded. Convert them to PNG, as ImageMagick's mogrify does",
     "cr2 cr3 nef arw dng raf orf rw2": "are raw photographs. Develop them to PNG or TIFF",
@@ -31,7 +33,6 @@ _MASK_FILE = re.compile(rf"[_.-](?:{_MASK}|masklabel|condlabel|cp_masks)$", re.I
 _IMAGE_FILE = re.compile(rf"[_.-]{_IMAGE}$", re.IGNORECASE)
 MASKS = "they look like masks of the other pictures. To train on them, name them as --data or --condition_data"
 OUTPUTS = "they are grids, plots or animations that our commands wrote. `common.sample --out FOLDER/` writes data"
-MARKED = (".png", ".gif", ".webp")  # the images that `files.Output` writes
 
 
 def has_mark(source: str | bytes) -> bool:
@@ -41,7 +42,7 @@ def has_mark(source: str | bytes) -> bool:
         if metadata.startswith(b"RIFF") and len(metadata) == 1024:  # a WebP's is at its end
             file.seek(-1024, io.SEEK_END)
             metadata = file.read()
-    return b"generative-scripts (" in metadata
+    return outputs.MARK.encode() in metadata
 
 
 def why(name: str) -> str | None:

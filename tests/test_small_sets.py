@@ -1,4 +1,4 @@
-"""Held-out data, augmentation, and telling copies from new pictures."""
+"""Augmentation, and telling copies from new pictures."""
 
 import io
 
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torchvision.transforms import functional as transforms
 
-from common import hold_out, open_data
+from common import open_data
 from common.evaluation.copies import copy_rate, thumbnails
 from common.interfaces import Batch, Condition
 from common.rng import Rng
@@ -33,42 +33,6 @@ from helpers import (
     write_folder,
     write_vae,
 )  # fmt: skip
-
-
-def held(path, **flags):
-    cfg = Config(data=str(path), **flags)
-    return hold_out(cfg, open_data(cfg))
-
-
-@pytest.mark.parametrize("count, spared", [(99, 0), (100, 8), (320, 20), (5000, 256)])
-def test_a_set_gives_up_a_fixed_part_that_it_does_not_train_on(count, spared, tmp_path):
-    np.savez(tmp_path / "x.npz", images := pictures(count)[0])
-    training, validation = held(tmp_path / "x.npz")
-    parts = [contents(each)[0] for each in (training, validation) if each]
-    assert training.size == count - spared and sorted(map(bytes, np.concatenate(parts))) == sorted(map(bytes, images))
-    assert not spared or np.array_equal(contents(held(tmp_path / "x.npz", seed=1)[1])[0], parts[1])
-    training, validation = held(tmp_path / "x.npz", val_data="None")
-    assert training.size == count and validation is None
-
-
-def test_held_out_classes_are_found_by_name(tmp_path):
-    images, labels = pictures(120)
-    write_folder(tmp_path / "set/train", images, np.array(["ant", "bee", "cat"])[labels])
-    write_folder(tmp_path / "set/val", images[:3], ["bee", "cat", "dog"])
-    training, validation = held(tmp_path / "set")
-    assert training.size == 120 and contents(validation)[1].tolist() == [1, 2, 3]  # the last is the null class
-
-
-def test_val_loss_is_the_closed_form_s_and_the_same_on_two_processes(tmp_path):
-    """An untrained plain network predicts no velocity, so its loss is E (noise - x)^2."""
-    data = write_folder(tmp_path / "data", pictures(8)[0])
-    other = write_folder(tmp_path / "other", np.full((7, 8, 8, 1), 255, np.uint8))
-    flags = (*NANO, "--data", data, "--val_data", other, "--network", "plain", "--lr", 0, "--max_steps", 2)
-    for processes in (1, 2):
-        run(*flags, "--eval_every", 1, "--output_dir", tmp_path / str(processes), processes=processes)
-    first, second = log(tmp_path / "1", "val_loss")
-    assert first == second == pytest.approx(2, abs=0.06)
-    assert log(tmp_path / "2", "val_loss") == pytest.approx([first] * 2, rel=1e-5)
 
 
 def test_a_run_that_overfits_keeps_its_best_step_and_names_it(tmp_path):
@@ -137,7 +101,7 @@ def test_each_move_is_what_its_name_says():
 
 
 def test_the_network_is_told_of_every_move_and_a_conditioning_image_follows_its_picture():
-    rng, augmentation = Rng(0, positions=range(200)), Augmentation(7, 0.25)
+    rng, augmentation = Rng(0, positions=range(200)), Augmentation(7, 0.25, blend_conditions=True)
     augmentation.embedding.weight.data = torch.eye(7)
     x = rng.at("x").normal(1, 8, 8)
     moved, told = augmentation(Batch(x, torch.zeros(200), Condition(x[:, 0], x.clone(), x.new_zeros(200, 0))), rng)
@@ -148,7 +112,7 @@ def test_the_network_is_told_of_every_move_and_a_conditioning_image_follows_its_
 
 @pytest.mark.parametrize("passes, chosen", [(80, (0, 0)), (180, (0.11, 0)), (300, (0.18, 0)), (5000, (0.25, 0.1))])
 @pytest.mark.parametrize("kind", ["pictures", "arrays"])
-def test_unset_both_follow_the_passes(passes, chosen, kind, tmp_path):
+def test_unset_both_follow_the_epochs(passes, chosen, kind, tmp_path):
     np.save(tmp_path / "x.npy", pictures(10)[0] if kind == "pictures" else np.ones((10, 2, 8, 8)))
     cfg = Config(model="DiT-Nano", data=str(tmp_path / "x.npy"), max_steps=round(10 * passes), batch_size=1)
     resolve_settings(cfg, (data := open_data(cfg)).space)
@@ -156,8 +120,43 @@ def test_unset_both_follow_the_passes(passes, chosen, kind, tmp_path):
     assert (cfg.augment, cfg.dropout) == (chosen if kind == "pictures" else (0, 0))
 
 
-def test_moves_are_refused_for_what_is_no_picture(maps, tmp_path):
-    assert "moves pictures" in refused(*NANO, "--data", maps, "--augment", 0.1, "--output_dir", tmp_path)
+def test_a_map_of_labels_is_moved_with_its_image_and_keeps_its_values():
+    rng = Rng(0, positions=range(50))
+    labels = F.interpolate(rng.at("labels").integers(5, 1, 4, 4).float(), (24, 24))
+    batch = Batch(labels, torch.zeros(50), Condition(labels[:, 0], labels.clone(), labels.new_zeros(50, 0)))
+    moved, _ = Augmentation(8, 0.9)(batch, rng)
+    assert moved.condition.partner.unique().tolist() == [0, 1, 2, 3, 4] and len(moved.x.unique()) > 100
+    assert (moved.condition.partner - moved.x).abs().mean() < 0.2 < (moved.condition.partner - labels).abs().mean()
+
+
+def test_only_images_are_augmented(maps, tmp_path):
+    flags = ("--data", maps, "--seq_len", 16, "--augment", 0.1, "--max_steps", 1, "--output_dir", tmp_path)
+    assert "--augment is ignored" in run(*NANO, *flags).err and config(tmp_path)["augment"] == 0
+
+
+def test_an_automatic_value_follows_the_run_s_length_and_data_and_a_typed_one_stays(images, teacher, tmp_path):
+    """The set has 20 images, so 1,000 steps of 4 are 200 epochs."""
+
+    def chosen(folder, *flags):
+        run("train_dit.py", *flags, "--output_dir", tmp_path / folder)
+        return config(tmp_path / folder)["augment"]
+
+    new = (*NANO[1:], "--data", images, "--max_steps", 10, "--stop_at", 1)
+    assert chosen("a", *new) == 0
+    assert chosen("a", "--max_steps", 1000, "--stop_at", 2) == 0.12
+    assert (last(tmp_path / "a") / "augmentation.safetensors").exists()
+    assert chosen("a", "--stop_at", 3) == 0.12
+    larger = write_folder(tmp_path / "larger", pictures(60)[0])
+    assert chosen("repeat", "--config", tmp_path / "a", "--data", larger, "--stop_at", 1) == 0
+    assert chosen("branch", "--branch_from", tmp_path / "repeat", "--augment", 0.05, "--stop_at", 2) == 0.05
+    assert chosen("branch", "--max_steps", 9000, "--stop_at", 3) == 0.05
+    assert chosen("lora", *new, "--max_steps", 1000, "--init_from", teacher, "--lora", 2) == 0
+
+
+def test_a_patch_too_large_for_the_gaussian_is_refused_before_any_work(tmp_path):
+    data = write_folder(tmp_path / "data", pictures(2, channels=3)[0])
+    message = refused(*NANO, "--data", data, "--resolution", 1024, "--output_dir", tmp_path / "run")
+    assert "49,152 values" in message and "--vae" in message and not (tmp_path / "run").exists()
 
 
 def test_out_of_memory_names_an_accumulation_that_divides_the_batch(images, tmp_path):

@@ -1,0 +1,96 @@
+"""The subset that a run holds out of its training data. It is chosen by each sample's bytes, and not by its position.
+
+So exact copies fall on one side. A run keeps its choice in a record of `digests`, by which it knows the samples again
+in changed data, and of their `rows` among `size` samples, which spare it from reading unchanged data again.
+"""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import xxhash
+
+from common import backend
+from common.data.base import Data, Unreadable
+from common.errors import progress
+
+FEWEST = 100  # different samples that a set must have to spare some
+_COMPARED = 4096  # samples of each side, in the estimate of an overlap
+
+
+def _digests(data: Data, indices: Iterable[Any], total: int | None) -> dict[int, str]:
+    """Of each readable sample, by its position in `indices`."""
+    digests = {}
+    with progress("looking for copies", total, delay=2) as bar:
+        for position, index in enumerate(indices):
+            with contextlib.suppress(Unreadable, OSError):  # training names what it cannot read
+                digests[position] = xxhash.xxh3_64_hexdigest(data.content(data.record(index)))
+            bar.update()
+    return digests
+
+
+def _copies(data: Data) -> dict[str, list[int]]:
+    """The rows that hold each digest."""
+    rows = defaultdict(list)
+    for row, digest in _digests(data, data.records(), data.size).items():
+        rows[digest].append(row)
+    return rows
+
+
+def _take(data: Data, copies: Mapping[str, list[int]], candidates: Iterable[str], count: int) -> dict[str, Any]:
+    """The record of the first `count` candidates that can be read, and that leave every class a training image."""
+    left = Counter(dict(enumerate(data.space.class_counts)))
+    taken: list[str] = []
+    for digest in candidates:
+        if len(taken) == count:
+            break
+        with contextlib.suppress(Unreadable):
+            labels = Counter(int(data.read(row).label) for row in copies[digest])
+            if not data.space.classes or all(left[label] > labels[label] for label in labels):
+                left -= labels
+                taken.append(digest)
+    return {"digests": taken, "rows": sorted(row for digest in taken for row in copies[digest]), "size": data.size}
+
+
+def choose(data: Data) -> dict[str, Any]:
+    """The record of a sixteenth of the different samples, from 8 to 256."""
+
+    def take_lowest() -> dict[str, Any]:
+        copies = _copies(data)
+        count = min(256, max(8, len(copies) // 16)) if len(copies) >= FEWEST else 0
+        return _take(data, copies, sorted(copies), count)  # the order of digests is a random one
+
+    return backend.on_main(take_lowest)
+
+
+def find_again(data: Data, source: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of what a run has held out, in `data` as it is now, or none. `source` is that of the run's space."""
+    record = source["held_out"]
+
+    def find() -> dict[str, Any]:
+        if is_source(data, source) and data.size == record["size"]:
+            digests = record["digests"] or list(_digests(data, record["rows"], None).values())
+            return record | {"digests": digests}
+        copies = _copies(data) if record["digests"] and not data.is_stream else {}
+        found = [digest for digest in record["digests"] if digest in copies]
+        return _take(data, copies, found, len(found)) if found else {}
+
+    return backend.on_main(find)
+
+
+def is_source(data: Data, source: Mapping[str, Any]) -> bool:
+    """Whether `data` has just the files that a model was trained on."""
+    return data.fingerprint().contents.get("samples", "") == source.get("fingerprint")
+
+
+def is_largely_in(data: Data, training: Data) -> bool:
+    """Whether over half of `data` is exact copies of samples of `training`. Large sets are compared by subsets."""
+
+    def compare() -> bool:
+        ours, theirs = (list(_digests(each, each.random_part(_COMPARED), None).values()) for each in (data, training))
+        searched = min(1.0, _COMPARED / (training.size or _COMPARED))  # the chance that a copy is found
+        found = sum(map(set(theirs).__contains__, ours))
+        return found > searched * len(ours) / 2 and (searched == 1 or found > 2)  # one or two may be luck
+
+    return backend.on_main(compare)
