@@ -47,8 +47,8 @@ class Editor(nn.Module, Generator):
         return [*((1 - signal).sqrt() / (signal.sqrt() + (1 - signal).sqrt())).tolist(), 0.0]
 
     def advance(self, now: Point, before: Point | None, t_next: float, rng: Rng, sampling: Sampling) -> Tensor:
-        """A flow's own step, or else DDIM's."""
-        if hasattr(self.model, "advance"):
+        """A flow's own step, or else DDIM's. The last goes to the estimate of the clean sample."""
+        if hasattr(self.model, "advance") and t_next > 0:
             return self.model.advance(now, before, t_next, rng, sampling)
         return now.z + (t_next - now.t) * now.v
 
