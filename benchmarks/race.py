@@ -1,6 +1,6 @@
-"""How much sooner the default DiT reaches the FD that each tuned baseline has after 30 minutes on one CPU core.
+"""How much sooner the default DiT reaches the FD that each tuned baseline has after 8 minutes on one CPU core.
 
-python -m benchmarks.race --data CIFAR10 --features runs/scorer
+python -m benchmarks.race
 
 Whatever is already in its folder is reused, so it can be stopped, and two of them can share the work by --only.
 """
@@ -15,40 +15,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-import torch
 import tyro
 
 from benchmarks.curves import Point, plot, time_to_reach
 from benchmarks.harness import python
-from common import backend, files, generate, load_features, open_data, pretrained
+from benchmarks.judges import Judges, sample
+from common import backend, files, open_data, pretrained
 from common.config import DataConfig
-from common.data import open_held_out
-from common.data.base import Data
-from common.evaluation.scoring import Scorer
-from common.interfaces import Request, Sampling
+from common.interfaces import Sampling
 
 Name = Literal["default", "paper", "unet"]
+NETWORKS = ("classifier", "DINOv2")
 _QUIET = "--sample_every 0 --num_workers 0"
 
 
 @dataclass
 class Race:
-    data: str
-    """Small pictures with classes and a test split."""
-    features: str
-    """A classifier run. It compares --num samples with all test images."""
-    second: str = "facebook/dinov2-small"
-    """Another feature network. It compares every second sample with every fifth test image."""
+    data: str = ""
+    """Small images with classes. Unset, the bundled Fashion-MNIST, on which the baselines' flags were tuned."""
+    features: str = ""
+    """A run of examples/train_classifier.py. Unset, one is trained."""
     paper: str = "--batch_size 32 --lr 2e-3 --lr_schedule wsd --warmup_steps 50 --max_grad_norm 1 --no_flip"
     """The tuned flags of train_dit.py --recipe paper."""
-    unet: str = "--widths 32 32 64 64 --layers 1 --lr 1e-3"
+    unet: str = "--widths 32 64 64 --layers 1 --lr 1e-3"
     """Those of benchmarks.unet."""
     samplers: tuple[str, ...] = ("ddpm 250", "ddpm 50", "dpm 20")
     """A baseline's seed 0 tries these, and each network then takes the one that it scores best."""
-    steps: tuple[int, ...] = (100, 200, 400, 600)
+    steps: tuple[int, ...] = (100, 200, 400, 800)
     """Lengths of our runs. Each is a whole run, with its own decay."""
-    minutes: float = 30
+    minutes: float = 8
     seeds: int = 2
     num: int = 1000
     only: tuple[Name, ...] = ()
@@ -78,34 +73,20 @@ class Race:
 
         return self.remembered(f"{run} seconds", work)
 
-    def pictures(self, name: str, make: Callable[[], torch.Tensor]) -> Data:
-        if not (path := self.folder / f"{name}.npz").exists():
-            with files.atomic(path) as partial, open(partial, "wb") as file:
-                np.savez(file, make().permute(0, 2, 3, 1).numpy())
-        return open_data(DataConfig(data=str(path)), train=False)
-
-    def sample(self, run: str, sampler: str) -> torch.Tensor:
-        loaded, (name, _, steps) = pretrained.load(self.folder / run), sampler.partition(" ")
-        sampling = generate.resolve(
-            loaded.model, loaded.space, Sampling(int(steps), None, name) if name else Sampling()
-        )
-        rounds = generate.pictures(Request(loaded.model, loaded.space, sampling, self.num), batch_size=50)
-        return torch.cat([images for images, _ in rounds])
-
     @functools.cached_property
-    def scorers(self) -> dict[str, Scorer]:
-        test = open_held_out(DataConfig(data=self.data))
-        assert test, f"{self.data} has no test split"
-        references = {self.features: test, self.second: self.pictures("fifths", lambda: _pixels(test)[::5])}
-        return {name: Scorer(load_features(name), each, "test", self.num, 10) for name, each in references.items()}
+    def judges(self) -> Judges:
+        classifier = self.features or str(self.folder.resolve() / "classifier")
+        if not self.features:
+            python("examples/train_classifier.py", "--data", self.data, "--output_dir", classifier)
+        return Judges(classifier, open_data(DataConfig(data=self.data), train=False))
 
     def distance(self, run: str, network: str, sampler: str = "") -> float:
-        def work() -> float:
-            made = self.pictures(f"{run} {sampler}", lambda: self.sample(run, sampler))
-            half = self.pictures(f"{run} {sampler} half", lambda: _pixels(made)[::2])
-            return self.scorers[network].of_data(half if network == self.second else made)["fid"]
+        def work() -> dict[str, float]:
+            name, _, steps = sampler.partition(" ")
+            asked = Sampling(int(steps), sampler=name) if name else Sampling()
+            return self.judges(sample(pretrained.load(self.folder / run), self.num, asked))
 
-        return self.remembered(f"{run} {sampler} FD {'second' if network == self.second else 'first'}", work)
+        return self.remembered(f"{run} {sampler} FD", work)[network]
 
     def baseline(self, name: Name) -> dict[str, list[Point]]:
         """For each network, a point for each seed."""
@@ -113,7 +94,7 @@ class Race:
         steps = 10 + math.ceil((60 * self.minutes - short) / max(long - short, 1) * 100)
         seconds = {f"{name}_{seed}": self.train(name, f"{name}_{seed}", steps, seed) for seed in range(self.seeds)}
         points = {}
-        for network in (self.features, self.second):
+        for network in NETWORKS:
             best = min(self.samplers, key=functools.partial(self.distance, f"{name}_0", network))
             points[network] = [Point(taken, self.distance(run, network, best), steps) for run, taken in seconds.items()]
         return points
@@ -127,12 +108,8 @@ class Race:
 
         return {
             network: [[point(network, seed, steps) for steps in self.steps] for seed in range(self.seeds)]
-            for network in (self.features, self.second)
+            for network in NETWORKS
         }
-
-
-def _pixels(data: Data) -> torch.Tensor:
-    return torch.cat([batch.x for _, batch in data.shares(1000) if batch])
 
 
 @backend.command
@@ -152,8 +129,8 @@ def main() -> None:
             columns += [[f"{goal.distance:.1f}" for goal in found[network]], [f"{each:,.0f}" for each in reached]]
             sooner = statistics.mean(goal.seconds for goal in found[network]) / statistics.mean(reached)
             print(f"| {name} | {network} | {' | '.join(map('; '.join, columns))} | {sooner:.1f}× |")
-    lines = {f"default, seed {seed}": curve for seed, curve in enumerate(ours[race.features])}
-    plot(lines | {name: found[race.features] for name, found in results.items()}, race.folder / "race.png")
+    lines = {f"default, seed {seed}": curve for seed, curve in enumerate(ours["classifier"])}
+    plot(lines | {name: found["classifier"] for name, found in results.items()}, race.folder / "race.png")
 
 
 if __name__ == "__main__":

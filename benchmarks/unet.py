@@ -1,6 +1,6 @@
 """A baseline: diffusers' UNet, trained as that library's unconditional example does, with classes and its EMA.
 
-python -m benchmarks.unet --data CIFAR10 --output_dir runs/unet --max_steps 5000
+python -m benchmarks.unet --output_dir runs/unet --max_steps 5000 --widths 32 64 64
 
 It reads its pictures from memory, and saves a pipeline that `common.sample` and `common.eval_fid` open.
 """
@@ -20,9 +20,9 @@ from common.data.loader import indices
 
 
 def train(
-    data: str,
     output_dir: Path,
     max_steps: int,
+    data: str = "",
     widths: tuple[int, ...] = (128, 128, 256, 256, 512, 512),
     layers: int = 2,
     lr: float = 1e-4,
@@ -33,13 +33,13 @@ def train(
 ) -> None:
     """The defaults are the example's.
 
-    The last level but one has attention. The precision is the one that our scripts pick.
+    The last level but one has attention, or of three levels the last. The precision is the one that our scripts pick.
     """
     device, pictures = backend.connect("auto", threads).device, open_data(DataConfig(data=data))
     read = [batch for _, batch in pictures.shares(1000) if batch]
     images, labels = torch.cat([batch.x for batch in read]), torch.cat([batch.labels for batch in read])
     channels, size, _ = pictures.space.shape
-    kinds = ["Attn" * (level == len(widths) - 2) for level in range(len(widths))]
+    kinds = ["Attn" if level == max(2, len(widths) - 2) else "" for level in range(len(widths))]
     torch.manual_seed(seed)
     model = UNet2DModel(
         size, channels, channels, block_out_channels=widths, layers_per_block=layers,

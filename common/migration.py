@@ -33,7 +33,7 @@ _ADDED: dict[str, dict[str, Any]] = {
         "network": "plain", "tokens": 0, "sampler": "sde", "guidance_interval": [], "momentum": 0.95,
         "adamw_factor": 1.0, "head_width": 0, "mixing": "hidden", "lora": 0, "posterior": False,
         "first_shape": [], "time_divisor": 127, "time_scale": 1000.0, "label_factor": 1.0,
-        "augment": 0.0, "dropout": 0.0, "eval_every": 0, "held_out": 0,
+        "augment": 0.0, "dropout": 0.0, "eval_every": 0, "held_out": 0, "decoder_width": 0,
     },
     "latent_dim": {"network": "plain", "loss": "mse", "latent_noise": 0.0, "held_out": 0},  # train_tae.py
     "teacher_steps": {"norm_eps": 1e-5},  # train_get.py
@@ -79,8 +79,10 @@ def checkpoint(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The config.json in `folder`. One that has been edited out of shape is left for its reader to refuse."""
     config = {"state": {}, "identity": {}, **config}
     shaped = all(isinstance(config.get(key), dict) for key in ("settings", "space", "state", "identity"))
-    if config.get("format_version") not in (1, 2) or not shaped:
+    if not shaped:
         return config
+    if config.get("format_version") not in (1, 2):  # it may be of a copy of an earlier script
+        return config | {"settings": settings(config["settings"])}
     if config.get("script_digest") in _SCRIPTS and re.fullmatch(r"(examples/)?train_\w+\.py", str(config["script"])):
         del config["script_digest"]
     with contextlib.suppress(UnicodeError, LookupError, TypeError, AttributeError):  # a zip's UTF-8 was read as cp437

@@ -23,6 +23,7 @@ from train_dit import (
     Flow,
     Gaussian,
     LocalSwiGLU,
+    PixelDecoder,
     WhitenedDiT,
     make_network,
     make_process,
@@ -121,7 +122,7 @@ def test_the_shifted_sampler_is_of_second_order_on_its_uneven_grid(time_shift):
 
 def whitened_process(shape):
     """As it is before training, the exact model of a Gaussian whose axes differ in deviation a hundredfold."""
-    cfg, space = Config(model="DiT-Nano/2"), Space(Pixels(shape))
+    cfg, space = Config(model="DiT-Nano/2", decoder_width=0), Space(Pixels(shape))
     resolve_settings(cfg, space)
     network, values = make_network(cfg, space), 4 * shape[0]
     axes = torch.linalg.qr(Rng(1).normal(values, values)[0]).Q
@@ -233,7 +234,7 @@ def test_the_samplers_keep_as_much_of_a_gaussian_s_variance_as_the_docs_say(samp
     row = re.search(rf"^\| `{sampler}` \|(.*%.*)", (ROOT / "docs/dit.md").read_text(), re.MULTILINE)[1]
     kept = [int(share) / 100 for share in re.findall(r"(\d+)%", row)]
     cfg, space, rng = (
-        Config(model="DiT-Nano/1", time_shift=0.6),
+        Config(model="DiT-Nano/1", time_shift=0.6, decoder_width=0),
         Space(Pixels((4, 16, 16))),
         Rng(0, positions=range(16)),
     )
@@ -266,7 +267,8 @@ def test_the_gaussian_gives_the_least_squares_velocity_and_leaves_a_target_of_un
 
 
 def test_an_untrained_whitened_network_already_samples_the_covariance_of_the_patches():
-    cfg, space, patches = Config(model="DiT-Nano/2"), Space(Pixels((1, 16, 16))), correlated(10_000)
+    cfg, space, patches = Config(model="DiT-Nano/2", decoder_width=4), Space(Pixels((1, 16, 16))), correlated(10_000)
+    space.codec.bounded = False  # as for latents, whose estimates are not clamped
     model, rng = network(cfg, space).eval(), Rng(0, positions=range(32))
     model.gaussian.fit(patches)
     with torch.no_grad():
@@ -275,6 +277,41 @@ def test_an_untrained_whitened_network_already_samples_the_covariance_of_the_pat
         )
     ours, theirs = (each.flatten(0, 1).T.cov() for each in (layers.patchify(x, 2), patches))
     assert torch.linalg.eigvals(ours @ theirs.inverse()).real == pytest.approx(torch.ones(4), abs=0.2)
+
+
+def test_a_token_s_own_variance_gives_the_velocity_of_a_gaussian_with_that_variance():
+    x, fitted, wider = correlated(1000), Gaussian(4), Gaussian(4)
+    fitted.fit(x), wider.fit(3 * x)
+    t = torch.linspace(0.01, 1, len(x))
+    scaled = fitted(x, t)[1](0 * x, torch.full_like(x, math.log(9)))
+    torch.testing.assert_close(scaled, wider(x, t)[1](0 * x), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 10, 7)])
+def test_with_the_decoder_every_estimate_lies_in_the_pixels_range_and_some_on_its_ends(shape):
+    model = randomize(network(Config(model="DiT-Nano/4"), space := Space(Pixels(shape))), 0.3)
+    z, t = torch.randn(5, *shape), torch.linspace(0.05, 1, 5)
+    for v in model(z, 1000 * t, *space.blank(5, CPU)[1:]).chunk(2, dim=1):
+        estimate = (z - layers.per_sample(t, z) * v).abs().detach()
+        assert estimate.max() == pytest.approx(1, abs=1e-5) and 0.05 < (estimate > 0.9999).float().mean() < 0.95
+
+
+def test_the_decoder_sees_across_the_edges_of_patches_and_no_further_than_four_pixels():
+    decoder, gaussian = randomize(PixelDecoder(1, 4, (3, 4), 8, 4), 0.3), Gaussian(16)
+    image = torch.randn(1, 1, 12, 16, requires_grad=True)
+    output = decoder(layers.patchify(image, 4), torch.randn(1, 12, 8), torch.randn(1, 8), gaussian, torch.tensor([0.5]))
+    layers.unpatchify(output, 4, image.shape)[0, 0, 5, 9].backward()
+    assert image.grad[0, 0].nonzero().tolist() == [[row, column] for row in range(1, 10) for column in range(5, 14)]
+
+
+def test_a_decoder_that_is_added_to_a_trained_network_changes_nothing_at_first():
+    space = Space(Pixels((3, 8, 8)))
+    space.codec.bounded = False
+    trained = randomize(network(Config(model="DiT-Nano/4", decoder_width=0), space), 0.2)
+    extended = network(Config(model="DiT-Nano/4", decoder_width=8), space)
+    extended.load_state_dict(trained.state_dict(), strict=False)
+    inputs = (torch.randn(2, 3, 8, 8), torch.tensor([100, 600]), *space.blank(2, CPU)[1:])
+    torch.testing.assert_close(extended(*inputs), trained(*inputs))
 
 
 def test_internal_guidance_leads_away_from_an_output_that_sees_only_the_first_blocks():
@@ -392,7 +429,10 @@ def test_the_last_step_s_chances_of_all_256_levels_add_up_to_one():
 @pytest.mark.parametrize("recipe", ["modern", "paper"])
 @pytest.mark.parametrize("channels", [1, 2, 4, 32])
 def test_guidance_moves_every_predicted_channel_and_no_variance(channels, recipe):
-    cfg, space = Config(model="DiT-Nano/2", recipe=recipe), Space(Pixels((channels, 4, 4)), list("abc"))
+    cfg, space = (
+        Config(model="DiT-Nano/2", recipe=recipe, decoder_width=0),
+        Space(Pixels((channels, 4, 4)), list("abc")),
+    )
     process, batch = make_process(randomize(network(cfg, space), 0.2), cfg, space), space.blank(2, CPU)
     x, t = torch.randn(2, channels, 4, 4), torch.tensor([100, 600])
     wanted, free = (process.network(x, t, torch.full((2,), label), batch.context) for label in (0, 3))
