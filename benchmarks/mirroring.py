@@ -103,7 +103,8 @@ def main(out: Path = Path("runs/mirroring"), sets: tuple[str, ...] = tuple(SETS)
         make, is_wrong = SETS[name]
         real = make()
         np.savez(out / f"{name}.npz", np.stack(real))
-        flagged = [np.mean([is_wrong(each) for each in images]) for images in (real, map(ImageOps.mirror, real))]
+        mirrored = [ImageOps.mirror(image) for image in real]
+        flagged = [np.mean([is_wrong(each) for each in images]) for images in (real, mirrored)]
         print(f"{name}: the test flags {flagged[0]:.1%} of the real ones, and {flagged[1]:.1%} of their mirror images")
         for way, (flags, augmenting) in ways.items():
             for label, augment in (("with", augmenting), ("without", ("--augment", 0))):

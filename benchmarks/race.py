@@ -53,8 +53,8 @@ class Race:
     def remembered(self, key: str, work: Callable[[], Any]) -> Any:
         if not (path := self.folder / f"{key}.json").exists():
             files.write_json(path, {"value": work()})
-        print(f"{key}: {(value := files.read_json(path)['value'])}", flush=True)
-        return value
+            print(f"{key}: {files.read_json(path)['value']}", flush=True)
+        return files.read_json(path)["value"]
 
     def train(self, name: Name, run: str, steps: int, seed: int = 0) -> float:
         """The CPU seconds of the whole command, from its start."""
