@@ -177,7 +177,7 @@ class FewStepSampler(nn.Module, Generator):
         clean = torch.zeros_like(noise)
         for i, (alpha, sigma) in enumerate(zip(self.alpha, self.sigma, strict=True)):
             x = alpha * clean + sigma * (rng.normal(*noise.shape[1:]) if i else noise)
-            clean = self.phi(x, alpha.expand(len(x)), sigma.expand(len(x)), batch.labels, batch.context)
+            clean = self.phi(x, alpha.expand(x.shape[0]), sigma.expand(x.shape[0]), batch.labels, batch.context)
             trace(clean)
         return clean
 
@@ -659,7 +659,7 @@ class LayeredSampler(nn.Module, Generator):
         """Every layer's input, mean and deviation, each as (B, nfe, ...)."""
         visited = []
         for i in range(self.nfe):
-            mean, s = self(x, labels.new_full((len(x),), i), labels, context)
+            mean, s = self(x, torch.full_like(labels, i), labels, context)
             visited.append((x, mean, s))
             x = mean + s * rng.normal(*x.shape[1:])
             flush()

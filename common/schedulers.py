@@ -1,6 +1,7 @@
 """Sampling a discrete-time diffusion model with diffusers' schedulers."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +15,13 @@ from common.rng import Rng
 CLASSES = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "dpm": "DPMSolverMultistepScheduler"}
 SAMPLERS = tuple(CLASSES)
 Predict = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class DryRun(Sampling):
+    """Asks which scheduler a model follows. `follow` adds it to `schedulers`, and takes no step."""
+
+    schedulers: list[Any] = field(default_factory=list)
 
 
 def ddpm_betas(schedule: str) -> Tensor:
@@ -89,6 +97,9 @@ def follow(
     scheduler: Any, predict: Predict, x: Tensor, rng: Rng, sampling: Sampling, timesteps: Tensor | None = None
 ) -> Tensor:
     """The loop of diffusers' pipelines. `timesteps` are the network's own, if the scheduler's chain is shorter."""
+    if isinstance(sampling, DryRun):
+        sampling.schedulers.append(scheduler)
+        return x
     options = {"generator": rng.generators()} if sampling.sampler != "ddim" else {}
     for t in scheduler.timesteps[: sampling.steps]:
         own = int(t if timesteps is None else timesteps[t])

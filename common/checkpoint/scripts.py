@@ -11,13 +11,12 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
 from common import files
 from common.errors import UserError, brief, notice
 
 PACKAGE = Path(__file__).resolve().parents[2]
 SHIPPED = ("train_dit.py", "train_tae.py", "train_get.py", "train_speedup.py", "train_classifier.py")
+MODULE_PREFIX = "_script_"  # of a loaded script's name in sys.modules
 
 
 def fingerprint(text: bytes) -> str:
@@ -91,11 +90,6 @@ def packaged(name: str) -> ModuleType:
     return _import(PACKAGE / name)
 
 
-def _length(x: Any) -> Any:
-    """A loaded script's `len`. Python's own makes an int of a tensor's length, which fixes an export's batch size."""
-    return x.shape[0] if isinstance(x, Tensor) else len(x)
-
-
 def _import(path: Path) -> ModuleType:
     try:
         text = path.read_bytes()
@@ -105,11 +99,11 @@ def _import(path: Path) -> ModuleType:
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     if "load" not in functions or [arg.arg for arg in functions["load"].args.args] != ["checkpoint"]:
         raise UserError(f"{path} is no training script: it does not define `load(checkpoint)`. Nothing was run.")
-    name = f"_script_{fingerprint(text)}"
+    name = MODULE_PREFIX + fingerprint(text)
     with _importing:
         if name not in sys.modules:
             module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, origin=str(path)))
-            vars(module).update(__file__=str(path), len=_length)
+            module.__file__ = str(path)
             sys.modules[name] = module  # dataclasses look their module up while it loads
             try:
                 exec(compile(tree, str(path), "exec"), vars(module))  # the very text that was checked

@@ -1,26 +1,26 @@
 """The functions that a model is exported as, and the proof that together they give its own samples."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from common import schedulers
 from common.codecs import Latents
 from common.data.base import encode_condition
 from common.data.decoding import depth
 from common.errors import UserError, brief, notice
+from common.export import copies
 from common.export.graphs import Graph, sample
 from common.interfaces import Batch, Condition, Point, Sampling, Space
 from common.rng import Rng
+from common.schedulers import DryRun
 
 TOLERANCE = 2 / 255  # one gray level, in [-1, 1]
 BATCH = 7  # of the examples. No other axis has that length
@@ -40,7 +40,9 @@ class Part(nn.Module):
     @functools.cached_property
     def program(self) -> torch.export.ExportedProgram:
         inputs = tuple(self.inputs.values())
-        return torch.export.export(self, inputs, dynamic_shapes=(tuple({0: torch.export.Dim.AUTO} for _ in inputs),))
+        any_batch_size = tuple({0: torch.export.Dim.AUTO} for _ in inputs)
+        with copies.symbolic_len():
+            return torch.export.export(self, inputs, dynamic_shapes=(any_batch_size,))
 
 
 class _Supplied(Rng):
@@ -57,20 +59,6 @@ class _Supplied(Rng):
             notice("This model's start state is random. The export has one fixed draw of it.")
             self.fixed[shape] = super().normal(*shape)
         return self.fixed[shape].expand(self.like.shape[0], *shape)
-
-
-class _AboveZero(TorchFunctionMode):
-    """Lets a sampler's step ask whether its time is 0, though a graph is told the time only when it runs."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            function in (Tensor.__eq__, Tensor.eq)
-            and args[0].ndim == 0
-            and type(args[1]) in (int, float)
-            and not args[1]
-        ):
-            return False
-        return function(*args, **kwargs or {})
 
 
 class Export:
@@ -145,8 +133,10 @@ class Export:
         """Or else say why not."""
         model, steps = self.model, range(1, max(_MOST_STEPS, self.model.defaults.steps or 1) + 1)
         if hasattr(model, "advance"):
-            sampling, advance = model.defaults, functools.partial(model.advance, sampling=model.defaults)
+            sampling = model.defaults
             times = {str(count): model.times(dataclasses.replace(sampling, steps=count)) for count in steps}
+            flow_step = copies.flow_step if self._advance_takes_last_step() else _flow_step
+            advance = functools.partial(flow_step, model)
         elif "ddim" in model.samplers:
             sampling = dataclasses.replace(model.defaults, sampler="ddim", steps=50)
             chains = {str(count): self._ddim_chain(dataclasses.replace(sampling, steps=count)) for count in steps}
@@ -167,14 +157,17 @@ class Export:
             t_next: Tensor,
             noise: Tensor,
         ) -> Tensor:
-            def to(end: Any, before: Point | None) -> Tensor:
-                return advance(Point(z, t[0], v), before, end, _Supplied(lambda: draws.append(noise) or noise, z, {}))  # type: ignore
-
+            now = Point(z, t[0], v)  # type: ignore[arg-type]
             before = Point(z_before, t_before[0], v_before)  # type: ignore[arg-type]
-            last = torch.where(t_before[0] < 0, to(0.0, None), to(0.0, before))
-            with _AboveZero():
-                earlier = torch.where(t_before[0] < 0, to(t_next[0], None), to(t_next[0], before))
-            return torch.where(t_next[0] > 0, earlier, last)
+
+            def draw() -> Tensor:
+                draws.append(noise)
+                return noise
+
+            rng = _Supplied(draw, z, {})
+            first = advance(now, None, t_next[0], rng)
+            later = advance(now, before, t_next[0], rng)
+            return torch.where(t_before[0] < 0, first, later)
 
         t = torch.full((BATCH,), 0.5)
         z, v, z_before, v_before, noise = (self.rng.normal(*self.space.shape) for _ in range(5))
@@ -188,7 +181,7 @@ class Export:
             "guided_channels": getattr(getattr(model, "cfg", None), "guided_channels", 0),
         }  # fmt: skip
         try:
-            graphs = {**self.parts, "step": part.program.module()}
+            graphs = {**self.parts, "step": part.program.module(check_guards=False)}  # torch 2.9's guards fail
             error = self.error(graphs, self.notes | notes | {"draws_noise": bool(draws)}, sampling)
         except Exception as failure:  # an edited step can do anything, and torch's tracer raises unrelated types
             return brief(failure)
@@ -198,12 +191,26 @@ class Export:
         self.notes |= notes | {"draws_noise": bool(draws)}
         return ""
 
+    def _advance_takes_last_step(self) -> bool:
+        """Whether `generate` calls `advance` with a t_next of 0, as a copy may. Ours end at their estimate."""
+        ends = []
+
+        def advance(now: Point, before: Point | None, t_next: float, rng: Rng, sampling: Sampling) -> Tensor:
+            ends.append(t_next)
+            return now.z
+
+        probe = copy.copy(self.model)  # which shares the weights
+        probe.advance = advance
+        batch = self._batch(self.noise, *self.conditions.values())
+        probe.generate(self.noise, batch, self.rng, dataclasses.replace(probe.defaults, steps=1))
+        return 0 in ends
+
     def _ddim_chain(self, sampling: Sampling) -> Any:
         """The scheduler that the model would follow, if it follows one."""
-        follow = mock.Mock()
-        with mock.patch.object(schedulers, "follow", follow), contextlib.suppress(UserError, IndexError):
-            self.model.generate(self.noise, self._batch(self.noise, *self.conditions.values()), self.rng, sampling)
-        return follow.call_args.args[0] if follow.called else None
+        dry_run = DryRun(**vars(sampling))
+        with contextlib.suppress(UserError, IndexError):
+            self.model.generate(self.noise, self._batch(self.noise, *self.conditions.values()), self.rng, dry_run)
+        return dry_run.schedulers[-1] if dry_run.schedulers else None
 
     def _add_generate(self) -> None:
         if (self.sampling.steps or 1) > _MOST_UNROLLED:
@@ -245,6 +252,11 @@ class Export:
         return float(torch.stack(errors).max())
 
 
+def _flow_step(model: Any, now: Point, before: Point | None, t_next: Any, rng: Rng) -> Tensor:
+    """The model's own, or at the last step its estimate. `t_next` is a tensor, so the graph holds both."""
+    return torch.where(t_next > 0, model.advance(now, before, t_next, rng, model.defaults), now.estimate)
+
+
 def _times_of(scheduler: Any) -> list[float]:
     """Its noise levels, as a flow's times."""
     signals = [*scheduler.alphas_cumprod[scheduler.timesteps].tolist(), float(scheduler.final_alpha_cumprod)]
@@ -257,7 +269,7 @@ def _is_even(scheduler: Any) -> bool:
     return bool((scheduler.timesteps.diff() == -stride).all() and scheduler.timesteps[-1] < stride)
 
 
-def _ddim_step(now: Point, before: Point | None, t_next: float, rng: Rng, clip: bool) -> Tensor:
+def _ddim_step(now: Point, before: Point | None, t_next: Any, rng: Rng, clip: bool) -> Tensor:
     clean, noise = now.estimate, now.z + (1 - now.t) * now.v
     return (1 - t_next) * (clean.clamp(-1, 1) if clip else clean) + t_next * noise
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common import diffusers_models, files, licences, schedulers
+from common import diffusers_models, files, licences
 from common.codecs import Pixels
 from common.errors import UserError, notice
 from common.interfaces import Batch, Denoiser, Generator, Sampling, Space
 from common.layers import per_sample
 from common.rng import Rng
-from common.schedulers import CLASSES, SAMPLERS, make_scheduler, nearest_timestep, run_scheduler
+from common.schedulers import CLASSES, SAMPLERS, follow, make_scheduler, nearest_timestep, run_scheduler
 
 
 def _first(folder: Path, *names: str) -> Path | None:
@@ -123,5 +123,5 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
         predict = functools.partial(self._predict, labels=batch.labels)
         if sampling.sampler in self._published:
-            return schedulers.follow(make_scheduler(sampling, self.schedule), predict, noise, rng, sampling)
+            return follow(make_scheduler(sampling, self.schedule), predict, noise, rng, sampling)
         return run_scheduler(predict, noise, rng, sampling, self.schedule)
