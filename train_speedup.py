@@ -12,6 +12,7 @@ learns instead to give real data's moments in a frozen network's features, which
 """
 
 import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -425,6 +426,13 @@ def thumbnail(grid: Tensor, side: int) -> Tensor:
     return F.avg_pool2d(grid, [max(1, length // side) for length in grid.shape[2:]]).flatten(1)[:, None]
 
 
+def binned(x: Tensor, bins: int, dim: int) -> Tensor:
+    """Adaptive average pooling along one axis. A Mac, too, has torch's own only for sizes that divide."""
+    length = x.shape[dim]
+    spans = [(i * length // bins, math.ceil((i + 1) * length / bins)) for i in range(bins)]
+    return torch.stack([x.narrow(dim, start, end - start).mean(dim) for start, end in spans], dim)
+
+
 def amplified(images: Tensor, factor: float) -> Tensor:
     """The same values, with that many times the gradient."""
     return images.detach().float().lerp(images.float(), factor)
@@ -526,8 +534,10 @@ class Moments(nn.Module):
     def covariates(self, batch: Batch) -> Tensor:
         if not (given := batch.condition):
             return (batch.labels[:, None] == torch.arange(self.classes, device=batch.x.device)).float()
-        text = F.adaptive_avg_pool1d(given.text.mean(dim=1), 64) if given.text.ndim > 2 else given.text
-        image = F.adaptive_avg_pool2d(given.partner, 4).flatten(1) if given.partner.ndim > 2 else given.partner
+        text = binned(given.text.mean(dim=1), 64, dim=1) if given.text.ndim > 2 else given.text
+        image = (
+            binned(binned(given.partner, 4, dim=2), 4, dim=3).flatten(1) if given.partner.ndim > 2 else given.partner
+        )
         return torch.cat([text, image], dim=1).float()
 
     @torch.no_grad()
