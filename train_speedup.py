@@ -534,10 +534,11 @@ class Moments(nn.Module):
     def covariates(self, batch: Batch) -> Tensor:
         if not (given := batch.condition):
             return (batch.labels[:, None] == torch.arange(self.classes, device=batch.x.device)).float()
-        text = binned(given.text.mean(dim=1), 64, dim=1) if given.text.ndim > 2 else given.text
-        image = (
-            binned(binned(given.partner, 4, dim=2), 4, dim=3).flatten(1) if given.partner.ndim > 2 else given.partner
-        )
+        text, image, _ = given  # one that is not in use is (B, 0)
+        if text.ndim > 2:
+            text = binned(text.mean(dim=1), 64, dim=1)
+        if image.ndim > 2:
+            image = binned(binned(image, 4, dim=2), 4, dim=3).flatten(1)
         return torch.cat([text, image], dim=1).float()
 
     @torch.no_grad()
