@@ -1,6 +1,7 @@
 """common.convert, against plain diffusers."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -27,10 +28,14 @@ def test_an_export_gives_our_ddim_samples_and_converts_back_exactly(images, late
     run(*NANO, "--data", images, "--recipe", "paper", "--lr", 3e-3, "--max_steps", 60, "--output_dir", tmp_path / "run",
         *(("--vae", tmp_path / "vae") if latent else ()))  # fmt: skip
     run(CONVERT, tmp_path / "run", tmp_path / "out")
-    if not latent:
-        card, names = (tmp_path / "out/README.md").read_text(), {"folder": tmp_path / "out"}
-        code = card.split("```")[1].removeprefix("python").replace("torch.randn(len(labels),", "rng.normal(")
-        exec(code, names := names | {"rng": Rng(0, "sample", positions=range(4))})
+    monkeypatch.chdir(tmp_path / "out")
+    code = re.findall(r"```python\n(.*?)```", (tmp_path / "out/README.md").read_text(), re.DOTALL)[-1]
+    names = {"rng": Rng(0, "sample", positions=range(4))}
+    if latent:
+        exec(code, names)
+        assert [image.size for image in names["images"]] == [(8, 8)] * 2
+    else:
+        exec(code.replace("torch.randn(len(labels),", "rng.normal("), names)
         ours = sample(tmp_path / "run", tmp_path, "--num", 4, "--labels", 0, "--sampler", "ddim", "--steps", 50)
         assert np.abs(names["images"].permute(0, 2, 3, 1).numpy() * 127.5 + 127.5 - ours).max() <= 1
     pictures = []

@@ -1,8 +1,11 @@
 """Exports, opened by onnxruntime and torch alone, against the pictures of `common.sample`."""
 
+import contextlib
 import json
 import re
+import sys
 import zipfile
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -11,7 +14,7 @@ import torch
 
 from common import pretrained
 from common.errors import UserError
-from common.export import writing as export
+from common.export import copies, writing as export
 from common.interfaces import Sampling
 from common.rng import Rng
 
@@ -23,7 +26,9 @@ def gray(images):
 
 
 def exported(source, out):
-    export.write_files(pretrained.load(source), out)
+    """Without the help that a copy gets, since our own scripts must need none."""
+    with mock.patch.multiple(copies, symbolic_len=contextlib.nullcontext, flow_step=None):
+        export.write_files(pretrained.load(source), out)
     return out
 
 
@@ -64,7 +69,10 @@ def test_a_few_step_student_takes_the_noise_of_each_step(case, unbroken, tmp_pat
 def test_a_denoiser_and_the_manual_s_loop_give_our_euler_samples(teacher, tmp_path):
     loaded = pretrained.load(teacher)
     loaded.model.defaults = Sampling(6, 1.0, "euler", (0, 1))
+    script = vars(sys.modules[type(loaded.model).__module__])
+    before = dict(script)
     export.write_files(loaded, tmp_path / "x.pt2")
+    assert script == before and "len" not in script  # neither loading nor tracing leaves anything in it
     program = torch.export.load(tmp_path / "x.pt2").module()
 
     class Session:

@@ -2,20 +2,30 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DDIMScheduler, DiffusionPipeline, DiTPipeline, DiTTransformer2DModel
+from markdown_it import MarkdownIt
 from PIL import Image
 
+from common.data.decoding import depth
+from common.data.decoding.decoder import Decoder
+from common.export.card import write_card
+from common.export.pipeline import _pixels
 from common.pretrained import load
 from common.rng import Rng
 
-from helpers import NANO, QUIET, ROOT, put, refused, run, write_text_encoder
+from helpers import NANO, QUIET, ROOT, put, refused, run, write_text_encoder, write_vae
 
 ELSEWHERE = """
 import json, sys, numpy, torch
@@ -39,10 +49,39 @@ def gap(ours, theirs):
 
 def converted(source, out, *flags, **options):
     run("common.convert", source, out, *flags, **options)
-    return DiffusionPipeline.from_pretrained(out, trust_remote_code=True)
+    return opened(out)
 
 
-def test_four_kinds_of_model_give_our_pictures_without_our_code(teacher, images, autoencoder, captioned, tmp_path):
+def opened(folder, **options):
+    return DiffusionPipeline.from_pretrained(folder, trust_remote_code=True, **options)
+
+
+def run_card(folder, monkeypatch):
+    """The images of its first snippet."""
+    monkeypatch.chdir(folder)
+    exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], names := {})
+    return names["images"]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def folder(teacher, tmp_path_factory):
+    out = tmp_path_factory.mktemp("converted") / "pipeline"
+    run("common.convert", teacher, out)
+    return out
+
+
+@pytest.fixture(scope="module")
+def pipeline(folder):
+    return opened(folder)
+
+
+def test_four_kinds_of_model_give_our_pictures_without_our_code(
+    teacher, folder, images, autoencoder, captioned, tmp_path
+):
     short = ("--max_steps", 20, "--output_dir")
     run(*NANO, "--data", images, "--vae", autoencoder, *short, tmp_path / "latent")
     text = ("--data", captioned / "images", "--text_encoder", captioned / "encoder")
@@ -55,7 +94,8 @@ def test_four_kinds_of_model_give_our_pictures_without_our_code(teacher, images,
         tmp_path / "captioned": ({"prompt": prompts, "guidance_scale": 3}, {"prompts": prompts, "guidance": 3}),
         tmp_path / "student": (labels | {"num_inference_steps": 1}, {}),
     }
-    for source in cases:
+    shutil.copytree(folder, tmp_path / "away" / teacher.name)
+    for source in cases.keys() - {teacher}:
         run("common.convert", source, tmp_path / "away" / source.name)
     put(tmp_path / "away/asked.json", json.dumps({source.name: each[0] for source, each in cases.items()}).encode())
     subprocess.run([sys.executable, "-I", "-c", ELSEWHERE], cwd=tmp_path / "away", check=True)
@@ -65,18 +105,46 @@ def test_four_kinds_of_model_give_our_pictures_without_our_code(teacher, images,
         assert gap(pictures, np.load(tmp_path / f"away/{source.name}.npy")) <= 1, source
     texts = b"".join(path.read_bytes() for path in (tmp_path / "away").glob("*/**/*.*"))
     assert str(tmp_path).encode() not in texts and str(ROOT).encode() not in texts
+    assert str(teacher.parent).encode() not in texts and b"dark square" not in texts
+    assert {path.parent.name for path in tmp_path.glob("away/*/samples.png")} == {teacher.name, "latent", "student"}
 
 
 @pytest.mark.parametrize("case", ["dit-paper", "conditions"], indirect=True)
-def test_other_models_give_our_pictures_too(case, unbroken, captioned, tmp_path):
+def test_other_models_give_our_pictures_too(case, unbroken, captioned, tmp_path, monkeypatch):
     pipeline, model = converted(unbroken, tmp_path / "out"), load(unbroken)
     ours, theirs = {}, {}
     if "paper" in case:
         ours, theirs = {"sampler": "ddim", "steps": 7, "guidance": 2}, {"num_inference_steps": 7, "guidance_scale": 2}
     elif model.space.conditioned:
-        image = Image.open(captioned / "partners/0020.png")
+        image = Image.open(captioned / "partners/0020.png").resize((23, 14))
         ours, theirs = {"prompts": "light", "condition_data": image}, {"prompt": "light", "image": image}
     assert gap(model.images(noise=noise(model), **ours), pipeline(latents=noise(model), **theirs).images) <= 1
+    if model.space.conditioned:
+        made = pipeline(prompt=["light", "dark"], image=image, num_images_per_prompt=2, latents=noise(model, 4)).images
+        prompts = ["light", "light", "dark", "dark"]
+        assert gap(model.images(noise=noise(model, 4), prompts=prompts, condition_data=image), made) <= 1
+        assert len(run_card(tmp_path / "out", monkeypatch)) == 2
+    pipeline.save_pretrained(tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", ["picture", "colours", "labels"])
+def test_a_conditioning_image_is_read_as_in_training(kind, tmp_path):
+    notes = {"image_shape": [3, 8, 12], "image_kind": kind, "palette": depth.coloured(np.arange(4096)).tolist()}
+    random = np.random.default_rng(0)
+    for size in ((8, 12), (48, 64), (31, 17), (5, 6)):
+        values = random.integers(256, size=(*size, 4), dtype=np.uint8)
+        gray, colour = Image.fromarray(values[..., 0]), Image.fromarray(values[..., :3])
+        if kind == "labels":
+            images = [gray, gray.convert("P"), Image.fromarray(values[..., 0].astype(np.uint16) * 9)]
+        else:
+            images = [gray, colour, colour.quantize(9), Image.fromarray(values), Image.fromarray(values).quantize(9)]
+        for image in images:
+            image.save(path := str(tmp_path / "image.png"))
+            assert np.array_equal(_pixels(Image.open(path), notes), Decoder((3, 8, 12), kind=kind)(path, path))
+    for wrong in (values, colour.quantize(9) if kind == "labels" else gray.convert("F")):
+        with pytest.raises(ValueError, match="image must"):
+            _pixels(wrong, notes)
 
 
 def test_a_get_and_a_student_of_several_steps_give_our_pictures(teacher, tmp_path):
@@ -108,19 +176,39 @@ def test_other_text_encoders_export(kind, captioned, tmp_path):
         pipeline(prompt="dark " * 50)
 
 
-EDITS = {  # and whether one step can still be exported alone
-    "step": ("    turn = gaussian.turn(now.t, t_next)\n", "    turn = 0.5 * gaussian.turn(now.t, t_next)\n", True),
-    "loop": ("            flush()\n        return z\n", "            z = 0.9 * z\n        return z\n", False),
+TURN = "    turn = gaussian.turn(now.t, t_next)\n"
+NEXT = "            before = now\n"
+EDITS = {  # and whether one step can still be exported alone. Both use `len`, and one takes the last step itself
+    "step": (
+        {
+            TURN: "    if t_next == 0:\n        return 0.9 * now.estimate\n" + TURN.replace("= ", "= 0.5 * "),
+            " if t_next > 0 else now.estimate\n": "\n",
+            "1000 * t, batch": "1000 * t.view(len(z)), batch",
+        },
+        True,
+    ),
+    "loop": (
+        {
+            NEXT: NEXT + "            z = z * z.new_full((len(z), 1, 1, 1), 0.9)\n",
+            "cfg.steps or sampler.steps": "2",  # each step that is built in is slow to trace
+        },
+        False,
+    ),
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_copy_s_own_sampler_is_what_is_exported(edit, teacher, tmp_path):
-    old, new, stepwise = EDITS[edit]
-    script = put(tmp_path / "train_dit.py", (ROOT / "train_dit.py").read_text().replace(old, new).encode())
+    changes, stepwise = EDITS[edit]
+    text = (ROOT / "train_dit.py").read_text()
+    for old, new in changes.items():
+        assert old in text
+        text = text.replace(old, new)
+    script = put(tmp_path / "train_dit.py", text.encode())
     pipeline, model = converted(teacher, tmp_path / "out", "--script", script), load(teacher, script=[script])
     theirs = pipeline(latents=noise(model)).images
-    assert gap(model.images(noise=noise(model)), theirs) <= 1 < gap(load(teacher).images(noise=noise(model)), theirs)
+    unedited = load(teacher).images(noise=noise(model), steps=model.model.defaults.steps)
+    assert gap(model.images(noise=noise(model)), theirs) <= 1 < gap(unedited, theirs)
     if stepwise:
         assert (
             gap(model.images(noise=noise(model), steps=1), pipeline(latents=noise(model), num_inference_steps=1).images)
@@ -132,14 +220,160 @@ def test_a_copy_s_own_sampler_is_what_is_exported(edit, teacher, tmp_path):
                 pipeline(**options)
 
 
-def test_the_card_s_lines_run_and_mistakes_are_named(teacher, autoencoder, tmp_path):
-    run("common.convert", teacher, tmp_path / "out")
-    names = {"folder": tmp_path / "out"}
-    exec(re.search(r"```python\n(.*?)```", (tmp_path / "out/README.md").read_text(), re.DOTALL)[1], names)
-    assert np.mean(names["images"]) == pytest.approx(40, abs=20)
-    names["pipeline"].save_pretrained(tmp_path / "again")
-    assert DiffusionPipeline.from_pretrained(tmp_path / "again", trust_remote_code=True).get_label_ids("2") == [2]
-    for options in ({"class_labels": [3]}, {"prompt": "a"}, {"num_inference_steps": 0}, {"output_type": "latent"}):
+def test_the_card_has_the_classes_a_grid_and_lines_that_run(folder, teacher, monkeypatch):
+    assert np.mean(run_card(folder, monkeypatch)) == pytest.approx(40, abs=20)
+    card = (folder / "README.md").read_text()
+    assert '    2: "2"\n' in card and "    loss: " in card and "(samples.png)" in card
+    assert gap(load(teacher).images(1), [np.array(Image.open("samples.png"))[2:10, 2:10, 0]]) <= 1
+
+
+def test_a_class_s_name_stays_text_in_the_card(teacher, tmp_path):
+    model = load(teacher)
+    model.space.classes[:] = ["<img src=x>", "a\n\n# b\r![c](d)", "``` é"]
+    write_card(model, tmp_path, [])
+    tokens = MarkdownIt().parse(huggingface_hub.ModelCard.load(tmp_path / "README.md").text)
+    listed = next(token.content for token in tokens if token.type == "code_block")
+    assert [json.loads(line.partition(": ")[2]) for line in listed.splitlines()] == model.space.classes
+
+
+def test_mistakes_are_named(pipeline, autoencoder, tmp_path):
+    mistakes = [
+        {"class_labels": [3]}, {"class_labels": "ant"}, {"class_labels": []}, {"class_labels": [0.5]}, {"prompt": "a"},
+        {"num_inference_steps": 0}, {"output_type": "latent"}, {"num_images_per_prompt": 0},
+        {"batch_size": 3, "class_labels": [0, 1]}, {"latents": torch.zeros(1, 1, 4, 4)},
+        {"latents": torch.zeros(1, 1, 8, 8), "num_images_per_prompt": 2},
+    ]  # fmt: skip
+    for options in mistakes:
         with pytest.raises(ValueError, match=next(iter(options))):
-            names["pipeline"](**options)
+            pipeline(**options)
     assert "from noise" in refused("common.convert", autoencoder, tmp_path / "no") and not (tmp_path / "no").exists()
+
+
+def test_each_way_to_ask_for_several_images_gives_the_model_s_own(pipeline, teacher):
+    model = load(teacher)
+    start = torch.cat([torch.randn(1, 1, 8, 8, generator=each) for each in seeded(4)])
+    ways = [
+        ([2, 2, 0, 0], {"class_labels": ["2", 0], "num_images_per_prompt": 2}),
+        ([0, 0, 1, 1], {"batch_size": 2, "num_images_per_prompt": 2}),
+        ([1], {"class_labels": 1, "num_images_per_prompt": 4}),
+        ([1], {"class_labels": torch.tensor([1]), "batch_size": 4}),
+        ([1], {"class_labels": "1"}),
+    ]
+    for labels, options in ways:
+        made = pipeline(**options, generator=seeded(4), num_inference_steps=2).images
+        assert gap(model.images(noise=start, labels=labels, steps=2), made) <= 1, options
+
+
+def test_the_graphs_follow_the_device_and_leave_no_weights_behind(folder, monkeypatch):
+    """'meta' stands in for a GPU."""
+
+    def devices(pipeline):
+        graphs = pipeline.graphs.graphs.values()
+        named = {str(node.kwargs["device"]) for each in graphs for node in each.graph.nodes if "device" in node.kwargs}
+        return named | {value.device.type for each in graphs for value in each.state_dict().values()}
+
+    moved = opened(folder)
+    weight = weakref.ref(next(moved.graphs.graphs["denoiser"].parameters()))
+    assert devices(moved.to("meta")) == {moved.device.type} == {"meta"} and weight() is None
+    monkeypatch.setattr("diffusers.pipelines.pipeline_utils.SUPPORTED_DEVICE_MAP", ["meta"])
+    with pytest.warns(UserWarning, match="dtype"):  # as in the Hub's own snippet
+        mapped = opened(folder, dtype=torch.bfloat16, device_map="meta")
+    assert devices(mapped) == {mapped.device.type} == {"meta"} and mapped.dtype == torch.float32
+
+
+# ---- beside diffusers' own DiTPipeline
+
+
+def seeded(count):
+    return [torch.Generator().manual_seed(seed) for seed in range(count)]
+
+
+def draw(pipeline, class_labels=(1, 2), **options):
+    options = {"generator": seeded(1)[0], "num_inference_steps": 2, "output_type": "np"} | options
+    return pipeline(class_labels, **options).images
+
+
+def repeats(pipeline, change):
+    """Whether its images are the same after `change`, which may return another pipeline."""
+    before = draw(pipeline)
+    return np.array_equal(before, draw(change() or pipeline))
+
+
+def saves_and_outlives_its_folder(pipeline, work):
+    pipeline.save_pretrained(work, safe_serialization=True)
+    before = contents(work)
+    again = opened(work)
+    again.save_pretrained(work)
+    after = contents(work)
+    shutil.rmtree(work)
+    kept = [after[name] == before[name] for name in before if name.suffix != ".json"]  # diffusers notes the path there
+    return all(kept) and repeats(pipeline, lambda: again)
+
+
+def pushes(pipeline, work):
+    """Through a mock of the Hub's client, which has the real one's signatures."""
+    create = mock.create_autospec(huggingface_hub.create_repo, return_value=SimpleNamespace(repo_id="me/model"))
+    upload = mock.create_autospec(huggingface_hub.upload_folder)
+    upload.side_effect = lambda folder_path, repo_id, **_: shutil.copytree(
+        folder_path, work / repo_id, dirs_exist_ok=True
+    )
+    client = {"create_repo": create, "upload_folder": upload}
+    with (
+        mock.patch.multiple(huggingface_hub, **client),
+        mock.patch.multiple("diffusers.utils.hub_utils", **client),
+        mock.patch("diffusers.pipelines.pipeline_utils.create_repo", create),
+        mock.patch.object(huggingface_hub.ModelCard, "load", return_value=huggingface_hub.ModelCard("---\n{}\n---\n")),
+    ):
+        pipeline.push_to_hub("model", private=True)
+        pipeline.save_pretrained(str(work / "saved"), push_to_hub=True, private=False)
+    asked = [(call.args, call.kwargs["private"]) for call in create.call_args_list]
+    assert asked == [(("model",), True), (("saved",), False)] and upload.call_count == 2
+    return (work / "me/model/README.md").exists() and repeats(pipeline, lambda: opened(work / "me/model"))
+
+
+def under_autocast(pipeline, work):
+    with torch.autocast("cpu"):
+        made = draw(pipeline)
+    return np.abs(made - draw(pipeline)).mean() < 0.05
+
+
+def offloaded(pipeline, work):
+    try:
+        return repeats(pipeline, lambda: pipeline.enable_model_cpu_offload(device="cpu"))
+    finally:
+        pipeline.remove_all_hooks()
+
+
+ALIKE = {  # each gives the same for both
+    "pil": lambda p, _: [(image.size, image.mode) for image in draw(p, output_type="pil")],
+    "np": lambda p, _: (draw(p).shape, draw(p).dtype, 0 <= draw(p).min() < draw(p).max() <= 1),
+    "pt": lambda p, _: draw(p, output_type="pt").shape,
+    "positional": lambda p, _: [each.shape for each in p([0, 1], 2.0, seeded(2), 2, "np", False)],
+    "generators": lambda p, _: np.allclose(draw(p, generator=seeded(2))[:1], draw(p, [1]), atol=1e-4),
+    "no guidance": lambda p, _: np.array_equal(draw(p, guidance_scale=0), draw(p, guidance_scale=1)),
+    "guidance": lambda p, _: not np.array_equal(draw(p, guidance_scale=3), draw(p, guidance_scale=1)),
+    "names": lambda p, _: (p.get_label_ids(["2", "0"]), p.labels),
+    "to": lambda p, _: repeats(p, lambda: p.to("cpu")) and (p.device, p.dtype),
+    "from its components": lambda p, _: repeats(p, lambda: type(p)(**p.components)),
+    **{call.__name__: call for call in (saves_and_outlives_its_folder, pushes, under_autocast, offloaded)},
+}
+REFUSED = {  # by ours, with this word
+    "scheduler": lambda p, _: setattr(p, "scheduler", DDIMScheduler()),
+    "variant": lambda p, work: p.save_pretrained(work, variant="fp16"),
+    "max_shard_size": lambda p, work: p.save_pretrained(work, max_shard_size="1GB"),
+    "generator": lambda p, _: draw(p, [0, 1], generator=seeded(3)),
+    "class_labels": lambda p, _: draw(p, [1000]),
+    "enable_sequential_cpu_offload": lambda p, _: p.enable_sequential_cpu_offload(device="cpu"),
+}
+
+
+def test_ours_does_as_diffusers_own_dit_pipeline_or_refuses_by_name(pipeline, tmp_path):
+    transformer = DiTTransformer2DModel(2, 8, 4, 8, 1, sample_size=4, patch_size=2).eval()
+    theirs = DiTPipeline(transformer, write_vae(tmp_path / "vae"), DDIMScheduler(), {i: str(i) for i in range(3)})
+    for name, call in ALIKE.items():
+        expected = call(theirs, tmp_path / "theirs" / name)
+        assert expected and call(pipeline, tmp_path / "ours" / name) == expected, name
+    for word, call in REFUSED.items():
+        call(theirs, tmp_path / word)
+        with pytest.raises(ValueError, match=word):
+            call(pipeline, tmp_path / word)

@@ -14,7 +14,6 @@ from common.convert import targets
 from common.diffusers_models import load, require_all
 from common.errors import UserError, brief, notice
 from common.interfaces import Codec, Space
-from common.run.card import licence_section
 
 NULL_CLASS = 1000  # where DiTPipeline looks for it
 NOTES = "generative_scripts.json"  # what diffusers has no place for: the classes, and how the data was read
@@ -31,35 +30,6 @@ SHARED_LAYERS = {  # diffusers repeats these in every block
     "time_embedding.2": "norm1.emb.timestep_embedder.linear_2",
     "label_embedding": "norm1.emb.class_embedder.embedding_table",
 }
-
-
-FRONT = """---
-library_name: diffusers
-tags:
-- generative-scripts
----
-"""
-CARD = """## As diffusers' own Diffusion Transformer
-
-Its class names are in `NOTES`. With `folder` as this folder or its Hub id:
-
-```python
-import torch
-from diffusers import DDIMScheduler, DiTTransformer2DModel
-
-model = DiTTransformer2DModel.from_pretrained(folder, subfolder="transformer")
-scheduler = DDIMScheduler.from_pretrained(folder, subfolder="scheduler")
-channels, size = model.config.in_channels, model.config.sample_size
-labels = torch.zeros(4, dtype=torch.long)
-images = torch.randn(len(labels), channels, size, size)
-scheduler.set_timesteps(50)
-with torch.no_grad():
-    for t in scheduler.timesteps:
-        noise = model(images, timestep=t.expand(len(labels)), class_labels=labels).sample[:, :channels]
-        images = scheduler.step(noise, t, images).prev_sample
-images = images.clamp(-1, 1)
-```
-""".replace("NOTES", NOTES)
 
 
 def their_names(name: str, depth: int) -> list[str]:
@@ -139,22 +109,27 @@ def _has_counterpart(model: Any, space: Space) -> bool:
 
 def export(source: str, out: Path, script: Sequence[str] = ()) -> None:
     """As a DiTPipeline if it fits one, and otherwise as a pipeline of graphs, beside any parts that diffusers has."""
+    from common.export import card
     from common.export.writing import write_pipeline
 
     loaded = pretrained.load(source, script=script, device="cpu")
-    space, sections = loaded.space, []
+    space = loaded.space
     has_counterpart = _has_counterpart(loaded.model, space)
+    usage = []
     with files.atomic(out) as partial:
         if has_counterpart:
-            sections.append(_write_own_classes(loaded, partial))
-        if not (has_counterpart and (space.kind != "pictures" or (partial / "model_index.json").exists())):
-            sections.append(write_pipeline(loaded, partial))
-        if any(sections := [*sections, licence_section(space.licences)]):
-            (partial / "README.md").write_text("\n".join(filter(None, [FRONT, *sections])))
+            _write_own_classes(loaded, partial)
+        if (partial / "model_index.json").exists():
+            usage.append(card.DIT_PIPELINE_USAGE)
+        elif space.kind == "pictures" or not has_counterpart:
+            write_pipeline(loaded, partial)
+            usage.append(card.graph_pipeline_usage(space))
+        if has_counterpart and not (loaded.path / "autoencoder").is_dir():
+            usage.append(card.TRANSFORMER_USAGE)
+        card.write_card(loaded, partial, usage)
 
 
-def _write_own_classes(loaded: pretrained.Pretrained, folder: Path) -> str:
-    """Returns the lines of the card that use them."""
+def _write_own_classes(loaded: pretrained.Pretrained, folder: Path) -> None:
     import diffusers
 
     cfg, space = loaded.model.cfg, loaded.space
@@ -178,7 +153,6 @@ def _write_own_classes(loaded: pretrained.Pretrained, folder: Path) -> str:
     for path in [*folder.rglob("*config.json"), *folder.glob("model_index.json")]:
         if isinstance(text := publishable(path), bytes):
             path.write_bytes(text)
-    return "" if autoencoder.is_dir() else CARD
 
 
 def _whole(kind: Any, folder: Path) -> Any:

@@ -3,11 +3,14 @@
 A pipeline's folder holds a copy of this file, so it imports nothing of ours.
 """
 
+import gc
 import importlib
+import io
 import itertools
 import json
 import math
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,11 @@ from torch import Tensor
 from torch.export.passes import move_to_device_pass
 
 Graph = Callable[..., Tensor]
+Progress = Callable[[list[Any]], Iterable[Any]]
+_FILES = (  # of a pipeline's folder. The second line is a `paper` DiT in diffusers' own classes
+    "model_index.json", "pipeline.py", "README.md", "samples.png", "graphs/**/*",
+    "generative_scripts.json", "transformer/*", "scheduler/*", "autoencoder/**/*",
+)  # fmt: skip
 
 
 def sample(
@@ -26,8 +34,9 @@ def sample(
     conditions: list[Tensor],
     steps: int,
     guidance: float,
+    progress: Progress = iter,
 ) -> Tensor:
-    """Pictures in [-1, 1]. `draw` gives noise, and `conditions` are the labels, and then any text and image."""
+    """Images in [-1, 1]. `draw` gives noise, and `conditions` are the labels, and then any text and image."""
     if "generate" in graphs:
         return graphs["generate"](draw(), *conditions, *(draw() for _ in range(notes["later_noises"])))
     times = notes["times"][str(steps)]  # z = (1 - t) x + t noise
@@ -38,7 +47,7 @@ def sample(
         return z.new_full((len(z),), value)
 
     before = z, z, each(-1)  # a time below 0 says that there is no step before
-    for t, t_next in itertools.pairwise(times):
+    for t, t_next in progress(list(itertools.pairwise(times))):
         norm = math.hypot(1 - t, t)
         place = z / norm, each((1 - t) / norm), each(t / norm)
         clean = graphs["denoiser"](*place, *conditions)
@@ -54,30 +63,59 @@ def sample(
 
 
 class Graphs(ModelMixin):
-    """The pipeline's one component. It computes in float32, on the device that it was last moved to."""
+    """The pipeline's one component. It computes in float32, and needs its folder no more once it is loaded."""
 
-    def __init__(self, folder: str | Path) -> None:
+    sample = staticmethod(sample)  # diffusers runs every folder's graphs.py in one module, which rebinds that name
+
+    def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.folder = Path(folder)
-        self.notes = json.loads((self.folder / "notes.json").read_text("utf-8"))
-        self.place = torch.nn.Buffer(torch.zeros(()))
-        self._loaded: dict[torch.device, dict[str, Any]] = {}
+        root = folder.parent
+        paths = [path for pattern in _FILES for path in root.glob(pattern) if path.is_file()]
+        self.files = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}  # to be saved as they are
+        self.notes = json.loads(self.files["graphs/notes.json"])
+        self.programs = {
+            name: torch.export.load(io.BytesIO(self.files[f"graphs/{name}.pt2"])) for name in self.notes["graphs"]
+        }
+        self.graphs = {name: program.module() for name, program in self.programs.items()}
+        self.place = torch.nn.Parameter(torch.zeros(()), requires_grad=False)  # tells diffusers the device and dtype
         self.tokenizer = None
         if self.notes["caption_length"]:
-            self.tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(
-                self.folder / "tokenizer"
-            )
+            transformers = importlib.import_module("transformers")  # or diffusers would ask every pipeline for it
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
 
     @classmethod
-    def from_pretrained(cls, folder: str | Path, **_: Any) -> "Graphs":
-        return cls(folder)
+    def from_pretrained(
+        cls, folder: str | Path, torch_dtype: torch.dtype | None = None, device_map: str | None = None, **options: Any
+    ) -> "Graphs":
+        if options.get("quantization_config"):
+            raise ValueError("This pipeline takes no quantization_config: its graphs were exported in float32.")
+        return cls(Path(folder)).to(device_map, torch_dtype)
 
-    def graphs(self) -> dict[str, Graph]:
-        if self.device not in self._loaded:
-            programs = {path.stem: torch.export.load(path) for path in self.folder.glob("*.pt2")}
-            moved = {name: move_to_device_pass(program, self.device).module() for name, program in programs.items()}
-            self._loaded = {self.device: moved}
-        return self._loaded[self.device]
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Graphs":
+        """Where `to`, `cuda` and `half` all arrive. A graph names devices in its code too, so it is made again."""
+        wanted = fn(self.place.data)
+        if wanted.dtype != torch.float32:
+            warnings.warn(f"This pipeline cannot take the dtype {wanted.dtype}, and stays in float32.", stacklevel=2)
+        if wanted.device != self.device:
+            for name, program in self.programs.items():
+                self.graphs[name] = move_to_device_pass(program, wanted.device).module()
+            self.place = torch.nn.Parameter(wanted.float(), requires_grad=False)
+            gc.collect()  # the graphs before hold their weights in reference cycles
+        return self
 
-    def forward(self, draw: Callable[[], Tensor], conditions: list[Tensor], steps: int, guidance: float) -> Tensor:
-        return sample(self.graphs(), self.notes, draw, conditions, steps, guidance)
+    def forward(
+        self,
+        draw: Callable[[], Tensor],
+        labels: Tensor,
+        inputs: Mapping[str, list[Tensor]],
+        steps: int,
+        guidance: float,
+        progress: Progress,
+    ) -> Tensor:
+        """An image for each label. `inputs` has the arguments of the 'text' and 'image' graphs, if there are any."""
+        with torch.autocast(self.device.type, enabled=False):
+            conditions = [labels.to(self.device)]
+            for name, arguments in inputs.items():
+                encoded = self.graphs[name](*(each.to(self.device) for each in arguments))
+                conditions.append(encoded.repeat_interleave(len(labels) // len(encoded), dim=0))
+            return self.sample(self.graphs, self.notes, draw, conditions, steps, guidance, progress)

@@ -123,8 +123,8 @@ def write_files(loaded: Pretrained, out: Path) -> list[Path]:
 
 
 @torch.no_grad()
-def write_pipeline(loaded: Pretrained, folder: Path) -> str:
-    """What `DiffusionPipeline.from_pretrained` needs, into `folder`. Returns the lines of its card that use it."""
+def write_pipeline(loaded: Pretrained, folder: Path) -> None:
+    """What `DiffusionPipeline.from_pretrained` needs, into `folder`."""
     export, space, inner = _export_of(loaded), loaded.space, folder / "graphs"
     unused = ("denoiser", "decoder") if "generate" in export.parts else ()
     parts = {name: part for name, part in export.parts.items() if name not in unused}
@@ -133,26 +133,10 @@ def write_pipeline(loaded: Pretrained, folder: Path) -> str:
         parts, {name: inner / f"{name}.pt2" for name in parts}, files.Output(folder, "convert", "OUT")
     )
     _require_close(export.error(opened, export.notes, export.sampling))
-    (inner / "notes.json").write_text(json.dumps(export.notes))
+    (inner / "notes.json").write_text(json.dumps(export.notes | {"graphs": list(parts)}))
     if space.text:
         files.stage(inner / "tokenizer", {path.name: publishable(path) for path in space.text.settings_files()})
     shutil.copyfile(graphs.__file__, inner / "graphs.py")
     shutil.copyfile(pipeline.__file__, folder / "pipeline.py")
     index = {"_class_name": ["pipeline", "GraphPipeline"], "_diffusers_version": diffusers.__version__}
     files.write_json(folder / "model_index.json", index | {"graphs": ["graphs", "Graphs"]})
-
-    asked = ['prompt="a few words"'] * bool(space.text) + ["image=image"] * bool(space.partner)
-    asked = asked or ["class_labels=[0, 0]" if space.classes else "batch_size=2"]
-    needs = "torch, diffusers and transformers" if space.text else "torch and diffusers"
-    return f"""## Use
-
-This needs {needs}, and was written with torch {torch.__version__.partition("+")[0]}.
-It runs `pipeline.py` and `graphs/graphs.py` of this folder.
-
-```python
-from diffusers import DiffusionPipeline
-
-pipeline = DiffusionPipeline.from_pretrained(folder, trust_remote_code=True)
-images = pipeline({", ".join(asked)}).images
-```
-"""
