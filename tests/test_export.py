@@ -92,9 +92,9 @@ def test_a_denoiser_and_the_manual_s_loop_give_our_euler_samples(teacher, tmp_pa
 
 
 @pytest.mark.parametrize("source", ["dit", "unet"])
-def test_the_manual_s_second_loop_gives_the_model_s_own_samples_through_onnx(source, teacher, tmp_path, monkeypatch):
+def test_the_manual_s_second_loop_gives_the_model_s_own_samples_through_onnx(source, request, tmp_path, monkeypatch):
     write_unet(tmp_path / "unet")
-    source = teacher if source == "dit" else tmp_path / "unet"
+    source = request.getfixturevalue("teacher") if source == "dit" else tmp_path / "unet"
     exported(source, tmp_path / "model.onnx")
     monkeypatch.chdir(tmp_path)
     notes = json.loads((tmp_path / "model.onnx.json").read_text())

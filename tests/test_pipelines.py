@@ -168,10 +168,8 @@ def test_other_text_encoders_export(kind, captioned, tmp_path):
         load(tmp_path / "run"),
         ["a", "a dark", ""],
     )
-    assert (
-        gap(model.images(noise=noise(model), prompts=prompts), pipeline(latents=noise(model), prompt=prompts).images)
-        <= 1
-    )
+    made = pipeline(latents=noise(model), prompt=prompts, guidance_scale=2, num_inference_steps=3).images
+    assert gap(model.images(noise=noise(model), prompts=prompts, guidance=2, steps=3), made) <= 1
     with pytest.raises(ValueError, match="Shorten"):
         pipeline(prompt="dark " * 50)
 

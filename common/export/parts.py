@@ -42,7 +42,9 @@ class Part(nn.Module):
         inputs = tuple(self.inputs.values())
         any_batch_size = tuple({0: torch.export.Dim.AUTO} for _ in inputs)
         with copies.symbolic_len():
-            return torch.export.export(self, inputs, dynamic_shapes=(any_batch_size,))
+            program = torch.export.export(self, inputs, dynamic_shapes=(any_batch_size,))
+        program.example_inputs = None  # they would be pickled, and torch 2.9 makes guards from them that cannot run
+        return program
 
 
 class _Supplied(Rng):
@@ -181,7 +183,7 @@ class Export:
             "guided_channels": getattr(getattr(model, "cfg", None), "guided_channels", 0),
         }  # fmt: skip
         try:
-            graphs = {**self.parts, "step": part.program.module(check_guards=False)}  # torch 2.9's guards fail
+            graphs = {**self.parts, "step": part.program.module()}
             error = self.error(graphs, self.notes | notes | {"draws_noise": bool(draws)}, sampling)
         except Exception as failure:  # an edited step can do anything, and torch's tracer raises unrelated types
             return brief(failure)

@@ -43,7 +43,6 @@ def write(part: Part, path: Path, output: files.Output) -> Graph:
         for graph in (each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)):
             for node in graph.nodes:
                 node.meta.pop("stack_trace", None)  # it has the paths of our source files
-        program.example_inputs = None  # they would be pickled
         torch.export.save(program, content := io.BytesIO())  # on a full disk, its own writer would abort the process
         path.write_bytes(content.getbuffer())
         output.mark_zip(path)
