@@ -266,9 +266,12 @@ def test_the_graphs_follow_the_device_and_leave_no_weights_behind(folder, monkey
     """'meta' stands in for a GPU."""
 
     def devices(pipeline):
-        graphs = pipeline.graphs.graphs.values()
-        named = {str(node.kwargs["device"]) for each in graphs for node in each.graph.nodes if "device" in node.kwargs}
-        return named | {value.device.type for each in graphs for value in each.state_dict().values()}
+        """Those of its weights, and of the outputs of a step."""
+        graphs = pipeline.graphs.graphs
+        x, t = torch.ones(2, 1, 8, 8, device="meta"), torch.ones(2, device="meta")
+        outputs = [graphs["denoiser"](x, t, t, t.long()), graphs["step"](x, x, t, x, x, t, t, x)]
+        weights = [value for graph in graphs.values() for value in graph.state_dict().values()]
+        return {each.device.type for each in outputs + weights}
 
     moved = opened(folder)
     weight = weakref.ref(next(moved.graphs.graphs["denoiser"].parameters()))

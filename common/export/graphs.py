@@ -62,6 +62,15 @@ def sample(
     return graphs["decoder"](x) if "decoder" in graphs else x.clamp(-1, 1)
 
 
+def _moved(program: torch.export.ExportedProgram, device: torch.device) -> torch.nn.Module:
+    """Moves `program` itself, and returns it as a module."""
+    module = move_to_device_pass(program, device).module()
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            part.recompile()  # the code of an inner graph, as of an autocast region, would still name the old device
+    return module
+
+
 class Graphs(ModelMixin):
     """The pipeline's one component. It computes in float32, and needs its folder no more once it is loaded."""
 
@@ -97,8 +106,7 @@ class Graphs(ModelMixin):
         if wanted.dtype != torch.float32:
             warnings.warn(f"This pipeline cannot take the dtype {wanted.dtype}, and stays in float32.", stacklevel=2)
         if wanted.device != self.device:
-            for name, program in self.programs.items():
-                self.graphs[name] = move_to_device_pass(program, wanted.device).module()
+            self.graphs = {name: _moved(program, wanted.device) for name, program in self.programs.items()}
             self.place = torch.nn.Parameter(wanted.float(), requires_grad=False)
             gc.collect()  # the graphs before hold their weights in reference cycles
         return self
