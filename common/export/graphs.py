@@ -62,7 +62,7 @@ def sample(
     return graphs["decoder"](x) if "decoder" in graphs else x.clamp(-1, 1)
 
 
-def _moved(program: torch.export.ExportedProgram, device: torch.device) -> torch.nn.Module:
+def _moved(program: torch.export.ExportedProgram, device: torch.device) -> torch.fx.GraphModule:
     """Moves `program` itself, and returns it as a module."""
     module = move_to_device_pass(program, device).module()
     for part in module.modules():

@@ -148,7 +148,8 @@ class GraphPipeline(DiffusionPipeline):
             partial.write_bytes(content)
             partial.replace(path)
         if push_to_hub:
-            self.push_to_hub(**{"repo_id": Path(save_directory).resolve().name} | hub_options)
+            hub_options.setdefault("repo_id", Path(save_directory).resolve().name)
+            self.push_to_hub(**hub_options)
 
     def push_to_hub(
         self,
