@@ -12,6 +12,7 @@ learns instead to give real data's moments in a frozen network's features, which
 """
 
 import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -177,7 +178,7 @@ class FewStepSampler(nn.Module, Generator):
         clean = torch.zeros_like(noise)
         for i, (alpha, sigma) in enumerate(zip(self.alpha, self.sigma, strict=True)):
             x = alpha * clean + sigma * (rng.normal(*noise.shape[1:]) if i else noise)
-            clean = self.phi(x, alpha.expand(len(x)), sigma.expand(len(x)), batch.labels, batch.context)
+            clean = self.phi(x, alpha.expand(x.shape[0]), sigma.expand(x.shape[0]), batch.labels, batch.context)
             trace(clean)
         return clean
 
@@ -425,6 +426,13 @@ def thumbnail(grid: Tensor, side: int) -> Tensor:
     return F.avg_pool2d(grid, [max(1, length // side) for length in grid.shape[2:]]).flatten(1)[:, None]
 
 
+def binned(x: Tensor, bins: int, dim: int) -> Tensor:
+    """Adaptive average pooling along one axis. A Mac, too, has torch's own only for sizes that divide."""
+    length = x.shape[dim]
+    spans = [(i * length // bins, math.ceil((i + 1) * length / bins)) for i in range(bins)]
+    return torch.stack([x.narrow(dim, start, end - start).mean(dim) for start, end in spans], dim)
+
+
 def amplified(images: Tensor, factor: float) -> Tensor:
     """The same values, with that many times the gradient."""
     return images.detach().float().lerp(images.float(), factor)
@@ -526,8 +534,11 @@ class Moments(nn.Module):
     def covariates(self, batch: Batch) -> Tensor:
         if not (given := batch.condition):
             return (batch.labels[:, None] == torch.arange(self.classes, device=batch.x.device)).float()
-        text = F.adaptive_avg_pool1d(given.text.mean(dim=1), 64) if given.text.ndim > 2 else given.text
-        image = F.adaptive_avg_pool2d(given.partner, 4).flatten(1) if given.partner.ndim > 2 else given.partner
+        text, image, _ = given  # one that is not in use is (B, 0)
+        if text.ndim > 2:
+            text = binned(text.mean(dim=1), 64, dim=1)
+        if image.ndim > 2:
+            image = binned(binned(image, 4, dim=2), 4, dim=3).flatten(1)
         return torch.cat([text, image], dim=1).float()
 
     @torch.no_grad()
@@ -659,7 +670,7 @@ class LayeredSampler(nn.Module, Generator):
         """Every layer's input, mean and deviation, each as (B, nfe, ...)."""
         visited = []
         for i in range(self.nfe):
-            mean, s = self(x, labels.new_full((len(x),), i), labels, context)
+            mean, s = self(x, torch.full_like(labels, i), labels, context)
             visited.append((x, mean, s))
             x = mean + s * rng.normal(*x.shape[1:])
             flush()
