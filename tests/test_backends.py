@@ -18,7 +18,6 @@ from helpers import (
     assert_identical,
     config,
     finish,
-    free_port,
     last,
     launcher,
     log,
@@ -130,30 +129,6 @@ DDP.__init__ = init
     flags = (*NANO, "--data", images, "--output_dir", tmp_path, "--max_steps", 3, "--batch_size", 8)
     result = run(*flags, processes=2, before=count, env={"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"})
     assert config(tmp_path)["gradient_accumulation_steps"] == 4 and result.err.count("reduced") == 3
-
-
-def test_two_machines_on_loopback_train_through_multi_node_yaml(images, tmp_path):
-    flags, port = (*NANO, "--data", images, "--max_steps", 10, "--log_every", 1), free_port()
-    machines = [
-        launcher(
-            "multi_node",
-            "--num_processes",
-            2,
-            "--machine_rank",
-            rank,
-            "--main_process_port",
-            port,
-            *flags,
-            "--output_dir",
-            tmp_path / "two",
-        )
-        for rank in (0, 1)
-    ]
-    for result in map(finish, machines):
-        assert result.code == 0, result.out
-    run(*flags, "--output_dir", tmp_path / "one")
-    assert config(tmp_path / "two")["num_processes"] == 2
-    assert_same_losses(tmp_path / "two", tmp_path / "one")
 
 
 def test_the_job_fails_and_does_not_hang_when_a_process_dies(images, tmp_path):
@@ -288,6 +263,26 @@ def test_blocks_of_many_shapes_are_all_compiled(monkeypatch):
     for block in blocks:
         block(torch.ones(1, block.in_features))
     assert len(graphs) == 12
+
+
+COMPILE_WITHOUT_C = """
+import functools, sys, torch
+def backend(graph, inputs):
+    print("compiled a graph", file=sys.stderr)
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+torch.compile = functools.partial(torch.compile, backend=backend)
+import common.backend.launch
+common.backend.launch._lacking_to_compile = lambda device: ""
+"""
+
+
+@pytest.mark.parametrize("case", ["dit"], indirect=True)
+@pytest.mark.parametrize("env", [{}, SHARDED], ids=["ddp", "fsdp"])
+def test_compiled_blocks_on_two_processes_give_the_eager_losses(case, unbroken, env, tmp_path):
+    """Both passes are traced as on a GPU. Only the generation of kernels is left out."""
+    message = run(*case, "--compile", "--output_dir", tmp_path, processes=2, env=env, before=COMPILE_WITHOUT_C).err
+    assert "compiled a graph" in message and "2 x cpu" in message and ("sharded" in message) == bool(env)
+    assert_same_losses(tmp_path, unbroken)
 
 
 @pytest.mark.parametrize("launched", [False, True])

@@ -15,13 +15,22 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from accelerate.utils import DistributedDataParallelKwargs, is_bf16_available
+from torch import nn
 
 from common import files
 from common.backend import launcher, xla
 from common.backend.device import own_compiler
-from common.backend.processes import cores_per_process, is_resuming, job
+from common.backend.processes import cores_per_process, gather, is_resuming, job
 from common.config import RunConfig
 from common.errors import UserError, notice
+
+
+class PatientAccelerator(Accelerator):
+    """DDP's constructor gives a machine that is still listing or fetching its data 10 minutes. The hosts wait a day."""
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        gather(None)
+        return super().prepare_model(model, device_placement, evaluation_mode)
 
 
 def connect(mixed_precision: str = "auto", threads: int | None = None, **options: Any) -> Accelerator:
@@ -52,7 +61,7 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False)
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate lacks its successor
         warnings.filterwarnings("ignore", r"(?s)Grad strides.*sizes\(\) = \[\d+, 1,")  # of an axis of length 1
-        kind = Accelerator
+        kind: type[Accelerator] = PatientAccelerator
         if job.sharded and PartialState().num_processes > 1:
             from common.backend.fsdp import ShardingAccelerator as kind
         accelerator = kind(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
@@ -62,7 +71,9 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
     if device.type == "cpu":
         _keep_freed_memory()
     torch.set_num_threads(threads or _users_threads() or cores_per_process())
-    job.accelerator, job.precision = accelerator, precision
+    job.accelerator = accelerator
+    job.precision = precision
+    gather(None)  # once the hosts have joined, each notices when another ends
     return accelerator
 
 

@@ -25,18 +25,21 @@ from torch.nn.parallel import DistributedDataParallel
 from common import files
 from common.backend import launcher, xla
 from common.backend.sharding import CANNOT
+from common.backend.watcher import Watcher
 from common.config import Precision
 from common.errors import UserError, brief, notice, redact
 
 T = TypeVar("T")
-_PATIENCE = datetime.timedelta(days=1)  # with a process that works alone. One that has died is noticed at once
+_PATIENCE = datetime.timedelta(days=1)  # with a process that is slow, or works alone. `Watcher` notices a failure
+_LOST_PEER = "Another process has ended, so this one does too. Its log has the cause."
 _LAG = 5.0  # seconds for which a network file system may hide a new file from another machine
 
 
 class Job(threading.local):
     """What a command has set up on this process, or on this thread where XLA's replicas are threads."""
 
-    accelerator: Accelerator | None = None  # `connect` sets these three
+    accelerator: Accelerator | None = None  # `connect` sets these four
+    host_group: Any = None
     precision: Precision = "no"
     sharded = False
     folder: Path | None = None  # of a training run. `start` sets these seven
@@ -48,7 +51,6 @@ class Job(threading.local):
     more_accumulation = 0  # the least that would at least halve a microbatch, if any would
     estimates: list[Tensor] | None = None  # of the samples in the making, while a trajectory is wanted
     cleanup: contextlib.ExitStack | None = None  # within a `scope`
-    host_group: Any = None  # after the first `gather`
 
 
 job = Job()
@@ -62,6 +64,7 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
 
     @functools.wraps(main)
     def wrapped() -> None:
+        watcher = Watcher()
         try:
             with scope():
                 main()
@@ -69,16 +72,19 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
             notice("Interrupted. To go on, run the same command again.")
             raise SystemExit(130) from None
         except Exception as error:
-            message, among_replicas = _explain(error), xla.active() and PartialState().num_processes > 1
+            message = _explain(error)
             trace = traceback.format_exc()
-            if among_replicas:  # whose launcher shows no error until all have ended
+            if message != _LOST_PEER:  # which is no cause
+                watcher.report(message or f"{type(error).__name__}: {brief(error)}")
+            watcher.linger()
+            if xla.active() and PartialState().num_processes > 1:  # their launcher shows no error until all have ended
                 xla.end_the_others()
             elif not message and redact(trace) == trace:
                 raise
             print(f"error: {message}" if message else redact(trace), file=sys.stderr, flush=True)
             raise SystemExit(1) from None
         finally:
-            for worker in multiprocessing.active_children():  # loader workers ignore SIGTERM
+            for worker in set(multiprocessing.active_children()) - {watcher}:  # loader workers ignore SIGTERM
                 worker.kill()
         if dist.is_available() and dist.is_initialized():
             gather(None)
@@ -105,6 +111,8 @@ def _explain(error: Exception) -> str:
         )
     if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in str(error):
         return CANNOT.format("it uses a model's weights outside that model's forward")
+    if isinstance(error, RuntimeError) and "gloo" in str(error) and "by peer" in str(error):
+        return _LOST_PEER
     if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS):
         return f"{error}. Check that disk and its free space, and run the command again."
     return ""
