@@ -1,5 +1,6 @@
 """The TPU path, on XLA's CPU backend. `.ci/run` makes the environment that these need."""
 
+import collections
 import importlib.util
 import json
 import os
@@ -9,7 +10,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
+from torch import nn
 
 from helpers import (
     CASES,
@@ -194,6 +197,56 @@ def test_a_plain_command_on_a_host_with_several_devices_takes_one(teacher, class
     flags = (teacher, "--features", classifier, "--num", 8, "--steps", 2, "--mixed_precision", "no", "--json")
     scores = json.loads(without_a_launcher("-m", "common.eval_fid", *flags, CPU_NUM_DEVICES="2").stdout)
     assert scores["fid"] == pytest.approx(run("common.eval_fid", *flags).json["fid"], rel=0.02)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 8, 1)
+        self.mean = nn.Buffer(torch.randn(8, 1, 1))
+
+    def forward(self, x: torch.Tensor):
+        return F.avg_pool2d((self.conv(x) - self.mean).tanh(), 2).flatten(1)
+
+
+class TinyInception(nn.Module):
+    """The interface and the layer names of inception-2015-12-05.pt, with both parameters and buffers."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(collections.OrderedDict(conv=nn.Conv2d(3, 4, 11, 96), mixed_6=Mixed()))
+        self.output = nn.Linear(32, 10)
+
+    def forward(self, x: torch.Tensor, return_features: bool = False):
+        theta = torch.eye(2, 3, device=x.device).repeat(x.shape[0], 1, 1)
+        grid = F.affine_grid(theta, [x.shape[0], 3, 299, 299], align_corners=False)
+        return self.layers((F.grid_sample(x, grid, padding_mode="border", align_corners=False) - 128) / 128)
+
+
+# clean-fid insists on 2,048 features, whose eigendecompositions take seconds.
+NARROW = "from cleanfid.inception_torchscript import InceptionV3W as W; W.forward = lambda self, x: self.base(x)\n"
+
+
+def test_a_torchscript_network_gives_the_cpu_s_scores_in_training_and_afterwards(images, tmp_path):
+    torch.manual_seed(0)
+    torch.jit.script(TinyInception()).save(network := str(tmp_path / "inception.pt"))
+
+    def with_xla(module, *flags):  # and with a cache of its own, so that it measures the reference too
+        code = f"{NARROW}import runpy; runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
+        return without_a_launcher("-c", code, *flags, GENERATIVE_SCRIPTS_CACHE=str(tmp_path / "cache"))
+
+    training = (*NANO[1:], "--data", images, "--max_steps", 1, "--num_workers", 0)
+    training += ("--fid_every", 1, "--fid_num", 8, "--inception_file", network, "--output_dir")
+    run("train_dit.py", *training, tmp_path / "cpu", before=NARROW)
+    assert "1 x xla" in with_xla("train_dit", *training, tmp_path / "xla").stderr
+    assert log(tmp_path / "xla", "fid") == pytest.approx(log(tmp_path / "cpu", "fid"), rel=1e-3)
+
+    np.savez(tmp_path / "made.npz", pictures(12, classes=2, seed=2)[0])
+    scoring = (tmp_path / "made.npz", "--ref", images, "--protocol", "adm", "--inception_file", network, "--json")
+    expected = run("common.eval_fid", *scoring, before=NARROW).json
+    scores = json.loads(with_xla("common.eval_fid", *scoring).stdout)
+    for name in ("fid", "sfid", "inception_score", "precision", "recall"):
+        assert scores[name] == pytest.approx(float(expected[name]), rel=1e-4), name
 
 
 @pytest.mark.parametrize("case", ["dit", "dit-align", "tae", "speedup", "match", "get"], indirect=True)  # each loop

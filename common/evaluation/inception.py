@@ -4,7 +4,9 @@ import itertools
 import shutil
 import tempfile
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -39,6 +41,13 @@ class Inception(Features):
                 raise UserError(f"{path} is truncated or is not Inception ({brief(error)}). Replace it.") from None
         self.clean, self.weights = clean, files.digest_contents([path])
         self.fingerprint = files.digest(self.weights, clean)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to` calls. TorchScript's weights are plain tensors, which torch's own way cannot move to a TPU."""
+        for module in self.network.modules():
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                setattr(module, name, fn(tensor.detach()))
+        return self
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.clean:
