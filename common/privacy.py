@@ -13,6 +13,7 @@ from typing import Any
 
 from common import files
 from common.errors import UserError, notice, redact
+from common.files.places import hub_commits
 
 LOCAL = "<local>"
 PATHS = "paths.json"
@@ -52,11 +53,12 @@ def public_space(space: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def public_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's. It lists which of its names are Hub ids, so that no later reader has to guess."""
+    """A checkpoint's. It lists which of its names are Hub ids, and their commits, so that no reader has to guess."""
     settings, space = public_settings(config["settings"]), public_space(config["space"])
     values = (*settings.values(), *(space["source"] or {}).values(), space.get("text", {}).get("hub_id"))
     hub_ids = sorted(files.hub_ids.intersection(value for value in values if isinstance(value, str)))
-    return {**config, "settings": settings, "space": space, "hub_ids": hub_ids}
+    commits = config.get("hub_commits", {name: hub_commits[name] for name in hub_ids if name in hub_commits})
+    return {**config, "settings": settings, "space": space, "hub_ids": hub_ids, "hub_commits": commits}
 
 
 def without_origin(content: bytes) -> bytes:

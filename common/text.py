@@ -1,6 +1,7 @@
 """A frozen transformers model that turns captions into token states."""
 
 import functools
+import logging
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,15 +21,25 @@ _CARRIED = "text_encoder"  # a checkpoint's folder for an encoder that is not on
 _SETTINGS = (".json", ".txt", ".model")
 
 
+def _tells_of_harm(record: logging.LogRecord) -> bool:
+    """transformers also reports the tensors that an encoder has no use for, such as T5's head."""
+    return "UNEXPECTED" not in (text := record.getMessage()) or "MISSING" in text or "MISMATCH" in text
+
+
 class TextEncoder:
     """`length` tokens of `width` values for each caption. The model is loaded when it is first needed."""
 
-    def __init__(self, source: str, length: int = 0, width: int = 0, digest: str = "") -> None:
-        self.source, self.length, self.width, self.digest = source, length, width, digest
+    def __init__(self, source: str, length: int = 0, width: int = 0, digest: str = "", commit: str = "") -> None:
+        self.source = source
+        self.length = length
+        self.width = width
+        self.digest = digest
+        self.commit = commit  # of a Hub id
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TextEncoder, (self.source, self.length, self.width, self.digest)  # a spawned worker needs no model
+        """A spawned worker needs no model."""
+        return TextEncoder, (self.source, self.length, self.width, self.digest, self.commit)
 
     @classmethod
     def fit(cls, source: str, captions: Sequence[str], length: int) -> "TextEncoder":
@@ -46,10 +57,11 @@ class TextEncoder:
     def restore(cls, stored: Mapping[str, Any], checkpoint: Path) -> "TextEncoder":
         files.hub_ids.update(filter(None, [stored["hub_id"]]))
         source = stored["hub_id"] or str(checkpoint / _CARRIED)
-        return cls(source, stored["length"], stored["width"], stored["digest"])
+        return cls(source, stored["length"], stored["width"], stored["digest"], stored.get("commit", ""))
 
     def describe(self) -> dict[str, Any]:
-        return {"hub_id": self._hub_id, "length": self.length, "width": self.width, "digest": self.digest}
+        described = {"hub_id": self._hub_id, "length": self.length, "width": self.width, "digest": self.digest}
+        return described | {"commit": self.commit} if self.commit else described
 
     def files(self) -> dict[str, Path]:
         if self._hub_id:
@@ -73,7 +85,9 @@ class TextEncoder:
 
     @functools.cached_property
     def _folder(self) -> Path:
-        return files.fetch(self.source, "--text_encoder")
+        folder = files.fetch(self.source, "--text_encoder", self.commit)
+        self.commit = folder.name if self._hub_id else ""
+        return folder
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -93,6 +107,7 @@ class TextEncoder:
         self.digest = digest
         halves = require("transformers", "--text_encoder").MODEL_FOR_TEXT_ENCODING_MAPPING  # T5 without its decoder
         kind = "AutoModelForTextEncoding" if type(self._load("AutoConfig")) in halves else "AutoModel"
+        logging.getLogger("transformers.modeling_utils").addFilter(_tells_of_harm)
         model = self._load(kind, use_safetensors=True, dtype=torch.float32)
         model = model.get_encoder() if hasattr(model, "decoder") else getattr(model, "text_model", model)
         if model.main_input_name != "input_ids":

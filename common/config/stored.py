@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from common import files, migration, privacy
 from common.errors import UserError
+from common.files.places import hub_commits
 
 FORMAT_VERSION = 3
 C = TypeVar("C")
@@ -66,18 +67,23 @@ def as_stored(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any], Path]:
-    """The settings, space and file of a checkpoint, or of a run's newest, if this kind of script wrote it."""
+    """The settings, space and file of a checkpoint, or of a run's newest, if this kind of script wrote it.
+
+    From then on, each Hub id among those settings stands for the commit that the checkpoint was made with.
+    """
     folder = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
     newest_first = sorted(folder.glob("step_*/config.json"), key=lambda path: (len(str(path)), path), reverse=True)
     for path in [*newest_first, folder / "best/config.json", folder / "config.json"]:
         try:
             config = read_config(path)
             settings, name = as_stored(cls, config["settings"]), Path(config["script"]).name
+            commits = config.get("hub_commits", {}) | hub_commits  # a checkpoint may come from a later commit of one
         except (UserError, KeyError, TypeError):  # opening the checkpoint will say what is wrong with it
             continue
         if name != script.name and not _is_same_kind(config["settings"], cls):
             break
         check_stored(cls, settings, path)
+        hub_commits.update(commits)
         return settings, config["space"] if isinstance(config.get("space"), dict) else {}, path
     return {}, {}, folder
 

@@ -1,6 +1,7 @@
 """From what the user typed to a path."""
 
 import atexit
+import contextlib
 import functools
 import os
 import re
@@ -15,11 +16,10 @@ from common.files.writing import can_write, remove
 # The files to fetch from the Hub. A pipeline's autoencoder is a small part of it.
 _MODEL = ["*.json", "*.safetensors", "*.py", "*.txt", "*.model", "README.md"]
 _AUTOENCODER = ["*.json", "*.py", "vae/*.safetensors", "diffusion_*.safetensors", "ema.safetensors"]
-_NEVER = ["*optimizer.safetensors", "*.non_ema.*"]
 
-hub_ids: set[str] = (
-    set()
-)  # the names that were opened from the Hub, by this process or by a checkpoint that it has read
+hub_ids: set[str] = set()  # the names that this process, or a checkpoint that it has read, opened from the Hub
+hub_commits: dict[str, str] = {}  # the commit that each model's name stands for, once fetched or taken from a run
+_warn_once = functools.cache(notice)
 
 
 def cache_folder(kind: str) -> Path:
@@ -75,14 +75,16 @@ def is_stored(folder: Path) -> bool:
     return keys >= {"num_processes", "stop_at", "keep_every"} or keys >= {"format_version", "script", "space"}
 
 
-def fetch(source: str, flag: str) -> Path:
-    """The folder that a path or a Hub id stands for."""
+def fetch(source: str, flag: str, commit: str | None = None) -> Path:
+    """The folder that a path or a Hub id stands for. One from the Hub is named for its commit."""
     path = Path(source).expanduser()
     if not source or not path.exists():
         if not is_hub_id(source):
             raise UserError(f"{flag} {source} does not exist. Give a run folder, a checkpoint or a Hub id.")
-        path = _download(source, flag)
+        path = _download(source, flag, commit or hub_commits.get(source))
         hub_ids.add(source)
+        if flag != "SOURCE":  # a notebook that loads a model again wants the newest
+            hub_commits[source] = path.name
     if path.is_file() and path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):
         command = shlex.join(["python", "-m", "common.convert", source, str(path.with_suffix(""))])
         raise UserError(f"{flag} {source} is another project's file. Convert it first: {command}")
@@ -91,18 +93,37 @@ def fetch(source: str, flag: str) -> Path:
     return path
 
 
-def _download(repository: str, flag: str) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(repository: str, flag: str, commit: str | None) -> Path:
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
-    wanted = _AUTOENCODER if flag == "--vae" else _MODEL
-    download = functools.partial(snapshot_download, repository, allow_patterns=wanted, etag_timeout=10)
     try:
-        folder = download(ignore_patterns=[*_NEVER, "*.fp16[.-]*"])
-        if not any(Path(folder).rglob("*.safetensors")):
-            download(ignore_patterns=_NEVER)
+        with contextlib.suppress(RevisionNotFoundError):
+            return _snapshot(repository, flag, commit)
+        _warn_once(f"warning: {repository} no longer has the commit {commit}, so its newest is taken.")
+        return _snapshot(repository, flag, None)
+    except GatedRepoError:
+        raise UserError(
+            f"{flag} {repository} is gated. Ask for access on its page on the Hub, and log in with: hf auth login"
+        ) from None
     except Exception as error:  # the Hub's client raises many unrelated types
         raise UserError(
             f"{flag} {repository} is not a folder here, and could not be fetched from the Hub ({brief(error)}). "
-            "Check the name; offline, give a local folder."
+            "Check the name; offline, give a local folder. If it is private, log in with: hf auth login"
         ) from None
+
+
+def _snapshot(repository: str, flag: str, commit: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    wanted = _AUTOENCODER if flag == "--vae" else _MODEL
+    spare = ["*.non_ema.*"] if flag == "--branch_from" else ["*.non_ema.*", "*optimizer.safetensors"]
+    download = functools.partial(snapshot_download, repository, revision=commit, etag_timeout=10)
+    try:
+        folder = download(allow_patterns=wanted, ignore_patterns=[*spare, "*.fp16[.-]*"])
+        if not any(Path(folder).rglob("*.safetensors")):
+            download(allow_patterns=wanted, ignore_patterns=spare)
+    except LocalEntryNotFoundError:  # diffusers caches only the files that it reads
+        folder = download(allow_patterns="model_index.json")
+        _warn_once(f"warning: the Hub is out of reach, and the cached {repository} lacks its card or other files.")
     return Path(folder)
