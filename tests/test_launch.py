@@ -14,7 +14,7 @@ from common import backend, files
 from common.backend import launch
 from common.data.decoding import cache as decoded
 
-from helpers import NANO, ROOT, finish, launcher, pictures, run, spawn, steps_saved, write_vae
+from helpers import NANO, ROOT, finish, launcher, pictures, put, run, spawn, steps_saved, write_vae
 
 NO_GPU = {"ACCELERATE_USE_CPU": "false", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -109,3 +109,25 @@ def test_the_latent_cache_is_read_through_once_by_all_and_again_only_where_it_ch
     assert (
         set(re.findall(r"read through shard_(\d+)", message)) == {"000001"} and b"overwrote" not in shard.read_bytes()
     )
+
+
+SWANLAB = """
+import sys, types
+config = type("Config", (dict,), {"update": lambda *_, **__: None})()
+def Image(image):
+    return f"an image of mode {image.mode}"
+def init(**_):
+    return types.SimpleNamespace(log=lambda values, step: print(step, values, file=sys.stderr), finish=lambda: None)
+"""
+
+
+def test_swanlab_gets_its_previews_as_a_list(images, tmp_path):
+    """Accelerate's own tracker, over a stub of the library."""
+    put(tmp_path / "site/swanlab.py", SWANLAB.encode())
+    installed = f"""
+import sys, accelerate.tracking
+sys.path.append({str(tmp_path / "site")!r})
+accelerate.tracking._available_trackers.append(accelerate.tracking.LoggerType.SWANLAB)
+"""
+    flags = ("--data", images, "--max_steps", 1, "--sample_every", 1, "--output_dir", tmp_path / "run")
+    assert "1 {'samples': ['an image of mode" in run(*NANO, *flags, "--log_with", "swanlab", before=installed).err

@@ -58,6 +58,8 @@ class Trackers:
                 tracker.log_images({"samples": np.array(picture)[None]}, step=step, dataformats="NHWC")
             elif tracker.name == "wandb":
                 tracker.log({"samples": require("wandb", "--log_with wandb").Image(picture), "step": step})
+            elif tracker.name == "swanlab":
+                tracker.log_images({"samples": [picture]}, step=step)
             elif hasattr(tracker, "log_images"):
                 tracker.log_images({"samples": picture}, step=step)
 
