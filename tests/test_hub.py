@@ -3,14 +3,20 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file
 
+import train_get
+from common.codecs import Pixels
 from common.evaluation.published import load_network
+from common.interfaces import Space
 from common.pretrained import locate
 
 from helpers import NANO, ROOT, edm2_features, log, pictures, pipeline_pictures, run, sample, steps_saved
@@ -87,3 +93,54 @@ def test_fd_dinov2_s_features_are_edm2_s(name, heads):
         ours = network.measure(torch.from_numpy(images).permute(0, 3, 1, 2))[0]
     theirs = edm2_features(load_file(locate(name, "test") / "model.safetensors"), images, heads)
     assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < 1e-3
+
+
+def test_get_s_lpips_and_its_gradient_are_the_authors_with_their_weights(monkeypatch):
+    """piq fetches both sets of weights from other hosts, so it is handed the Hub's VGG-16 and the authors' heads."""
+    import lpips
+    from torchvision.models import vgg
+
+    backbone = SimpleNamespace(features=vgg.make_layers(vgg.cfgs["D"]))
+    with safe_open(locate(fetch("timm/vgg16.tv_in1k"), "test") / "model.safetensors", "pt") as file:
+        weights = {name: file.get_tensor(f"features.{name}") for name in backbone.features.state_dict()}
+    backbone.features.load_state_dict(weights)
+    monkeypatch.setattr("torchvision.models.vgg16", lambda **_: backbone)
+    monkeypatch.setattr("piq.perceptual.vgg16", lambda **_: backbone)
+    theirs = lpips.LPIPS(net="vgg", verbose=False)
+    heads = [head.model[-1].weight.detach() for head in theirs.lins]
+    monkeypatch.setattr("torch.hub.load_state_dict_from_url", lambda *_, **__: heads)
+    ours = train_get.Perceptual(train_get.Config(loss="lpips"), Space(Pixels((3, 32, 32))), torch.device("cpu"))
+
+    sample, target = (torch.from_numpy(pictures(2, 32, 3)[0]).permute(0, 3, 1, 2) / 127.5 - 1).split(1)
+    loss = ours(sample.requires_grad_(), target)
+    expected = theirs(*(F.interpolate(image, 224, mode="bilinear") for image in (sample, target)))
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    gradient, expected_gradient = (torch.autograd.grad(each, sample)[0] for each in (loss, expected))
+    assert (gradient - expected_gradient).norm() < 1e-3 * expected_gradient.norm()
+
+
+def test_a_real_inception_v3_gives_torch_fidelity_s_figures(tmp_path):
+    import timm
+    from torch_fidelity import metric_fid, metric_kid, metric_prc
+
+    name = fetch("timm/inception_v3.tv_in1k")
+    sets = [pictures(6, size=32, channels=3, seed=seed)[0] // (1 + seed) for seed in (0, 1)]
+    for index, images in enumerate(sets):
+        np.savez(tmp_path / f"{index}.npz", images)
+    ours = run("common.eval_fid", tmp_path / "0.npz", "--ref", tmp_path / "1.npz", "--features", name, "--json").json
+
+    network = timm.create_model(f"hf-hub:{name}", pretrained=True).eval().requires_grad_(False)
+    mean, std = (torch.tensor(network.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    pixels = torch.from_numpy(np.concatenate(sets)).permute(0, 3, 1, 2) / 255
+    pixels = F.interpolate(pixels, 299, mode="bicubic", antialias=True).clamp(0, 1)
+    features = network.forward_head(network.forward_features((pixels - mean) / std), pre_logits=True)
+    x, y = features.split(6)
+    span = torch.linalg.svd(features.double(), full_matrices=False).Vh.T  # the same FID, without 2,048 x 2,048 roots
+    statistics = (metric_fid.fid_features_to_statistics(each.double() @ span) for each in (x, y))
+    theirs = metric_fid.fid_statistics_to_metric(*statistics, verbose=False)
+    theirs |= metric_kid.kid_features_to_metric(x, y, kid_subsets=1, kid_subset_size=6, verbose=False)
+    theirs |= metric_prc.prc_features_to_metric(x, y, verbose=False)
+    assert ours["fid"] == pytest.approx(theirs["frechet_inception_distance"], rel=1e-4)
+    assert ours["kid"] == pytest.approx(theirs["kernel_inception_distance_mean"], rel=1e-4)
+    assert (ours["precision"], ours["recall"]) == pytest.approx((theirs["precision"], theirs["recall"]))
+    assert 0 < ours["precision"] + ours["recall"] < 2
