@@ -12,7 +12,6 @@ learns instead to give real data's moments in a frozen network's features, which
 """
 
 import copy
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -426,13 +425,6 @@ def thumbnail(grid: Tensor, side: int) -> Tensor:
     return F.avg_pool2d(grid, [max(1, length // side) for length in grid.shape[2:]]).flatten(1)[:, None]
 
 
-def binned(x: Tensor, bins: int, dim: int) -> Tensor:
-    """Adaptive average pooling along one axis. A Mac, too, has torch's own only for sizes that divide."""
-    length = x.shape[dim]
-    spans = [(i * length // bins, math.ceil((i + 1) * length / bins)) for i in range(bins)]
-    return torch.stack([x.narrow(dim, start, end - start).mean(dim) for start, end in spans], dim)
-
-
 def amplified(images: Tensor, factor: float) -> Tensor:
     """The same values, with that many times the gradient."""
     return images.detach().float().lerp(images.float(), factor)
@@ -536,9 +528,9 @@ class Moments(nn.Module):
             return (batch.labels[:, None] == torch.arange(self.classes, device=batch.x.device)).float()
         text, image, _ = given  # one that is not in use is (B, 0)
         if text.ndim > 2:
-            text = binned(text.mean(dim=1), 64, dim=1)
+            text = layers.binned(text.mean(dim=1), 64, dim=1)
         if image.ndim > 2:
-            image = binned(binned(image, 4, dim=2), 4, dim=3).flatten(1)
+            image = layers.binned(layers.binned(image, 4, dim=2), 4, dim=3).flatten(1)
         return torch.cat([text, image], dim=1).float()
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""How much sooner the default DiT reaches the FD that each tuned baseline has after 8 minutes on one CPU core.
+"""How much sooner the default DiT reaches the FD that each tuned baseline has after 6 minutes on one CPU core.
 
 python -m benchmarks.race
 
@@ -37,13 +37,13 @@ class Race:
     """A run of examples/train_classifier.py. Unset, one is trained."""
     paper: str = "--batch_size 32 --lr 2e-3 --lr_schedule wsd --warmup_steps 50 --max_grad_norm 1 --no_flip"
     """The tuned flags of train_dit.py --recipe paper."""
-    unet: str = "--widths 32 64 64 --layers 1 --lr 1e-3"
+    unet: str = "--widths 32 64 64 --layers 1 --lr 2e-3 --warmup_steps 100"
     """Those of benchmarks.unet."""
-    samplers: tuple[str, ...] = ("ddpm 250", "ddpm 50", "dpm 20")
+    samplers: tuple[str, ...] = ("ddpm 100", "ddpm 50", "dpm 20")
     """A baseline's seed 0 tries these, and each network then takes the one that it scores best."""
     steps: tuple[int, ...] = (100, 200, 400, 800)
     """Lengths of our runs. Each is a whole run, with its own decay."""
-    minutes: float = 8
+    minutes: float = 6
     seeds: int = 2
     num: int = 1000
     only: tuple[Name, ...] = ()

@@ -45,6 +45,13 @@ def on_grid(convolution: nn.Module, grid: Sequence[int], x: Tensor) -> Tensor:
     return torch.cat([x[:, :words].to(seen.dtype), seen], dim=1) if words else seen
 
 
+def binned(x: Tensor, bins: int, dim: int) -> Tensor:
+    """Adaptive average pooling along one axis. A Mac or a TPU has torch's own only for sizes that divide."""
+    length = x.shape[dim]
+    spans = [(i * length // bins, math.ceil((i + 1) * length / bins)) for i in range(bins)]
+    return torch.stack([x.narrow(dim, start, end - start).mean(dim) for start, end in spans], dim)
+
+
 def sinusoid(values: Tensor, features: int, divisor: int = 0) -> Tensor:
     """(...) -> (..., features): cosines, then sines, at frequencies 10,000^(-i / divisor), or down to 1/10,000."""
     half = features // 2

@@ -26,7 +26,7 @@ from common.data.base import choose_size
 from common.domains import domain
 from common.errors import UserError, is_main_process, notice, progress
 from common.generate.editing import Editor
-from common.generate.figures import ANIMATIONS, FigureFlags, has_class_columns
+from common.generate.figures import ANIMATIONS, FigureFlags, has_class_columns, prompts_of
 from common.generate.journal import Journal, Round, resumable
 from common.interfaces import Request
 
@@ -147,12 +147,14 @@ def hold_folder(cfg: Config, output: files.Output) -> None:
         backend.on_main(hold)
 
 
-def write(rounds: Iterator[tuple[Tensor, Tensor]], cfg: Config, output: files.Output, classes: int) -> None:
+def write(
+    rounds: Iterator[tuple[Tensor, Tensor]], cfg: Config, output: files.Output, classes: int, prompts: list[str]
+) -> None:
     """Only a grid is held in memory. No file appears until all are whole."""
     out = output.path
     if cfg.suffix == ".png":
         images = torch.cat([images for images, _ in rounds])
-        output.save_picture(cfg.lay_out(images[None, :, None], classes, animated=False)[0])
+        output.save_picture(cfg.lay_out(images[None, :, None], classes, prompts, animated=False)[0])
     elif cfg.suffix == ".npz":
         with output.writing() as partial, tempfile.TemporaryFile(dir=out.parent) as raw:
             labels: list[int] = []
@@ -180,7 +182,8 @@ def write(rounds: Iterator[tuple[Tensor, Tensor]], cfg: Config, output: files.Ou
 
 
 def write_figure(requests: list[Request], cfg: Config, output: files.Output, classes: int) -> None:
-    frames = cfg.lay_out(cfg.frames(requests, cfg.batch_size), classes, animated=cfg.suffix in ANIMATIONS)
+    prompts = prompts_of(requests[0])
+    frames = cfg.lay_out(cfg.frames(requests, cfg.batch_size), classes, prompts, animated=cfg.suffix in ANIMATIONS)
     if cfg.suffix == ".png":
         backend.on_main(lambda: output.save_picture(frames[0]))
     elif cfg.trajectory:  # in about two seconds, and then it rests
@@ -210,7 +213,7 @@ def write_samples(request: Request, keys: list[str], cfg: Config, output: files.
                 yield made["images"], made["labels"]
 
     if is_main_process():
-        write(rounds(), cfg, output, classes)
+        write(rounds(), cfg, output, classes, prompts_of(request) if cfg.suffix == ".png" else [])
         files.remove(place)
         print(f"Wrote {request.num:,} samples to {output.path}.")
     else:

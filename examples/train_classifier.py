@@ -21,6 +21,7 @@ from common.backend import command, inference, start, tune
 from common.config import ImageConfig, NonNegativeInt, RunConfig, parse
 from common.errors import UserError
 from common.interfaces import Space
+from common.layers import binned
 
 
 @dataclass
@@ -50,7 +51,8 @@ class Classifier(nn.Module):
         x = self.stem(x)
         for block in self.blocks:
             x = block(x)
-        return F.relu(self.hidden[0](F.adaptive_avg_pool2d(x, 4).flatten(1)))
+        pooled = binned(binned(x, 4, dim=2), 4, dim=3)
+        return F.relu(self.hidden[0](pooled.flatten(1)))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.class_head(self.features(x))

@@ -277,3 +277,14 @@ def test_each_input_gives_one_output_in_order_and_scores_add_psnr(captioned, cla
     error = np.square(images - pictures(21)[0][[1, 2, 10, 20]]).mean()
     assert scores["num_samples"] == 4 and scores["psnr"] == pytest.approx(10 * np.log10(255**2 / error), abs=0.05)
     assert config(last(tmp_path / "run"))["space"]["partner"] == [1, 8, 8]
+
+
+@pytest.mark.parametrize("case", ["conditions"], indirect=True)
+def test_a_grid_has_each_sample_s_prompt_under_it(case, unbroken, captioned, tmp_path):
+    flags = ("--prompts", "dark", "a light square", "--condition_data", captioned / "partners", "--num", 3)
+    run("common.sample", unbroken, *flags, "--columns", 3, "--mixed_precision", "no", "--out", tmp_path / "x.png")
+    grid = np.asarray(Image.open(tmp_path / "x.png"))[2:-2, 2:, 0]
+    cells = [cell[:, :-2] for cell in np.hsplit(grid, 3)]
+    assert np.array_equal([cell[:96:12, ::12] for cell in cells], sample(unbroken, tmp_path, *flags)[..., 0])
+    first, second, third = (cell[96:] < 128 for cell in cells)
+    assert np.array_equal(first, third) and 0 < first.sum() < second.sum()

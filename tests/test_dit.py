@@ -451,6 +451,12 @@ def test_windowed_attention_equals_a_full_mask(length):
     assert torch.allclose(layers.attention(q, k, v, window=4), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("length", [1, 3, 7, 8, 13])
+def test_binning_is_adaptive_pooling(length):
+    x = torch.randn(2, 3, length)
+    torch.testing.assert_close(layers.binned(x, 4, dim=2), F.adaptive_avg_pool1d(x, 4))
+
+
 def test_rotary_scores_depend_only_on_the_offset():
     q, k = (layers.rotate(x.expand(1, 20, 1, 16), layers.rotary_positions((4, 5), 16)) for x in torch.randn(2, 16))
     scores = (q[0, :, 0] @ k[0, :, 0].T).reshape(4, 5, 4, 5)

@@ -13,6 +13,7 @@ from common import backend
 from common.config import PositiveInt
 from common.errors import UserError, progress
 from common.generate.editing import Editor
+from common.generate.previews import captioned
 from common.generate.sampling import draw, join, pictures, samples
 from common.interfaces import Request
 from common.logs import grid
@@ -84,13 +85,24 @@ class FigureFlags:
     def enlarged(self, images: Tensor) -> Tensor:
         return images.repeat_interleave(self.scale, dim=-2).repeat_interleave(self.scale, dim=-1)
 
-    def lay_out(self, frames: Tensor, classes: int, animated: bool) -> list[Image.Image]:
+    def lay_out(self, frames: Tensor, classes: int, prompts: Sequence[str], animated: bool) -> list[Image.Image]:
         """One picture, or each of an animation's. `classes` is how many the samples cycle through."""
         rows, num, count = frames.shape[:3]
         frames = self.enlarged(frames)
+        if prompts:
+            under_each = [prompt for _ in range(rows) for prompt in prompts for _ in range(count)]
+            frames = captioned(frames.flatten(0, 2), under_each).unflatten(0, (rows, num, count))
         if count > 1 and not animated:
             return [grid(frames.flatten(0, 2), self.columns or count)]
         return [grid(frame.flatten(0, 1), self._columns(rows, num, classes)) for frame in frames.unbind(2)]
+
+
+def prompts_of(request: Request) -> list[str]:
+    """Each sample's, if the model reads any."""
+    if not request.space.text:
+        return []
+    chunk = list(enumerate(request.inputs.selection(request.num, spread=True)))
+    return [example.context.text for examples in request.inputs.read_ahead([chunk], 0) for example in examples.values()]
 
 
 def has_class_columns(classes: int) -> bool:
