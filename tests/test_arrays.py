@@ -86,7 +86,8 @@ def test_a_dit_gives_each_channel_back_in_its_own_unit_and_as_smooth(tmp_path):
 def test_an_autoencoder_of_arrays_validates_in_its_own_units_and_serves_a_dit(images, tmp_path):
     data, shifted = saved(tmp_path / "a.npy", fields()), saved(tmp_path / "b.npy", fields() + 100 * SCALES)
     flags = ("train_tae.py", "--model", "tae_nano", *QUIET, "--data", data, "--max_steps", 150, "--latent_dim", 20)
-    run(*flags, "--output_dir", tmp_path / "tae", "--val_data", data, "--sample_every", 150, "--lr", 0.01)
+    nearly = saved(tmp_path / "c.npy", fields() + 1e-3 * SCALES)  # exact copies would be refused
+    run(*flags, "--output_dir", tmp_path / "tae", "--val_data", nearly, "--sample_every", 150, "--lr", 0.01)
     error = np.square((made(tmp_path / "tae", tmp_path) - fields()) / SCALES).mean()
     assert error < 0.2 and log(tmp_path / "tae", "val_mse") == pytest.approx([error], rel=0.1)
     run(*flags, "--output_dir", tmp_path / "off", "--val_data", shifted, "--max_steps", 1)

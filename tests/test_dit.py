@@ -289,7 +289,7 @@ def test_a_token_s_own_variance_gives_the_velocity_of_a_gaussian_with_that_varia
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 10, 7)])
 def test_with_the_decoder_every_estimate_lies_in_the_pixels_range_and_some_on_its_ends(shape):
-    model = randomize(network(Config(model="DiT-Nano/4"), space := Space(Pixels(shape))), 0.3)
+    model = randomize(network(Config(model="DiT-Nano/4"), space := Space(Pixels(shape))), 0.1)
     z, t = torch.randn(5, *shape), torch.linspace(0.05, 1, 5)
     for v in model(z, 1000 * t, *space.blank(5, CPU)[1:]).chunk(2, dim=1):
         estimate = (z - layers.per_sample(t, z) * v).abs().detach()

@@ -156,7 +156,7 @@ def test_no_read_error_leaves_a_gap_in_the_latent_cache(autoencoder, tmp_path):
     # The look at its header may take a few tries, and the fault comes after those.
     clean = cache("clean")
     assert len(clean) == 1 and cache("once", before=failing_reads("0005.png", range(1, 30, 2))) == clean
-    assert cache("lasting", refused, failing_reads("0005.png", range(40, 9999)).replace("+= 1", "+= 10")) == []
+    assert cache("lasting", refused, failing_reads("0005.png", range(30, 9999)).replace("+= 1", "+= 10")) == []
     assert cache("denied", before=failing_reads("0005.png", range(9999), "EACCES")) != clean == cache("denied")
 
 
@@ -272,11 +272,11 @@ writing.save_file = save_file
 """
 
 
-def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(command, unbroken, tmp_path):
-    run(
-        *command, "--output_dir", tmp_path, before=writing("assert later.wait(30)") + during("update", 6, "later.set()")
-    )
-    assert_identical(*(folder / "checkpoints/step_0000003" for folder in (tmp_path, unbroken)))
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(command, tmp_path):
+    slow = writing("assert later.wait(30)") + during("update", 6, "later.set()")
+    run(*command, "--keep", 0, "--output_dir", tmp_path / "slow", before=slow)
+    run(*command, "--stop_at", 3, "--output_dir", tmp_path / "paused")
+    assert_identical(tmp_path / "slow/checkpoints/step_0000003", tmp_path / "paused")
 
 
 def test_a_write_that_fails_in_the_background_ends_the_run_which_then_tries_once_more(command, unbroken, tmp_path):

@@ -129,6 +129,12 @@ def start(cfg: RunConfig) -> Accelerator:
     job.more_accumulation = next((n for n in range(2 * accumulation, min(share, 10**5) + 1) if share % n == 0), 0)
     job.workers, job.new_data = cfg.num_workers, cfg.new_data
     job.folder, job.inputs, job.identities = Path(cfg.output_dir), {}, {}
+    saved = gather(sorted(path.name for path in job.folder.glob("checkpoints/step_*")))
+    if any(names != saved[0] for names in saved):  # they would go on with different settings, and wait for each other
+        raise UserError(
+            f"The processes see different checkpoints in {job.folder}: {saved}. "
+            "Give --output_dir a folder that all machines share."
+        )
     job.branch = None
     if cfg.branch_from and not is_resuming():
         job.branch = files.fetch(cfg.branch_from, "--branch_from").absolute()

@@ -18,12 +18,6 @@ def claim(folder: Path, script: str, settings: Mapping[str, Any]) -> Checkpoint 
     """Lock the folder for this job, and find the checkpoint that all its processes resume from."""
     backend.on_main(lambda: _refuse_foreign(folder, script))
     backend.on_main(lambda: backend.at_exit(files.lock(folder, "--output_dir")))
-    views = backend.gather(checkpoint.saved_steps(folder))
-    if any(view != views[0] for view in views):
-        raise UserError(
-            f"The processes see different checkpoints in {folder}: steps {views}. "
-            "Give --output_dir a folder that all machines share."
-        )
     backend.require_shared(folder, "--output_dir")
     newest = backend.on_main(lambda: checkpoint.latest(folder, resuming=True))
     if not newest:
