@@ -1,4 +1,4 @@
-# For train_dit.py, with --data. The baseline for dit_64px_latent.yaml, in the same time.
+# For train_dit.py, with --data. Pixels of 64, to compare with dit_64px_latent.yaml.
 resolution: 64
 model: DiT-Mini/8
 max_steps: 1600
