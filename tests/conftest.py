@@ -11,6 +11,7 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "ACCELERATE_USE_CPU": "true",  # test_gpu.py and test_xla.py lift these
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # torch's own way of looking for a GPU spoils it for forked processes
+    "OMP_NUM_THREADS": "1",  # beside another worker's, a command's threads would spin as they wait for a core
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "USE_TORCH_XLA": "0",
     "PJRT_DEVICE": "CPU",

@@ -97,8 +97,6 @@ def test_a_unet_has_a_trajectory(sampler, tmp_path):
     [
         ("--out a.gif", "--interpolate or --trajectory"),
         ("--out a.npz --guidance 1 2", ".png"),
-        ("--out a.npz --scale 2", "--scale"),
-        ("--out a --columns 2", "--columns"),
         ("--out a.png --interpolate 1", "at least 2"),
         ("--out a.png --interpolate 100000", "too many"),
         ("--out a.png --scale 100000", "--scale"),
@@ -107,6 +105,12 @@ def test_a_unet_has_a_trajectory(sampler, tmp_path):
 )
 def test_a_figure_that_cannot_be_made_is_explained(flags, reason, teacher, tmp_path):
     assert reason in refused("common.sample", teacher, *flags.split(), cwd=tmp_path) and not list(tmp_path.iterdir())
+
+
+def test_a_figure_s_flags_are_named_where_there_is_no_figure(teacher, tmp_path):
+    message = run("common.sample", teacher, "--num", 1, "--scale", 2, "--columns", 2, "--out", tmp_path / "a.npz").err
+    assert "--scale is ignored" in message and "--columns is ignored" in message
+    assert np.load(tmp_path / "a.npz")["arr_0"].shape == (1, 8, 8, 1)
 
 
 def test_a_walk_by_ddpm_is_refused(tmp_path):

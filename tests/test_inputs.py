@@ -57,7 +57,7 @@ def invert(folder):
 # The text flags that name no input, or whose effect a stored setting or the space records.
 NOT_INPUTS = {
     "output_dir", "config", "model", "resolution", "image_column", "label_column", "caption_column", "data_config",
-    "tracks", "log_with", "script", "inception_file", "metadata", "branch_from",
+    "tracks", "log_with", "script", "inception_file", "metadata", "branch_from", "chosen",
 }  # fmt: skip
 SCORING = ("--fid_every", 1, "--fid_num", 4, "--features", "{classifier}")
 SHARED = {"init_from": "own", "fid_ref": "pictures", "features": "classifier"}

@@ -158,13 +158,15 @@ def test_each_kind_of_student_learns_resumes_and_samples(kind, request, images, 
 
 def test_what_does_not_combine_is_refused_and_so_is_a_score_by_the_matched_network(teacher, classifier, tmp_path):
     flags = (*MATCH, "--teacher", teacher, "--match", classifier)
-    for other in (("--guidance", 2), ("--sampler_lr", 1e-3), ("--method", "hsivi")):
-        assert "no critic" in refused(*flags, *other, "--output_dir", tmp_path / "x")
+    assert "two methods" in refused(*flags, "--method", "hsivi", "--output_dir", tmp_path / "x")
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(8, 2, 8, 8)))
     run(*NANO, "--data", tmp_path / "x.npy", "--max_steps", 1, "--output_dir", tmp_path / "arrays")
     assert "of arrays" in refused(*flags, "--teacher", tmp_path / "arrays", "--output_dir", tmp_path / "x")
 
     run(*flags, "--output_dir", tmp_path / "run", "--stop_at", 1)
+    idle = ("--guidance", 2, "--sampler_lr", 1e-3, "--critic_steps", 2)
+    assert run(*flags, *idle, "--output_dir", tmp_path / "same", "--stop_at", 1).err.count("is ignored") == 3
+    assert_identical(tmp_path / "same", tmp_path / "run")
     assert "flatter" in refused("common.eval_fid", tmp_path / "run", "--features", classifier, "--num", 4)
     assert "--match" in untouched(tmp_path / "run", *flags, "--match", "")
     other = write_folder(tmp_path / "other", *pictures(20, seed=5))

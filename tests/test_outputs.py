@@ -36,7 +36,7 @@ OUTPUTS = {  # the command, and the file that it would write
     "compare": ("common.compare {teacher} --out x.png", "x.png"),
     "export": ("common.export {teacher} --out x.pt2", "x.pt2"),
     "onnx": ("common.export {autoencoder} --out x.onnx", "x.decoder.onnx"),
-    "notes": ("common.export {teacher} --out x.pt2", "x.pt2.json"),
+    "notes": ("common.export {autoencoder} --out x.pt2", "x.pt2.json"),
 }
 FOLDERS = {
     "samples": "common.sample {teacher} --num 2 --out x",

@@ -145,7 +145,7 @@ def test_a_get_goes_on_as_a_student_that_resumes_and_samples_alone(teacher, auto
     for change, reason in (
         (("--student", teacher), "no run of train_get.py"), (("--student", autoencoder), "no run of train_get.py"),
         (("--teacher", tmp_path / "unet"), "differs from the teacher"), (("--nfe", 2), "one step"),
-        (("--method", "hsivi"), "needs --method sid"), (("--method", "sid", "--eta", 0.3), "--eta is a setting of"),
+        (("--method", "hsivi"), "needs --method sid"),
     ):  # fmt: skip
         assert reason in refused(*flags, *change, "--output_dir", tmp_path / "x")
 

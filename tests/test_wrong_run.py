@@ -199,11 +199,11 @@ def test_one_optimizer_for_two_modules_with_like_names_resumes_exactly(images, t
 
 
 def test_a_second_call_for_microbatches_gives_the_same_ones_and_other_data_its_own(images, tmp_path):
-    other = write_idx(tmp_path / "other", pictures(9)[0] * 0, pictures(9)[1])
+    other = write_idx(tmp_path / "other", 255 * (pictures(9)[0] % 2), pictures(9)[1])
     checks = f"""
         second = second if step > 1 else open_data(DataConfig(data={str(other)!r}))
-        first, again, black = (next(run.microbatches(each))[0].x for each in (data, data, second))
-        assert first.equal(again) and first.std() > 0 and (black == -1).all()
+        first, again, binary = (next(run.microbatches(each))[0].x for each in (data, data, second))
+        assert first.equal(again) and first.std() > 0 and (binary.abs() == 1).all()
         run.update("""
     script = copy_of_script(tmp_path, ("\n        run.update(", checks))
     for name, file in (("copy", script), ("plain", put(tmp_path / "plain.py", SCRIPT.encode()))):

@@ -12,7 +12,7 @@ from PIL import Image
 for name in (
     "common.run", "common.run.restoring", "common.data.layouts", "common.generate.editing", "common.evaluation.scoring",
     "common.data.decoding.decoder", "common.data.latents", "common.evaluation.published",
-    "common.data.pairs", "common.perceptual", "torch._dynamo", "torchvision",
+    "common.data.pairs", "common.export.writing", "torch._dynamo", "torch.export._trace", "torchvision",
     "torch.distributed.fsdp", "diffusers.schedulers.scheduling_ddpm", "diffusers.models.unets.unet_2d",
     "transformers.models.t5.modeling_t5", "transformers.models.auto.tokenization_auto", "datasets", "webdataset",
     "slider", "pytest", "cleanfid.inception_torchscript",
