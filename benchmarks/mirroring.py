@@ -102,7 +102,7 @@ def main(out: Path = Path("runs/mirroring"), sets: tuple[str, ...] = tuple(SETS)
     for name in sets:
         make, is_wrong = SETS[name]
         real = make()
-        np.savez(out / f"{name}.npz", np.stack(real))
+        np.savez(out / f"{name}.npz", np.array(real))
         mirrored = [ImageOps.mirror(image) for image in real]
         flagged = [np.mean([is_wrong(each) for each in images]) for images in (real, mirrored)]
         print(f"{name}: the test flags {flagged[0]:.1%} of the real ones, and {flagged[1]:.1%} of their mirror images")

@@ -414,7 +414,7 @@ CASES = {
     "conditions": "train_dit.py --model DiT-Nano --data {captioned}/images --condition_data {captioned}/partners "
     "--text_encoder {captioned}/encoder --crop resized --flip",
     "tae": "train_tae.py --model tae_nano --data {images}",
-    "speedup": "train_speedup.py --teacher {teacher} --nfe 2 --guidance 1.5",
+    "speedup": "train_speedup.py --teacher {teacher} --nfe 2 --guidance 1.5 --lr 1e-3 --sampler_lr 3e-4",
     "match": "train_speedup.py --teacher {teacher} --nfe 1 --match {classifier}",
     "hsivi": "train_speedup.py --teacher {teacher} --method hsivi --nfe 2 --critic_steps 3",
     "get": "train_get.py --model GET-Nano --teacher {teacher} --teacher_steps 2 --num_pairs 22 --start noise",

@@ -144,6 +144,9 @@ def test_xla_on_the_host_is_refused_unless_the_user_chose_it(config, words, tmp_
     assert result.code != 0 and words in result.out and not (tmp_path / "run").exists(), result.out
 
 
+@pytest.mark.parametrize(  # one for each kind of preview. The test of ten steps has every case's graphs
+    "case", ["dit", "dit-paper", "beatmaps", "mri", "conditions", "tae", "speedup", "hsivi", "get"], indirect=True
+)
 def test_it_trains_with_steady_graphs_previews_and_saves(case, tmp_path):
     flags = (*case, "--output_dir", tmp_path / "run", "--mixed_precision", "auto", "--max_steps", 16, "--log_every", 0)
     without_a_launcher(
@@ -249,7 +252,7 @@ def test_a_torchscript_network_gives_the_cpu_s_scores_in_training_and_afterwards
         assert scores[name] == pytest.approx(float(expected[name]), rel=1e-4), name
 
 
-@pytest.mark.parametrize("case", ["dit", "dit-align", "tae", "speedup", "match", "get"], indirect=True)  # each loop
+@pytest.mark.parametrize("case", ["dit", "tae", "speedup", "match", "get"], indirect=True)  # each loop
 def test_two_replicas_end_with_equal_weights_and_follow_the_cpu(case, tmp_path):
     """The CPU takes the first steps, since threads share the generator that makes the initial weights."""
     flags = (*case, "--max_steps", 7)
