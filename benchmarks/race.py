@@ -32,7 +32,7 @@ _QUIET = "--sample_every 0 --num_workers 0"
 @dataclass
 class Race:
     data: str = ""
-    """Small images with classes. Unset, the bundled Fashion-MNIST, on which the baselines' flags were tuned."""
+    """Small images with classes. Unset, the bundled Fashion-MNIST, which the baselines' flags suit."""
     features: str = ""
     """A run of examples/train_classifier.py. Unset, one is trained."""
     paper: str = "--batch_size 32 --lr 2e-3 --lr_schedule wsd --warmup_steps 50 --max_grad_norm 1 --no_flip"
