@@ -66,6 +66,11 @@ def test_a_released_run_keeps_the_images_that_it_held_out_and_its_best_checkpoin
     assert run(*scoring, "--split", "val", cwd=work).json["fid"] == pytest.approx(expected, rel=1e-4)
 
     best = config(work / "dit/checkpoints/best")["step"]
+    early = shutil.copytree(work, tmp_path / "early")  # whose data changes before it has recorded which they are
+    np.savez(early / "spare.npz", images[::-1], labels=labels[::-1])
+    run(*command, "--stop_at", 24, "--new_data", cwd=early)
+    assert config(last(early / "dit"))["data"]["size"] == 120 and log(early / "dit", "val_loss") == []
+
     run(*command, "--stop_at", 24, cwd=work)
     assert {path.name for path in work.glob("dit/checkpoints/best*")} == {"best", f"best_step_{best:07d}"}
     np.savez(work / "spare.npz", images[::-1], labels=labels[::-1])

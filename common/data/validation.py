@@ -46,6 +46,9 @@ def _subset(cfg: ValidationConfig, data: Data, needed: bool) -> dict[str, Any]:
             return {}
         if record := held_out.find_again(data, cfg.past_source):
             return record
+        if not cfg.past_source["held_out"]["digests"]:  # a new choice would take samples that were trained on
+            notice("This run knows its held-out samples only by their positions, which have changed. It trains on all.")
+            return {}
         notice(f"None of the samples that were held out is found in {data.name}, so it counts as other data.")
     is_paper = vars(cfg).get("recipe") == "paper"  # the papers train on everything
     are_apart = data.space.kind in ("pictures", "arrays")  # a beatmap's windows, or a scan's slices, are too alike
