@@ -18,7 +18,7 @@ from benchmarks.harness import Row, in_turns, python
 from common import backend, files, open_data
 from common.checkpoint import Snapshot
 from common.config import DataConfig, RunConfig
-from common.data.decoding.decoder import Decoder
+from common.data.decoding import Decoder
 from common.data.loader import Loader
 
 FIRST_STEP = """

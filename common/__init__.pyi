@@ -7,12 +7,11 @@ from .data.latents import encode_data as encode_data
 from .data.pairs import check_pairs as check_pairs, make_pairs as make_pairs, open_pairs as open_pairs
 from .data.recorded import real_pictures as real_pictures, source_conditions as source_conditions
 from .data.validation import hold_out as hold_out
-from .ema import EMA as EMA
 from .evaluation.features import Features as Features, load_features as load_features
 from .generate import resolve as resolve
 from .logs import exact_mean as exact_mean
 from .lora import add_lora as add_lora
-from .optim import learning_rate as learning_rate, make_optimizer as make_optimizer
+from .optim import EMA as EMA, learning_rate as learning_rate, make_optimizer as make_optimizer
 from .pretrained import (
     Pretrained as Pretrained,
     load_architecture as load_architecture,

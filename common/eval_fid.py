@@ -23,18 +23,16 @@ from common.codecs import Pixels
 from common.config import DataConfig, PositiveInt, Share, from_dict, parse
 from common.data import open_data
 from common.data.base import Data
-from common.data.decoding.depth import NOT_FINITE
+from common.data.decoding import NOT_FINITE
 from common.data.held_out import is_source
 from common.data.recorded import source_conditions, source_data
 from common.domains import domain
 from common.errors import UserError, brief, notice
-from common.evaluation.arrays import score_arrays
 from common.evaluation.copies import CANDIDATES, write_nearest
-from common.evaluation.networks import is_dinov2
-from common.evaluation.protocols import PROTOCOLS, SAMPLES
-from common.evaluation.published import departures, load_network, make_scorer
-from common.evaluation.references import read_statistics, write_statistics
-from common.evaluation.scoring import Scorer, default_count
+from common.evaluation.features import is_dinov2
+from common.evaluation.protocols import departures, load_network, make_scorer
+from common.evaluation.references import PROTOCOLS, SAMPLES, read_statistics, write_statistics
+from common.evaluation.scoring import Scorer, default_count, score_arrays
 from common.interfaces import Sampling, Space
 from common.pretrained import Pretrained
 from common.rng import Rng
@@ -282,7 +280,7 @@ def _score_model(cfg: Config, shared: Shared) -> dict[str, Any]:
             held_out = cfg.open(space, ref, "--ref", None if ref else "val")
         except UserError as error:
             raise error if ref else UserError(f"Name held-out data with --ref. ({error})") from None
-        return domain("beatmap").score(request, held_out, cfg.num) | described
+        return domain("beatmap").score_maps(request, held_out, cfg.num) | described
 
     own = None
     if generator.reads_data:  # reconstructions are compared with the set that they come from

@@ -17,7 +17,7 @@ from common.config import ConditionConfig, DataConfig, parse
 from common.data import open_data, open_split
 from common.data.base import Data, Unreadable, collate
 from common.errors import UserError, printable
-from common.generate.previews import captioned
+from common.generate.sampling import captioned
 from common.logs import grid
 from common.rng import Rng
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import files, licences
+from common import files, privacy
 
 # The digests of the released scripts. Today's scripts stand for them: to upgrade is not to edit.
 _SCRIPTS = (
@@ -138,8 +138,8 @@ def _from_version_1(config: dict[str, Any], folder: Path) -> None:
 
 def _mend_converted(config: dict[str, Any], folder: Path) -> None:
     """Its licence was only in its card, and a flow had DiT-Mini's rate, by which students scale theirs."""
-    is_dit = (folder / "README.md").is_file() and licences.DIT.encode() in files.read_bytes(folder / "README.md")
-    config["state"]["licences"] = [licences.DIT if is_dit else licences.UNKNOWN]
+    is_dit = (folder / "README.md").is_file() and privacy.DIT_LICENCE.encode() in files.read_bytes(folder / "README.md")
+    config["state"]["licences"] = [privacy.DIT_LICENCE if is_dit else privacy.UNKNOWN_LICENCE]
     if config["settings"].get("network") == "paper":
         config["settings"]["lr"] = 1e-4
 

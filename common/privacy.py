@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from common import files
 from common.errors import UserError, notice, redact
 from common.files.places import hub_commits
@@ -112,3 +114,27 @@ def with_paths(config: dict[str, Any], folder: Path) -> dict[str, Any]:
             if LOCAL in (stored[flag] if isinstance(stored[flag], list) else [stored[flag]]):
                 stored[flag] = known[flag]
     return config
+
+
+# JOINED The terms of other people's weights, which hold for whatever is fine-tuned or distilled from them.
+
+DIT_LICENCE = (
+    "DiT's released weights are by William Peebles and Saining Xie, under CC-BY-NC 4.0: not for commercial use."
+)
+UNKNOWN_LICENCE = (
+    "Another project's weights were converted. They keep their own licence, which their file does not state."
+)
+
+
+def licences_of_card(folder: Path) -> list[str]:
+    """What a model card's front matter says, as the Hub reads it."""
+    if not (card := folder / "README.md").is_file() or b"license" not in files.read_bytes(card):
+        return []
+    from huggingface_hub import metadata_load
+
+    try:
+        metadata = metadata_load(card) or {}
+    except (OSError, ValueError, yaml.YAMLError):
+        return ["The front matter of the source's README.md could not be read. Look there for its licence."]
+    stated = [f"{key}: {metadata[key]}" for key in ("license", "license_name", "license_link") if metadata.get(key)]
+    return [", ".join(stated)] if stated else []

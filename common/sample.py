@@ -228,7 +228,7 @@ def write_beatmaps(loaded: pretrained.Pretrained, cfg: Config, output: files.Out
     flags.own_inputs(loaded.space)  # which refuses any
     request = flags.request(loaded.generator(), loaded.space, cfg.num or 1)
     hold_folder(cfg, output)
-    domain("beatmap").write(request, cfg.beatmap, output)
+    domain("beatmap").sample_maps(request, cfg.beatmap, output)
 
 
 @backend.command

@@ -13,7 +13,7 @@ from PIL import Image
 from common import pretrained
 from common.config import ConditionConfig, DataConfig, RunConfig, parse
 from common.data import open_data
-from common.data.annotations.tables import read_prompts
+from common.data.tables import read_prompts
 from common.errors import UserError
 from common.generate.editing import read_mask
 

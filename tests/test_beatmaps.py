@@ -9,10 +9,9 @@ import torch
 
 from common.config import DataConfig, ImageConfig
 from common.data import open_data
-from common.domains.beatmaps import paths, points
-from common.domains.beatmaps.codec import Playfield, features
-from common.domains.beatmaps.sampling import measure
-from common.domains.beatmaps.writer import rewrite
+from common.domains import osu
+from common.domains.beatmaps import Playfield, features, measure
+from common.domains.osu import rewrite
 from common.errors import UserError
 
 from helpers import NANO, ROOT, osu_text, put, refused, run
@@ -40,7 +39,7 @@ def assert_same_rhythm(before, after):
 @pytest.mark.parametrize("path", ["own", *REAL], ids=lambda path: str(path)[-24:])
 def test_a_map_survives_encoding_and_keeps_its_times_at_any_positions(path):
     content = TEXT.encode() if path == "own" else path.read_bytes()
-    beatmap, before = points.parse(content), objects(content)
+    beatmap, before = osu.parse(content), objects(content)
     positions = Playfield(1).decode(torch.from_numpy(features(beatmap.points)[0])[None])[0].T.double().numpy()
     after = objects(rewrite(beatmap, positions, "New"))
     assert_same_rhythm(before, after)
@@ -54,7 +53,7 @@ def test_a_map_survives_encoding_and_keeps_its_times_at_any_positions(path):
 
 
 def test_the_encoding_has_the_sixteen_kinds_with_anchor_times_and_distances():
-    encoded = points.parse(TEXT.encode()).points
+    encoded = osu.parse(TEXT.encode()).points
     assert set(encoded[:, 4]) == set(range(16))
     head, anchor, end = encoded[1:4]  # a line of 70 px at 140 px per beat of 400 ms
     assert [head[2], anchor[2], end[2]] == [2500, 2700, 2700] and end[:2] - head[:2] == pytest.approx([70, 0])
@@ -64,7 +63,7 @@ def test_the_encoding_has_the_sixteen_kinds_with_anchor_times_and_distances():
 
 
 def test_a_moved_slider_ends_where_it_was_asked_to_and_keeps_its_sounds():
-    beatmap = points.parse(TEXT.encode())
+    beatmap = osu.parse(TEXT.encode())
     positions = beatmap.points[:, :2].copy()
     positions[1:4] = [[0, 0], [300, 0], [210, 25]]
     written = slider.Beatmap.parse(rewrite(beatmap, positions, "New").decode())
@@ -79,10 +78,10 @@ def test_a_moved_slider_ends_where_it_was_asked_to_and_keeps_its_sounds():
 
 
 def test_paths_have_their_closed_forms():
-    half_circle = paths.polyline("P", np.array([[-100, 0], [0, 100], [100, 0]]))
-    assert paths.position_at(half_circle, 25 * np.pi) == pytest.approx([-100 / 2**0.5, 100 / 2**0.5], abs=0.05)
-    corner = paths.polyline("B", np.array([[0, 0], [30, 0], [30, 0], [30, 40]]))
-    assert paths.position_at(corner, 50) == pytest.approx([30, 20]) and paths.position_at(corner, 80) == pytest.approx(
+    half_circle = osu.polyline("P", np.array([[-100, 0], [0, 100], [100, 0]]))
+    assert osu.position_at(half_circle, 25 * np.pi) == pytest.approx([-100 / 2**0.5, 100 / 2**0.5], abs=0.05)
+    corner = osu.polyline("B", np.array([[0, 0], [30, 0], [30, 0], [30, 40]]))
+    assert osu.position_at(corner, 50) == pytest.approx([30, 20]) and osu.position_at(corner, 80) == pytest.approx(
         [30, 50]
     )
 
@@ -108,8 +107,8 @@ def test_odd_maps_give_finite_windows_of_one_shape_and_write_back(name, tmp_path
         and batch.x.isfinite().all()
         and batch.context.isfinite().all()
     )
-    beatmap = points.parse(VARIANTS[name].encode())
-    again = points.parse(rewrite(beatmap, beatmap.points[:, :2] / 2, "New"))
+    beatmap = osu.parse(VARIANTS[name].encode())
+    again = osu.parse(rewrite(beatmap, beatmap.points[:, :2] / 2, "New"))
     assert again.points[:, 2] == pytest.approx(beatmap.points[:, 2], abs=2)
 
 
@@ -151,7 +150,7 @@ def test_training_windows_are_flipped_and_shifted_in_time(maps):
 
 
 def test_the_measures_are_zero_for_a_map_s_own_positions():
-    source = points.parse(TEXT.encode()).points
+    source = osu.parse(TEXT.encode()).points
     error, shuffled, count, strays, placed = measure(source, source[:, :2])
     assert (error, count, strays, placed) == (0, len(source), 0, 12) and shuffled > 20 * count
     assert measure(source, source[:, :2] + [0, 500])[3] == 12

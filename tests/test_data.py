@@ -14,7 +14,7 @@ from PIL import Image
 
 from common.config import DataConfig, RunConfig
 from common.data import open_data, open_held_out
-from common.data.decoding.decoder import Decoder
+from common.data.decoding import Decoder
 from common.data.loader import Loader
 from common.errors import UserError
 

@@ -10,9 +10,8 @@ from accelerate import PartialState
 from torch.utils.data import DataLoader
 
 from common.config import RunConfig
-from common.data.decoding import cache as decoded
+from common.data import images, images as decoded
 from common.data.loader import Loader
-from common.data.readers import indexed as images
 
 from helpers import opened, pictures, write_folder
 

@@ -12,7 +12,7 @@ from torch.distributions import Normal, kl_divergence
 from common import generate, layers, migration
 from common.codecs import Pixels
 from common.convert.pipelines import to_transformer
-from common.domains.mri.codec import KSpace
+from common.domains.mri import KSpace
 from common.interfaces import Sampling, Space
 from common.rng import Rng
 from common.schedulers import SAMPLERS

@@ -14,7 +14,7 @@ import torch
 
 from common import pretrained
 from common.errors import UserError
-from common.export import copies, writing as export
+from common.export import parts, writing as export
 from common.interfaces import Sampling
 from common.rng import Rng
 
@@ -27,7 +27,7 @@ def gray(images):
 
 def exported(source, out):
     """Without the help that a copy gets, since our own scripts must need none."""
-    with mock.patch.multiple(copies, symbolic_len=contextlib.nullcontext, flow_step=None):
+    with mock.patch.object(parts, "symbolic_len", contextlib.nullcontext):
         export.write_files(pretrained.load(source), out)
     return out
 

@@ -15,9 +15,9 @@ from test_published import diffusion_weights
 
 import train_speedup
 from common import Checkpoint, open_pairs
-from common.classes import known_rows
+from common.convert.published import read
 from common.convert.targets import class_names
-from common.convert.torch_files import read
+from common.data.recorded import known_rows
 from common.errors import UserError
 from common.lora import merged
 from common.pretrained import load

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import train_get
 from common.codecs import Pixels
-from common.evaluation.published import load_network
+from common.evaluation.protocols import load_network
 from common.interfaces import Space
 from common.pretrained import locate
 

@@ -12,7 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from common import backend, files
 from common.backend import launch
-from common.data.decoding import cache as decoded
+from common.data import images as decoded
 
 from helpers import NANO, ROOT, finish, launcher, pictures, put, run, spawn, steps_saved, write_vae
 

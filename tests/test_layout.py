@@ -131,5 +131,5 @@ def test_the_default_run_does_not_import_what_it_does_not_use(tmp_path):
         [sys.executable, "-c", code, *flags], cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout
     loaded = out.splitlines()[-1].split()
-    unused = ("common.evaluation", "common.convert", "common.text", "common.data.readers.shards", "common.domains.")
+    unused = ("common.evaluation", "common.convert", "common.text", "common.data.shards", "common.domains.")
     assert "common.run.loop" in loaded and [name for name in loaded if name.startswith(unused)] == []

@@ -10,8 +10,7 @@ import pytest
 from PIL import Image
 
 from common.config import DataConfig
-from common.data import open_data, open_held_out
-from common.data.readers import tree
+from common.data import open_data, open_held_out, tree
 from common.errors import UserError
 from common.files import Output
 

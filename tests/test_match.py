@@ -7,7 +7,7 @@ from torch import nn
 
 from common import load_features, real_pictures
 from common.codecs import Pixels
-from common.evaluation.networks import Features
+from common.evaluation.features import Features
 from common.interfaces import Batch, Space
 from common.rng import Rng
 from train_speedup import Moments, Views

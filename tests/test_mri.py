@@ -7,7 +7,7 @@ import torch
 
 from common.config import DataConfig
 from common.data import open_data
-from common.domains.mri.codec import KSpace
+from common.domains.mri import KSpace
 from common.errors import UserError
 from common.inspect import Config, describe, show
 

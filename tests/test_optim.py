@@ -10,8 +10,7 @@ from torch import nn
 
 from common.config import RunConfig
 from common.data.loader import indices
-from common.ema import EMA
-from common.optim import MaskedOptimizer, _orthogonalize, learning_rate, make_optimizer
+from common.optim import EMA, MaskedOptimizer, _orthogonalize, learning_rate, make_optimizer
 from common.rng import Rng
 
 

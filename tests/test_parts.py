@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 from scipy import stats
 
-from common.data.decoding import survey
-from common.data.readers import census, stream
+from common.data import images as survey, stream, stream as census
 from common.rng import part
 
 from helpers import (

@@ -18,9 +18,9 @@ from diffusers import DDIMScheduler, DiffusionPipeline, DiTPipeline, DiTTransfor
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from common.data.decoding import depth
-from common.data.decoding.decoder import Decoder
-from common.export.card import write_card
+from common.convert.card import write_card
+from common.data import decoding as depth
+from common.data.decoding import Decoder
 from common.export.pipeline import _pixels
 from common.pretrained import load
 from common.rng import Rng

@@ -15,9 +15,9 @@ from PIL import Image, ImageCms, PngImagePlugin
 from common.codecs import Pixels
 from common.config import DataConfig
 from common.data import open_data, open_held_out, open_validation
-from common.data.decoding.decoder import Decoder
+from common.data.decoding import Decoder
 from common.data.pairs import open_pairs
-from common.domains.beatmaps import points
+from common.domains import osu
 from common.errors import UserError
 from common.generate.request import choose_labels
 from common.inspect import Config, describe
@@ -321,7 +321,7 @@ def test_an_olz_and_a_map_without_its_first_line_or_a_slider_s_length_are_read(t
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("a.osu", short)
     data = opened(put(tmp_path / "set.olz", buffer.getvalue()))
-    assert np.allclose(data.points(0), points.parse(whole.encode()).points)
+    assert np.allclose(data.points(0), osu.parse(whole.encode()).points)
 
 
 # ---------------------------------------------------------------------------------------------------------- commands

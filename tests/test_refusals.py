@@ -11,8 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from common.data import open_data
-from common.data.annotations import folder
+from common.data import annotations as folder, open_data
 from common.errors import UserError
 from common.inspect import Config
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 for name in (
     "common.run", "common.run.restoring", "common.data.layouts", "common.generate.editing", "common.evaluation.scoring",
-    "common.data.decoding.decoder", "common.data.latents", "common.evaluation.published",
+    "common.data.decoding", "common.data.latents", "common.evaluation.protocols",
     "common.data.pairs", "common.export.writing", "torch._dynamo", "torch.export._trace", "torchvision",
     "torch.distributed.fsdp", "diffusers.schedulers.scheduling_ddpm", "diffusers.models.unets.unet_2d",
     "transformers.models.t5.modeling_t5", "transformers.models.auto.tokenization_auto", "datasets", "webdataset",

@@ -63,7 +63,7 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         warnings.filterwarnings("ignore", r"(?s)Grad strides.*sizes\(\) = \[\d+, 1,")  # of an axis of length 1
         kind: type[Accelerator] = PatientAccelerator
         if job.sharded and PartialState().num_processes > 1:
-            from common.backend.fsdp import ShardingAccelerator as kind
+            from common.backend.sharding import ShardingAccelerator as kind
         accelerator = kind(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
         if precision == "fp16" and device.type == "cpu":  # left alone, Accelerate would compute in fp32
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")

@@ -10,5 +10,15 @@ from common.checkpoint.reading import (
     open_autoencoder,
     restore_space,
 )
-from common.checkpoint.series import latest, link_folder, mark_best, pin, pin_all, prune, saved_steps, step_folder
-from common.checkpoint.writing import Snapshot, write
+from common.checkpoint.writing import (
+    Snapshot,
+    latest,
+    link_folder,
+    mark_best,
+    pin,
+    pin_all,
+    prune,
+    saved_steps,
+    step_folder,
+    write,
+)

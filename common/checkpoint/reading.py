@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from common import domains, files, licences, privacy
+from common import domains, files, privacy
 from common.codecs import Latents, Pixels, size_text
 from common.config import check_stored, former, from_dict, read_config
 from common.config.stored import FORMAT_VERSION
@@ -87,7 +87,7 @@ class Checkpoint:
     @property
     def licences(self) -> list[str]:
         """Those that it has inherited, and any that its card has been given."""
-        return sorted({*self.config["state"].get("licences", []), *licences.of_card(self.path)})
+        return sorted({*self.config["state"].get("licences", []), *privacy.licences_of_card(self.path)})
 
     @property
     def weights_file(self) -> Path:
@@ -195,7 +195,7 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
     if kind == "pixels":
         codec = Pixels(shape)
     elif kind == "fields":
-        from common.codecs.fields import Fields
+        from common.codecs import Fields
 
         codec = Fields(shape, *(stored["codec"][key] for key in ("axes", "mean", "std")))
     elif kind == "latents":
@@ -220,7 +220,7 @@ def open_autoencoder(
 ) -> Latents:
     """The codec of one of our checkpoints, or of a diffusers autoencoder, for pictures of that shape."""
     if not is_ours(folder):
-        from common.codecs.vae import diffusers_latents
+        from common.diffusers_models import diffusers_latents
 
         return diffusers_latents(folder / "vae" if (folder / "vae").is_dir() else folder, shape, device)
     source = Checkpoint(folder, "ema", tuple(scripts), device)

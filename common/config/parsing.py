@@ -6,6 +6,7 @@ settings of the run that is being resumed or branched from, --config, and the fl
 
 import contextlib
 import dataclasses
+import difflib
 import inspect
 import io
 import math
@@ -13,15 +14,16 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import tyro
+import yaml
 
-from common import files, privacy
+from common import files, migration, privacy
 from common.config.flags import ImageConfig, Range, RunConfig, ValidationConfig
-from common.config.stored import as_stored, check_stored, for_fine_tuning, settings_in
+from common.config.stored import as_stored, check_stored, for_fine_tuning, read_config, settings_in
 from common.errors import UserError, notice, redact
 
 C = TypeVar("C")
@@ -188,12 +190,11 @@ def _read_file(cls: Any, typed: Settings) -> tuple[dict[str, Any], dict[str, Any
     """--config: the settings of a run to repeat, or else those that a person wrote, which count as typed."""
     if not typed.get("config"):
         return {}, {}
-    from common.config import file
 
     path = Path(typed["config"]).expanduser()
     path = path / "config.json" if path.is_dir() else path
-    if (recorded := file.settings_of_run(path, cls)) is None:
-        return {}, _typed(cls, file.as_flags(path, cls, typed))
+    if (recorded := settings_of_run(path, cls)) is None:
+        return {}, _typed(cls, as_flags(path, cls, typed))
     if "output_dir" not in typed and path.resolve().is_relative_to(Path(_default_folder(cls)).resolve()):
         raise UserError(f"--config {typed['config']} is in the run that this would write to. Give an --output_dir.")
     check_stored(cls, recorded, path)
@@ -222,3 +223,57 @@ def _ranges(cls: type) -> Iterator[tuple[str, Range]]:
         for name, kind in inspect.get_annotations(base).items():
             for option in (kind, *get_args(kind)):  # as in `PositiveInt | None`
                 yield from ((name, note) for note in getattr(option, "__metadata__", ()) if isinstance(note, Range))
+
+
+# JOINED --config FILE: a run's config.json, or a YAML file of flags.
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def settings_of_run(path: Path, cls: Any) -> dict[str, Any] | None:
+    """Those that a run or a checkpoint recorded in this file, or None if a person wrote it."""
+    if path.suffix.lower() != ".json":
+        return None
+    stored = files.read_json(path)
+    if not stored.keys() & {"format_version", "num_processes"}:
+        return None
+    written = stored.get("settings", stored)
+    settings = read_config(path)["settings"] if "settings" in stored else migration.settings(stored)
+    _refuse_unknown([name for name in written if name in settings and name != "num_processes"], cls, path)
+    return settings
+
+
+def as_flags(path: Path, cls: Any, typed: Mapping[str, Any]) -> list[str]:
+    """The words that one would type in its place, less the flags that were typed."""
+    try:
+        given = yaml.load(files.read_bytes(path), yaml.BaseLoader) or {}  # all text: `no` and `1e-4` stay as typed
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"--config {path} cannot be read: {' '.join(str(error).split())}.") from None
+    if not isinstance(given, dict):
+        raise UserError(f"--config {path} must have lines such as `lr: 1e-4`.")
+    given = {name.lstrip("-").replace("-", "_").lower(): value for name, value in given.items()}
+    _refuse_unknown(given, cls, path)
+    kinds, words = {field.name: str(field.type) for field in dataclasses.fields(cls)}, []
+    for name, value in given.items():
+        kind, unset = kinds[name], str(value).lower() in ("null", "~", "")
+        misfit = isinstance(value, dict) or (isinstance(value, list) and len(value) > 1 and "tuple" not in kind)
+        no_switch = "bool" in kind and not unset and str(value).lower() not in _TRUTH
+        if name in ("script", "config") or misfit or no_switch:
+            raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Type it, or see --help.")
+        if name in typed or unset or (name == "max_steps" and typed.get("epochs")):
+            continue
+        if re.search(r"\bint\b", kind) and re.fullmatch(r"\d+(\.\d*)?e\+?\d\d?|\d+\.0+", str(value), re.IGNORECASE):
+            value = f"{float(value):f}".removesuffix(".000000")  # 1e5 steps
+        if "bool" in kind:
+            words.append(f"--{name}" if _TRUTH[value.lower()] else f"--no_{name}")
+        else:
+            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+    return words
+
+
+def _refuse_unknown(given: Collection[str], cls: Any, path: Path) -> None:
+    names = [field.name for field in dataclasses.fields(cls)]
+    for name in given:
+        if name not in names:
+            nearest = difflib.get_close_matches(name, names, 1, cutoff=0)[0]
+            raise UserError(f"--config {path}: this script has no setting '{name}'. The nearest is '{nearest}'.")

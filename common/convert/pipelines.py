@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import checkpoint, files, licences, migration, pretrained, privacy
+from common import checkpoint, files, migration, pretrained, privacy
 from common.codecs import Pixels
 from common.config import publishable
 from common.convert import targets
@@ -109,7 +109,7 @@ def _has_counterpart(model: Any, space: Space) -> bool:
 
 def export(source: str, out: Path, script: Sequence[str] = ()) -> None:
     """As a DiTPipeline if it fits one, and otherwise as a pipeline of graphs, beside any parts that diffusers has."""
-    from common.export import card
+    from common.convert import card
     from common.export.writing import write_pipeline
 
     loaded = pretrained.load(source, script=script, device="cpu")
@@ -223,5 +223,7 @@ def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
     weights = from_transformer(
         transformer, targets.empty_network("train_dit.py", settings, space)[1], space.num_classes
     )
-    space.licences = sorted({*notes.get("licences", []), *licences.of_card(folder), *[licences.DIT] * released})
+    space.licences = sorted(
+        {*notes.get("licences", []), *privacy.licences_of_card(folder), *[privacy.DIT_LICENCE] * released}
+    )
     targets.write(out, "train_dit.py", settings, space, weights)

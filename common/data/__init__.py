@@ -8,11 +8,11 @@ import os
 from common import backend, files
 from common.codecs import outer_codec, size_text
 from common.config import ConditionConfig, DataConfig, ImageConfig, from_dict
-from common.data.annotations.columns import caption_in
+from common.data.arrays import BUNDLED, open_idx
 from common.data.base import Data, Unreadable
 from common.data.conditions import add_conditions
-from common.data.decoding.survey import ALL, look_at
-from common.data.readers import idx
+from common.data.images import ALL, look_at
+from common.data.tables import caption_in
 from common.domains import domain
 from common.errors import UserError, notice, printable
 from common.interfaces import Codec
@@ -131,7 +131,7 @@ def _name_idle_flags(cfg: ImageConfig, data: Data) -> None:
 
 def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
     if not cfg.data:
-        return idx.open_idx(sorted(idx.BUNDLED.glob("*-images-*")), split, cfg, train)
+        return open_idx(sorted(BUNDLED.glob("*-images-*")), split, cfg, train)
     from common.data.layouts import recognise
 
     return recognise(cfg, split, train, flag)

@@ -14,7 +14,7 @@ from common.checkpoint import is_ours, open_autoencoder
 from common.data import adopt_codec
 from common.data.base import Data, Example, Unreadable, collate
 from common.data.conditions import refuse_gray_maps
-from common.data.readers.indexed import Images
+from common.data.images import Images
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, notice
 

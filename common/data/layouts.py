@@ -5,13 +5,13 @@ from pathlib import Path
 
 from common import files
 from common.config import DataConfig
-from common.data import splits
-from common.data.annotations.folder import OTHER_TABLE, FolderNotes
+from common.data import hub, npy, shards, splits
+from common.data.annotations import OTHER_TABLE, FolderNotes
+from common.data.arrays import IDX_IMAGES, open_idx, open_npz, refuse_flat_rows
 from common.data.base import Data
-from common.data.decoding.decoder import EXTENSIONS
-from common.data.readers import hub, idx, npy, npz, shards, unread
-from common.data.readers.folder import ImageFolder
-from common.data.readers.tree import Tree, list_files, unwrap
+from common.data.decoding import EXTENSIONS
+from common.data.folder import ImageFolder
+from common.data.tree import MASKS, OUTPUTS, Tree, by_reason, list_files, lost_pictures, masks_among, unwrap, why_unread
 from common.domains import FILES, domain
 from common.errors import UserError
 
@@ -35,24 +35,24 @@ def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | Non
     # Beside pictures, a table in Parquet holds no samples.
     holders = [file for file in rest if not (pictures and (cfg.metadata or OTHER_TABLE.fullmatch(file)))]
     data, used = _open_containers(tree.root, [] if tree.zipped else holders, len(pictures), split, cfg, train, flag)
-    passed = unread.by_reason(sorted(set(rest) - set(used)))
+    passed = by_reason(sorted(set(rest) - set(used)))
     if outputs:
-        passed[unread.OUTPUTS] = sorted(outputs)
+        passed[OUTPUTS] = sorted(outputs)
     if used and pictures and data and data.holds_pictures:
         passed[f"they lie beside {used[0]}, which is read in their place"] = pictures
     if not used and not pictures:
         if arrays := [tree.root / file for file in rest if file.lower().endswith(".npz")]:
-            npz.refuse_flat_rows(arrays)
+            refuse_flat_rows(arrays)
         why = "".join(f" Of {found[0]} and the like: {reason}." for reason, found in passed.items())
         kinds = "images, and a zip of anything else must be unpacked" if tree.zipped else _KINDS
         raise UserError(f"{flag} {name} holds no {kinds}.{why}")
     if not used:
         notes = FolderNotes(tree, pictures, rest, cfg)
-        masks = unread.masks_among(pictures) | (notes.listed_partners() & {*pictures})
-        passed[unread.MASKS] = sorted(masks)
+        masks = masks_among(pictures) | (notes.listed_partners() & {*pictures})
+        passed[MASKS] = sorted(masks)
         data = _open_pictures(tree, [file for file in pictures if file not in masks], notes, split, cfg, train)
-        if data and split == "train" and (lost := unread.lost_pictures(rest, pictures)):
-            data.refuse_losses(len(lost), len(lost) + len(pictures), f"For example, {lost[0]}: {unread.why(lost[0])}")
+        if data and split == "train" and (lost := lost_pictures(rest, pictures)):
+            data.refuse_losses(len(lost), len(lost) + len(pictures), f"For example, {lost[0]}: {why_unread(lost[0])}")
     for reason, found in passed.items() if data and split == "train" else ():
         data.leave_out(found, reason)  # type: ignore[union-attr]
     return data
@@ -68,14 +68,14 @@ def _open_containers(
         return [file for file in names if file.lower().endswith(suffixes)]
 
     parquet, tars = ending(".parquet"), ending(*shards.SUFFIXES)
-    if found := [file for file in names if "ubyte" in file and idx.IMAGES.search(file)]:
-        return idx.open_idx([root / file for file in found], split, cfg, train), found
+    if found := [file for file in names if "ubyte" in file and IDX_IMAGES.search(file)]:
+        return open_idx([root / file for file in found], split, cfg, train), found
     if parquet and 10 * len(parquet) >= pictures and not tars:
         paths = [root / file for file in parquet]
         return files.retried(hub.open_dataset, name, name, paths, split, cfg, train, flag), parquet
     if len(arrays := ending(".npz", ".npy")) == 1 and not pictures:
         if ending(".npz"):
-            return files.retried(npz.open_npz, name, root / arrays[0], split, cfg, train), arrays
+            return files.retried(open_npz, name, root / arrays[0], split, cfg, train), arrays
         return npy.open_npy(root / arrays[0], cfg, train) if split == "train" else None, arrays
     for kind, (suffixes, pictures_per_file) in FILES.items():
         if (found := ending(*suffixes)) and pictures_per_file * len(found) >= pictures:

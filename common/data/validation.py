@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from common import backend, files
-from common.classes import known_rows
 from common.config import ValidationConfig
 from common.data import held_out
 from common.data.base import Data, Unreadable
-from common.data.recorded import held_out_data
+from common.data.recorded import held_out_data, known_rows
 from common.errors import UserError, notice
 
 _SEARCHED = 2048  # held-out samples, for those of the classes that training has

@@ -1,7 +1,7 @@
 """Kinds of data other than pictures and arrays. The rest of `common/` knows only these two tables.
 
-Each has a package with a `Reader` of its files and `make_codec(shape)`. One whose samples are more than pictures also
-has `write` and `score`, in place of grids and FID.
+Each has a module with a `Reader` of its files and `make_codec(shape)`. Beatmaps also have `sample_maps` and
+`score_maps`, in place of grids and FID.
 """
 
 import importlib

@@ -14,7 +14,7 @@ from torch import Tensor
 from common import backend, files
 from common.data.base import Data
 from common.errors import progress
-from common.generate.previews import captioned
+from common.generate.sampling import captioned
 from common.logs import grid
 from common.rng import part
 

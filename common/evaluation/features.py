@@ -1,12 +1,308 @@
-"""The networks that --features can name."""
+"""The networks that --features can name: Inception, a classifier run, and a vision model from the Hub."""
 
+import itertools
+import math
+import shutil
+import tempfile
+import urllib.request
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeGuard
+
+import numpy as np
+import torch
+import torch.nn.functional as F
 from accelerate import PartialState
+from torch import Tensor, nn
 
-from common import backend, pretrained
+from common import backend, files, pretrained
+from common.backend import resizing_on_device
 from common.checkpoint import is_ours
-from common.errors import UserError
-from common.evaluation.inception import OFFLINE, Inception
-from common.evaluation.networks import Classifier, Features, VisionModel
+from common.errors import UserError, brief, notice, require
+
+# JOINED What a feature network offers, and the two kinds that can be any model: a classifier run, and a Hub vision m
+
+
+class Features(nn.Module):
+    """Maps pictures in [-1, 1], of any size, gray or colour, to features and class logits if there are any.
+
+    `forward` passes gradients, so that it can serve in a loss. `measure` takes uint8 pictures, for scores.
+    """
+
+    name: str
+    fingerprint: str  # follows the weights and the preprocessing
+    weights: str  # follows the weights alone
+    classes: tuple[str, ...] = ()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        raise NotImplementedError
+
+    def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self(images.to(PartialState().device) / 127.5 - 1)
+
+    def refuse_among(self, trained_against: list[str]) -> None:
+        if self.weights in trained_against:
+            raise UserError(
+                f"--features {self.name} is the network that this model's loss uses, so the score would flatter it. "
+                "Choose another."
+            )
+
+    def patches(self, images: Tensor) -> Tensor:
+        """The last features that still have a place in the picture: (B, features, rows, columns)."""
+        raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
+
+    def stages(self, images: Tensor) -> list[Tensor]:
+        """As `patches`, at up to four depths from the last, of pictures that have the `stage_size`."""
+        return [self.patches(images)]
+
+    def stage_size(self, size: Sequence[int]) -> Sequence[int]:
+        """The height and width that `stages` should be given, for pictures of that size."""
+        return size
+
+
+def _resized(images: Tensor, size: Sequence[int]) -> Tensor:
+    with resizing_on_device():
+        return F.interpolate(images, size, mode="bicubic", antialias=True)
+
+
+def _run(network: nn.Module, pixels: Tensor, **options: Any) -> Any:
+    with resizing_on_device():  # a ViT resizes its table of positions
+        return network(pixel_values=pixels, **options)
+
+
+def _on_a_grid(features: Tensor) -> Tensor:
+    """A convolutional network's features as they are, and a ViT's without the class and register tokens in front."""
+    if features.ndim == 4:
+        return features
+    side = math.isqrt(features.shape[1])
+    return features[:, -(side**2) :].mT.unflatten(2, (side, side))
+
+
+def _four_of(states: Sequence[Tensor]) -> list[Tensor]:
+    """Evenly spaced, from the last."""
+    return [_on_a_grid(state).float() for state in states[:: -max(1, len(states) // 4)][:4]]
+
+
+class Classifier(Features):
+    def __init__(self, folder: Path, flag: str) -> None:
+        super().__init__()
+        loaded = pretrained.load(folder, flag=flag)
+        if not hasattr(loaded.model, "features"):
+            raise UserError(f"{flag} {folder} is no classifier. Give a run of examples/train_classifier.py.")
+        self.network, self.shape, self.classes = loaded.model, loaded.space.shape, tuple(loaded.space.classes)
+        self.fingerprint = self.weights = loaded.fingerprint()
+
+    def _pixels(self, images: Tensor) -> Tensor:
+        if images.shape[1] > self.shape[0]:
+            images = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+        if images.shape[2:] != self.shape[1:]:
+            images = _resized(images, self.shape[1:]).clamp(-1, 1)
+        return images.expand(-1, self.shape[0], -1, -1)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        features = self.network.features(self._pixels(images))
+        return features, self.network.class_head(features)
+
+    def patches(self, images: Tensor) -> Tensor:
+        return _on_a_grid(self._states(images)[-1])
+
+    def stages(self, images: Tensor) -> list[Tensor]:
+        return _four_of(self._states(images))
+
+    def stage_size(self, size: Sequence[int]) -> Sequence[int]:
+        return self.shape[1:]
+
+    def _states(self, images: Tensor) -> list[Tensor]:
+        if not (hasattr(self.network, "stem") and hasattr(self.network, "blocks")):
+            return [super().patches(images)]
+        states = [self.network.stem(self._pixels(images))]
+        for block in self.network.blocks:
+            states.append(block(states[-1]))
+        return states
+
+
+class VisionModel(Features):
+    """A transformers or timm model. Whole pictures are resized to its input size, bicubically and without a crop."""
+
+    mean: Tensor
+    deviation: Tensor
+    clamps = True  # a bicubic filter overshoots black and white
+
+    def __init__(self, folder: Path, flag: str) -> None:
+        super().__init__()
+        transformers = require("transformers", f"{flag} with a vision model")
+        weights = sorted(folder.glob("*.safetensors"))
+        config = files.read_json(folder / "config.json") if weights else {}
+        options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
+        if timm := config.get("pretrained_cfg"):
+            # transformers gives a timm model `num_classes`, and fails on a second
+            options["model_args"] = {k: v for k, v in config.get("model_args", {}).items() if k != "num_classes"}
+            processor = {"size": timm["input_size"][-1], "image_mean": timm["mean"], "image_std": timm["std"]}
+        elif weights and (folder / "preprocessor_config.json").is_file():
+            processor = files.read_json(folder / "preprocessor_config.json")
+        else:
+            raise UserError(f"{flag} {folder} is no vision model: it needs safetensors and a preprocessor_config.json.")
+        self.classifies = (config.get("architectures") or [""])[0].endswith("ForImageClassification")
+        loader = transformers.AutoModelForImageClassification if self.classifies else transformers.AutoModel
+        try:
+            model = loader.from_pretrained(folder, **options)
+        except Exception as error:  # transformers and safetensors raise unrelated types
+            raise UserError(f"{flag}: {weights[0]} cannot be loaded ({brief(error)}). Fetch it again.") from None
+        self.network: Any = getattr(model, "vision_model", model)
+        size = processor.get("crop_size") or processor.get("size") or 224
+        self.size = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+        self.any_size = not (timm.get("fixed_input_size") if timm else hasattr(self.network.config, "patch_size"))
+        self.register_buffer("mean", torch.tensor(processor.get("image_mean", [0.5])).reshape(-1, 1, 1))
+        self.register_buffer("deviation", torch.tensor(processor.get("image_std", [0.5])).reshape(-1, 1, 1))
+        self.weights = files.digest_contents(weights)
+        self.fingerprint = files.digest(self.weights, processor)
+
+    def follow_edm2(self) -> None:
+        """FD-DINOv2 as published: no clamp, and Meta's way of shrinking the position table, not transformers'."""
+        embeddings, side = self.network.embeddings, self.size // self.network.config.patch_size
+        first, grid = embeddings.position_embeddings[:, :1], _on_a_grid(embeddings.position_embeddings)
+        if grid.shape[2] != side:
+            grid = F.interpolate(grid, scale_factor=(side + 0.1) / grid.shape[2], mode="bicubic")
+        embeddings.position_embeddings.data = torch.cat([first, grid.flatten(2).mT], dim=1)
+        self.clamps, self.fingerprint = False, files.digest(self.fingerprint, "edm2")
+
+    def _pixels(self, images: Tensor) -> Tensor:
+        images = _resized(images, (self.size, self.size))
+        return self._normalised(images.clamp(-1, 1) if self.clamps else images)
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        return ((images.expand(-1, 3, -1, -1) + 1) / 2 - self.mean) / self.deviation
+
+    def patches(self, images: Tensor) -> Tensor:
+        body = self.network.base_model if self.classifies else self.network
+        return _on_a_grid(_run(body, self._pixels(images)).last_hidden_state)
+
+    def stage_size(self, size: Sequence[int]) -> Sequence[int]:
+        """A convolutional network sees enough of a small picture at twice its size, for far less work."""
+        return [min(self.size, max(64, 2 * max(size))) if self.any_size else self.size] * 2
+
+    def stages(self, images: Tensor) -> list[Tensor]:
+        pixels = self._normalised(images).contiguous(memory_format=torch.channels_last)
+        return _four_of(_run(self.network, pixels, output_hidden_states=True).hidden_states)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        pixels = self._pixels(images)
+        if not self.classifies:
+            output = _run(self.network, pixels)
+            pooled = getattr(output, "pooler_output", None)
+            return (output.last_hidden_state.mean(dim=1) if pooled is None else pooled.flatten(1)), None
+        seen: list[Tensor] = []  # the features are what the last linear layer receives
+        head = [module for module in self.network.modules() if isinstance(module, nn.Linear)][-1]
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            logits = _run(self.network, pixels).logits
+        return seen[0].flatten(1), logits
+
+
+def is_dinov2(features: Features) -> TypeGuard[VisionModel]:
+    return (
+        isinstance(features, VisionModel) and features.network.config.model_type == "dinov2" and not features.classifies
+    )
+
+
+# JOINED The Inception network behind published FIDs, through clean-fid.
+
+_INCEPTION = "inception-2015-12-05.pt"
+OFFLINE = (
+    f"Offline, pass a copy of {_INCEPTION} as --inception_file, or give --features a local vision model "
+    "or a run of examples/train_classifier.py."
+)
+
+
+class Inception(Features):
+    def __init__(self, file: str, clean: bool) -> None:
+        super().__init__()
+        wrapper = require("cleanfid.inception_torchscript", "--features inception", "clean-fid").InceptionV3W
+        path = Path(file).expanduser() if file else _download_inception()
+        path = path / _INCEPTION if path.is_dir() else path
+        if not path.is_file():
+            raise UserError(f"--inception_file {file} does not exist.")
+        with tempfile.TemporaryDirectory() as folder:  # clean-fid insists on the file's name
+            (Path(folder) / _INCEPTION).symlink_to(path.resolve())
+            try:
+                self.network = wrapper(folder, download=False, resize_inside=not clean)
+            except (RuntimeError, ValueError, AttributeError) as error:
+                raise UserError(f"{path} is truncated or is not Inception ({brief(error)}). Replace it.") from None
+        self.clean, self.weights = clean, files.digest_contents([path])
+        self.fingerprint = files.digest(self.weights, clean)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to` calls. TorchScript's weights are plain tensors, which torch's own way cannot move to a TPU."""
+        for module in self.network.modules():
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                setattr(module, name, fn(tensor.detach()))
+        return self
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.clean:
+            images = F.interpolate(images, (299, 299), mode="bicubic", antialias=True).clamp(-1, 1)
+        return self._run(images * 127.5 + 127.5)
+
+    def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.clean:
+            from cleanfid.resize import build_resizer
+
+            resize, colour = build_resizer("clean"), images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+            images = torch.from_numpy(np.stack([resize(image) for image in colour])).permute(0, 3, 1, 2)
+        return self._run(images.to(PartialState().device).float())
+
+    def _run(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        features = self.network(images.expand(-1, 3, -1, -1).contiguous())
+        head = getattr(self.network.base, "output", None)
+        return features, None if head is None else F.linear(features, head.weight)  # the usual score omits the bias
+
+
+def _download_inception() -> Path:
+    from cleanfid import downloads_helper
+
+    path = files.cache_folder("networks") / _INCEPTION
+    if not path.exists():
+        path = files.cache_or_scratch(path.parent) / _INCEPTION
+        notice(f"Downloading Inception to {path}.")
+        with files.atomic(path) as partial:
+            try:
+                with (
+                    urllib.request.urlopen(downloads_helper.inception_url, timeout=10) as reply,
+                    open(partial, "wb") as file,
+                ):
+                    shutil.copyfileobj(reply, file)
+                    if file.tell() != int(reply.headers.get("Content-Length", file.tell())):
+                        raise OSError("the download was cut short")
+            except OSError as error:
+                raise UserError(f"Inception could not be downloaded ({brief(error)}). {OFFLINE}") from None
+    return path
+
+
+class Spatial(Features):
+    """sFID's features: the first 7 channels of `mixed_6/conv`, in TensorFlow's order."""
+
+    def __init__(self, inception: Inception) -> None:
+        super().__init__()
+        layers = inception.network.layers
+        before = itertools.takewhile(lambda each: each[0] != "mixed_6", layers.named_children())
+        self.layers = nn.Sequential(*(layer for _, layer in before), layers.mixed_6.conv)  # TorchScript takes no hooks
+        self.name, self.weights = inception.name, inception.weights
+        self.fingerprint = files.digest(self.weights, "spatial")
+
+    @classmethod
+    def of(cls, network: Features) -> "Spatial | None":
+        able = isinstance(network, Inception) and hasattr(getattr(network.network.layers, "mixed_6", None), "conv")
+        return cls(network) if able else None  # type: ignore[arg-type]
+
+    def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        x = images.to(PartialState().device).float().expand(-1, 3, -1, -1)
+        for axis in (2, 3):  # TensorFlow 1's bilinear resizing, which aligns the first pixels and not the centres
+            places = torch.arange(299, device=x.device) * x.shape[axis] / 299
+            low, high = (x.index_select(axis, (places.long() + i).clamp_max(x.shape[axis] - 1)) for i in (0, 1))
+            x = low.lerp(high, places.frac()[:, None] if axis == 2 else places.frac())
+        return self.layers((x - 128) / 128)[:, :7].permute(0, 2, 3, 1).flatten(1), None
+
+
+# JOINED The networks that --features can name.
 
 _NAMED = {"dinov2": "facebook/dinov2-large"}
 

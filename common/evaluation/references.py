@@ -1,9 +1,10 @@
-"""Files of reference statistics: ADM's, EDM's and clean-fid's .npz, edm2's .pkl, and our own."""
+"""The field's evaluators, and their files of reference statistics: ADM's, EDM's, edm2's, clean-fid's and our own."""
 
 import codecs
 import pickle
 import zipfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,31 @@ import torch
 from common import files
 from common.errors import UserError, brief
 from common.evaluation.metrics import Statistics
+
+# JOINED All that a published score depends on, for each of the field's evaluators.
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Each takes `SAMPLES` samples, of classes drawn uniformly at random, against the whole training set."""
+
+    name: str | None = None
+    features: str = "inception"
+    figures: tuple[str, ...] = ("kid", "precision", "inception_score")  # beside the FID. Recall goes with precision
+    second: str = ""  # the figure that is a Fréchet distance in other features
+    split: int | None = None  # samples in each of the Inception Score's shuffled splits
+
+
+SAMPLES = 50_000
+PROTOCOLS = {
+    None: Protocol(),  # ours, which leaves the count and the classes free
+    "adm": Protocol("adm", "inception-tf", ("precision", "inception_score"), "sfid", split=5000),
+    "edm": Protocol("edm", "inception-tf", (), "fd_dinov2"),
+    "clean": Protocol("clean", "inception", ("kid",)),
+}
+
+
+# JOINED Files of reference statistics: ADM's, EDM's and clean-fid's .npz, edm2's .pkl, and our own.
 
 FORMAT_VERSION = 1  # of what --save_ref writes
 _SUFFIXES = {"sfid": "_s", "fd_dinov2": "_dinov2"}  # of the other features' mu and sigma in an .npz

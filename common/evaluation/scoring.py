@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,12 @@ from common.data.base import Data, may_pass
 from common.data.recorded import source_data
 from common.errors import UserError, notice, progress, redact
 from common.evaluation import copies, metrics
-from common.evaluation.features import Features, load_features
+from common.evaluation.features import Features, is_dinov2, load_features
 from common.evaluation.metrics import Statistics
-from common.evaluation.networks import is_dinov2
-from common.evaluation.protocols import PROTOCOLS, Protocol
-from common.evaluation.references import read_statistics
+from common.evaluation.references import PROTOCOLS, Protocol, read_statistics
 from common.generate.journal import Journal, Round, resumable
 from common.interfaces import Request, Space
+from common.logs import exact_mean
 
 FORMAT_VERSION = 1  # of cached statistics
 Work = Callable[[int], Iterator[Round | None]]  # from a position on: this process's uint8 "images", with any notes
@@ -295,3 +294,39 @@ def _store(statistics: Statistics, path: Path) -> None:
         files.write_tensors(path, tensors, format_version=str(FORMAT_VERSION))
     except UserError as error:
         notice(f"warning: the reference statistics are not cached. {error}")
+
+
+# JOINED Scores for a model of arrays, where no feature network applies: how each channel compares with the reference
+
+
+def _moments(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each channel's mean, deviation, and correlation between neighbours."""
+
+    def sums(x: Tensor) -> Tensor:
+        steps = [x.diff(dim=axis).square().mean(dim=(2, 3)) for axis in (2, 3) if x.shape[axis] > 1] or [
+            0 * x[..., 0, 0]
+        ]
+        return torch.stack([x.mean(dim=(2, 3)), x.square().mean(dim=(2, 3)), torch.stack(steps).mean(dim=0)], dim=1)
+
+    mean, square, step = exact_mean(map(sums, batches))
+    variance = (square - mean**2).clamp_min(1e-12)
+    return mean, variance.sqrt(), 1 - step / (2 * variance)
+
+
+def score_arrays(request: Request, reference: Data, batch_size: int) -> dict[str, Any]:
+    """The worst channel's errors. Those of the mean and the deviation are in the reference's deviations."""
+    decode = backend.inference()(request.space.codec.decode)
+    num = request.num
+    rounds = generate.samples(dataclasses.replace(request, inputs=reference, spread=True), batch_size)
+    mean, std, smooth = _moments(decode(made[0]) for made in rounds if made)
+    real_mean, real_std, real_smooth = _moments(
+        batch.x for _, batch in reference.shares(batch_size, max(num, 10_000), spread=True) if batch
+    )
+    errors = {
+        "mean_error": (mean - real_mean) / real_std, "deviation_error": std / real_std - 1,
+        "correlation_error": smooth - real_smooth,
+    }  # fmt: skip
+    varies = real_std > 1e-5  # a constant channel is written back as it was
+    worst = {name: float((values.abs() * varies).max()) for name, values in errors.items()}
+    count = min(num, reference.size or num) if request.generator.reads_data else num
+    return worst | {"num_samples": count, "reference": reference.name} | vars(request.sampling)

@@ -1,22 +1,22 @@
 """The functions that a model is exported as, and the proof that together they give its own samples."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.checkpoint.scripts import MODULE_PREFIX
 from common.codecs import Latents
 from common.data.base import encode_condition
-from common.data.decoding import depth
+from common.data.decoding import LABELS, coloured
 from common.errors import UserError, brief, notice
-from common.export import copies
 from common.export.graphs import Graph, sample
 from common.interfaces import Batch, Condition, Point, Sampling, Space
 from common.rng import Rng
@@ -41,7 +41,7 @@ class Part(nn.Module):
     def program(self) -> torch.export.ExportedProgram:
         inputs = tuple(self.inputs.values())
         any_batch_size = tuple({0: torch.export.Dim.AUTO} for _ in inputs)
-        with copies.symbolic_len():
+        with symbolic_len():
             program = torch.export.export(self, inputs, dynamic_shapes=(any_batch_size,))
         program.example_inputs = None  # they would be pickled, and torch 2.9 makes guards from them that cannot run
         return program
@@ -110,7 +110,7 @@ class Export:
             self.parts["image"] = Part(encode, "image", self._autoencoder, pixels=pixels)
             self.conditions["image"] = encode(pixels)
             self.notes["image_kind"] = kind
-            self.notes |= {"palette": depth.coloured(np.arange(depth.LABELS)).tolist()} if kind == "labels" else {}
+            self.notes |= {"palette": coloured(np.arange(LABELS)).tolist()} if kind == "labels" else {}
 
     def _batch(self, like: Tensor, labels: Tensor, *given: Tensor) -> Batch:
         nothing = like.new_zeros(like.shape[0], 0)
@@ -137,8 +137,7 @@ class Export:
         if hasattr(model, "advance"):
             sampling = model.defaults
             times = {str(count): model.times(dataclasses.replace(sampling, steps=count)) for count in steps}
-            flow_step = copies.flow_step if self._advance_takes_last_step() else _flow_step
-            advance = functools.partial(flow_step, model)
+            advance = functools.partial(_flow_step, model)
         elif "ddim" in model.samplers:
             sampling = dataclasses.replace(model.defaults, sampler="ddim", steps=50)
             chains = {str(count): self._ddim_chain(dataclasses.replace(sampling, steps=count)) for count in steps}
@@ -192,20 +191,6 @@ class Export:
         self.parts["step"], self.sampling = part, sampling
         self.notes |= notes | {"draws_noise": bool(draws)}
         return ""
-
-    def _advance_takes_last_step(self) -> bool:
-        """Whether `generate` calls `advance` with a t_next of 0, as a copy may. Ours end at their estimate."""
-        ends = []
-
-        def advance(now: Point, before: Point | None, t_next: float, rng: Rng, sampling: Sampling) -> Tensor:
-            ends.append(t_next)
-            return now.z
-
-        probe = copy.copy(self.model)  # which shares the weights
-        probe.advance = advance
-        batch = self._batch(self.noise, *self.conditions.values())
-        probe.generate(self.noise, batch, self.rng, dataclasses.replace(probe.defaults, steps=1))
-        return 0 in ends
 
     def _ddim_chain(self, sampling: Sampling) -> Any:
         """The scheduler that the model would follow, if it follows one."""
@@ -281,3 +266,24 @@ def halves(model: Any, space: Space) -> dict[str, Part]:
     images = Rng(0, "export", positions=range(BATCH)).normal(*space.shape).tanh()
     decoder = Part(lambda z: model.decode(z).clamp(-1, 1), "images", [model], latents=model.encode(images))
     return {"encoder": Part(model.encode, "latents", [model], images=images), "decoder": decoder}
+
+
+# JOINED What a user's copy of a script may do that torch cannot trace. Our own scripts need none of this.
+
+
+def _length(x: Any) -> Any:
+    return x.shape[0] if isinstance(x, Tensor) else len(x)
+
+
+@contextlib.contextmanager
+def symbolic_len() -> Iterator[None]:
+    """Within it, a loaded script's `len(x)` is `x.shape[0]`. Python's own gives an int, which fixes the batch size."""
+    scripts = [vars(module) for name, module in sys.modules.items() if name.startswith(MODULE_PREFIX)]
+    scripts = [names for names in scripts if "len" not in names]
+    for names in scripts:
+        names["len"] = _length
+    try:
+        yield
+    finally:
+        for names in scripts:
+            del names["len"]

@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from common.errors import UserError, brief, notice
-from common.files.writing import atomic
+from common.files.disk import atomic
 
 MARK = "generative-scripts ("  # how every mark begins
 IMAGES = (".png", ".gif", ".webp")  # those that commands write

@@ -10,8 +10,7 @@ import tempfile
 from pathlib import Path
 
 from common.errors import UserError, brief, notice
-from common.files.reading import read_json
-from common.files.writing import can_write, remove
+from common.files.disk import can_write, read_json, remove
 
 # The files to fetch from the Hub. A pipeline's autoencoder is a small part of it.
 _MODEL = ["*.json", "*.safetensors", "*.py", "*.txt", "*.model", "README.md"]

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from common.backend import flush
 from common.codecs import Latents, outer_codec
 from common.data.base import Data, Unreadable, collate
-from common.data.decoding.decoder import Decoder, probe
+from common.data.decoding import Decoder, probe
 from common.data.recorded import source_data
 from common.errors import UserError
 from common.interfaces import Batch, Denoiser, Generator, Point, Request, Sampling, Space

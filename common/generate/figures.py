@@ -13,8 +13,7 @@ from common import backend
 from common.config import PositiveInt
 from common.errors import UserError, progress
 from common.generate.editing import Editor
-from common.generate.previews import captioned
-from common.generate.sampling import draw, join, pictures, samples
+from common.generate.sampling import captioned, draw, join, pictures, samples
 from common.interfaces import Request
 from common.logs import grid
 

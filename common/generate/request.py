@@ -12,11 +12,10 @@ import tyro
 from torch import Tensor
 
 from common.config import NonNegativeInt, PositiveInt
-from common.data.annotations.conditioning import ConditionImages
-from common.data.annotations.tables import read_prompts
 from common.data.base import Data
-from common.data.conditions import Inputs, refuse_misread
+from common.data.conditions import ConditionImages, Inputs, refuse_misread
 from common.data.recorded import refuse_unusable, source_conditions, source_data
+from common.data.tables import read_prompts
 from common.errors import UserError, notice
 from common.generate.editing import Editor, edit
 from common.interfaces import Generator, Request, Sampling, Space

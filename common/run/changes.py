@@ -9,7 +9,7 @@ from typing import Any
 
 from common import backend, checkpoint, files, pretrained, privacy
 from common.checkpoint import Checkpoint, scripts
-from common.codecs.fields import Fields
+from common.codecs import Fields
 from common.config import LAUNCH, RunConfig, former
 from common.data.base import Data
 from common.errors import UserError

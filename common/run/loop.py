@@ -17,17 +17,15 @@ from common import backend
 from common.config import RunConfig
 from common.data.base import Data
 from common.data.loader import Loader
-from common.ema import EMA
 from common.errors import UserError, notice
 from common.generate import preview, side_by_side
 from common.interfaces import Batch, Generator, Request, Sampling, Space
+from common.optim import EMA
 from common.rng import Rng, mix
-from common.run.parts import Parts, bare
-from common.run.phase import Phase
+from common.run.parts import Parts, Updater, bare
 from common.run.reporting import Reporter
 from common.run.saving import Saver
-from common.run.signals import Signals
-from common.run.update import Updater
+from common.run.stopping import Phase, Signals
 
 _WELL_ABOVE = 1.05  # times its lowest, at which a final score is remarked on
 _LASTING = 20  # non-finite updates in a row that end a run; fp16 can need a dozen to find its scale
@@ -67,7 +65,7 @@ class Run:
         microbatch = cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
         self.inference_batch = max(16, microbatch)
         if cfg.log_with:
-            from common.run.trackers import check_trackers
+            from common.run.reporting import check_trackers
 
             check_trackers(cfg.log_with)
         for flag, each in {**(identity or {}), **({"data": data} if self._data else {})}.items():

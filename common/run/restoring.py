@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from common import backend, checkpoint, files, lora, pretrained
 from common.backend.sharding import sharded_like
 from common.checkpoint.reading import Checkpoint, mismatch
-from common.classes import known_rows
 from common.config import RunConfig
+from common.data.recorded import known_rows
 from common.errors import UserError, notice
 from common.interfaces import Space
 from common.run.changes import refusal

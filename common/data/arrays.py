@@ -1,0 +1,217 @@
+"""Images that are stored as one array: MNIST's IDX files, and .npz."""
+
+import contextlib
+import gzip
+import math
+import re
+import shlex
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common import files
+from common.config import ImageConfig
+from common.data import splits
+from common.data.decoding import Source, refuse_fill
+from common.data.images import Images, Survey, look_at
+from common.data.tables import numbered
+from common.errors import UserError, brief
+from common.files import Fingerprint, digest
+
+# JOINED Pictures that are stored as one array.
+
+
+class Arrays(Images):
+    key = label_key = ""  # which of an .npz's arrays hold the pictures and the labels
+
+    def __init__(
+        self,
+        name: str,
+        paths: Sequence[Path],
+        pixels: np.ndarray,
+        labels: np.ndarray | None,
+        cfg: ImageConfig,
+        train: bool,
+    ) -> None:
+        super().__init__()
+        self.name, self.paths = name, paths
+        if pixels.ndim == 4 and pixels.shape[1] in (1, 3, 4) and pixels.shape[3] not in (1, 3, 4):
+            pixels = pixels.transpose(0, 2, 3, 1)
+        if not are_pictures(pixels.dtype, pixels.shape) or pixels.shape[3:] not in ((), (1,), (3,), (4,)):
+            raise UserError(
+                f"{paths[0]} holds {pixels.dtype} {pixels.shape}. Images are N x H x W, with 1, 3 or 4 channels. "
+                "Save other arrays as an .npy."
+            )
+        self.array = pixels if pixels.ndim == 4 else pixels[..., None]
+        numbers, classes = (None, []) if labels is None or not cfg.conditional else self._classes(labels, cfg)
+        self.open(len(pixels), numbers, classes, cfg, train)
+
+    def _classes(self, labels: np.ndarray, cfg: ImageConfig) -> tuple[np.ndarray, list[str]]:
+        """From whole numbers, words, or one-hot rows."""
+        if labels.ndim == 2 and labels.dtype.kind in "iufb" and labels.shape[1] > 1 and (labels.sum(axis=1) == 1).all():
+            labels = labels.argmax(axis=1)
+        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        if labels.shape == self.array.shape[:1] and labels.dtype.kind in "US":
+            return numbered([label.strip() or "?" for label in labels.astype(str).tolist()], cfg.known_classes)
+        if labels.shape != self.array.shape[:1] or not ((labels >= 0) & (labels < 10**6) & (labels % 1 == 0)).all():
+            raise UserError(
+                f"{self.paths[-1]} must hold one class number for each of the {len(self.array)} images. "
+                "To do without, add --no_conditional."
+            )
+        return labels.astype(np.int64), [str(label) for label in range(int(labels.max(initial=0)) + 1)]
+
+    def source(self, index: int) -> tuple[Source, str]:
+        return np.asarray(self.array[index]), f"{self.name}[{index}]"
+
+    def files(self) -> Sequence[Path]:
+        return self.paths
+
+    def identify(self) -> Fingerprint:
+        whole = super().identify()  # one file may hold several splits
+        return whole._replace(contents={"samples": digest(whole.contents, self.key)})
+
+    def _survey(self, cfg: ImageConfig) -> Survey:
+        """All rows have one shape, so only the scale of deep ones needs a look at each."""
+        deep = self.array.dtype != np.uint8 and not cfg.value_range
+        return look_at(range((len(self.array) if deep else 1) if self.array.size else 0), self.source, deep)
+
+    def _as_stored(self) -> np.ndarray | None:
+        pixels = self.array.transpose(0, 3, 1, 2)
+        return pixels if pixels.shape[1:] == self.decoder.shape and pixels.dtype == np.uint8 else None
+
+
+def are_pictures(kind: np.dtype, shape: Sequence[int]) -> bool:
+    return kind.kind in "iuf" and len(shape) in (3, 4)
+
+
+# JOINED IDX files, as MNIST has them.
+
+BUNDLED = Path(__file__).parents[1] / "fashion_mnist"
+IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$", re.IGNORECASE)
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    try:
+        raw = files.read_bytes(path)
+        raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
+        if raw[:3] != b"\0\0\x08":
+            raise ValueError("it does not start as an IDX file of bytes does")
+        shape = struct.unpack_from(f">{raw[3]}I", raw, 4)
+        return np.frombuffer(raw, np.uint8, math.prod(shape), 4 + 4 * len(shape)).reshape(shape)
+    except (OSError, EOFError, ValueError, IndexError, struct.error, zlib.error) as error:
+        raise UserError(f"{path} is truncated or damaged ({brief(error)}). Fetch it again.") from None
+
+
+def open_idx(paths: list[Path], split: str, cfg: ImageConfig, train: bool) -> Arrays | None:
+    """`paths` are the files of images. Their labels lie beside them."""
+    held_out = [path for path in paths if re.search("t10k|test|val", path.name)]
+    training = [path for path in paths if path not in held_out] or held_out
+    held_out = [path for path in held_out if path not in training]
+    chosen = training if split == "train" else held_out
+    if not chosen:
+        return None
+    if len({path.name.removesuffix(".gz") for path in chosen}) > 1:
+        raise UserError(f"{chosen[0].parent} holds several sets. Name one file, such as {chosen[0]}.")
+    images = chosen[0]
+    stem = re.sub(r"images([-.])idx[34]", r"labels\1idx1", images.name.removesuffix(".gz"))
+    label_files = [path for path in (images.with_name(stem), images.with_name(stem + ".gz")) if path.is_file()][:1]
+    label_files = [path for path in label_files if path != images]
+    labels = _read_idx(label_files[0]) if label_files else None
+    name = f"bundled Fashion-MNIST ({split})" if images.parent == BUNDLED else str(images)
+    data = Arrays(name, [images, *label_files], _read_idx(images), labels, cfg, train)
+    data.other_splits = ["test"] if held_out else []
+    return data
+
+
+# JOINED An .npz file of pictures, and perhaps their labels and splits.
+
+_USUAL = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # names of its arrays
+
+
+def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | None:
+    """The pictures are unpacked to a temporary file and mapped, so that they need not fit in memory."""
+    try:
+        with zipfile.ZipFile(path) as archive, tempfile.NamedTemporaryFile(suffix=".npy") as unpacked:
+            headers = {name[:-4]: _header(archive, name) for name in archive.namelist() if name.endswith(".npy")}
+            pictures = [name for name, header in headers.items() if are_pictures(*header)]
+            available = [] if cfg.image_column else sorted({splits.kind_of(name) or "train" for name in pictures})
+            if not (chosen := splits.pick(available or ["train"], split)):
+                return None
+            kind = splits.kind_of(cfg.image_column) or chosen
+            own = [name for name in headers if (splits.kind_of(name) or "train") == kind]
+            if not (images := _choose(path, headers, [name for name in own if name in pictures], cfg, "image")):
+                refuse_flat_rows([path])
+                raise ValueError(f"it has no array of N x H x W pictures, only {', '.join(headers)}")
+            shutil.copyfileobj(archive.open(f"{images}.npy"), unpacked)
+            unpacked.flush()
+            pixels = np.load(unpacked.name, mmap_mode="r", allow_pickle=False)
+            beside = [name for name in own if name not in pictures and headers[name][1][:1] == pixels.shape[:1]]
+            beside = [name for name in own if name == "labels"] or beside
+            labels = _choose(path, headers, beside, cfg, "label") if cfg.conditional else None
+            values = np.load(archive.open(f"{labels}.npy"), allow_pickle=False) if labels else None
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{path} cannot be read as images: {brief(error)}.") from None
+    usual = images in _USUAL["image"][:2] and labels in (None, "labels")
+    name = str(path) if usual else f"{path} ({' and '.join(filter(None, (images, labels)))})"
+    if pixels.dtype != np.uint8:
+        _check_values(pixels, name)
+    data = Arrays(name, [path], pixels, values, cfg, train)
+    data.other_splits = [name for name in available if name != chosen]
+    data.key, data.label_key = images, labels or ""
+    return data
+
+
+def refuse_flat_rows(paths: Sequence[Path]) -> None:
+    """The downsampled ImageNet has a row for each picture. Nothing in a file tells the order of its values."""
+    with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(paths[0]) as archive:
+        (_, values), _ = _header(archive, "data.npy")[1], _header(archive, "labels.npy")
+        if 3 * (side := math.isqrt(values // 3)) ** 2 != values:
+            return
+        program = (
+            "import sys, numpy as np; "
+            "x, y = (np.concatenate([np.load(f)[key] for f in sys.argv[1:]]) for key in ('data', 'labels')); "
+            f"np.savez('pictures.npz', images=x.reshape(-1, 3, {side}, {side}), labels=y - y.min())"
+        )
+        training = [str(path) for path in paths if splits.kind_of(path.name) == splits.kind_of(paths[0].name)]
+        raise UserError(
+            f"{paths[0]} has a flat row for each picture. If the colours come one after another, as in ImageNet's, "
+            f'reshape them, and pass --data pictures.npz:\n  python -c "{program}" {shlex.join(training)}'
+        )
+
+
+def _check_values(pixels: np.ndarray, name: str) -> None:
+    """Measurements and latents are often saved as pictures are."""
+    if broken := [index for index, sample in enumerate(pixels) if not np.isfinite(sample).all()]:
+        raise UserError(
+            f"{len(broken):,} of the {len(pixels):,} samples in {name} hold NaN or infinity, the first at index "
+            f"{broken[0]}. Remove or mend them."
+        )
+    for index, sample in enumerate(pixels):
+        refuse_fill(sample, f"{name}: sample {index}")
+    if pixels.dtype.kind == "f" and pixels.ndim == 4 and min(pixels.shape[1::2]) == 4:
+        raise UserError(f"The fourth channel of {name} would be taken as alpha. Save uint8, or arrays as an .npy.")
+
+
+def _header(archive: zipfile.ZipFile, name: str) -> tuple[np.dtype, tuple[int, ...]]:
+    with archive.open(name) as file:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        shape, _, kind = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    return kind, shape
+
+
+def _choose(path: Path, names: Collection[str], fitting: list[str], cfg: ImageConfig, what: str) -> str | None:
+    """The array of images or of labels: the one that its flag names, one with a usual name, or the only one."""
+    if asked := getattr(cfg, f"{what}_column"):
+        if asked not in names:
+            raise UserError(f"--{what}_column {asked} is not in {path}, which has {list(names)}.")
+        return asked
+    fitting = [name for name in _USUAL[what] if name in fitting][:1] or fitting
+    if len(fitting) > 1:
+        raise UserError(f"{path} has several arrays that could be its {what}s: {fitting}. Set --{what}_column.")
+    return fitting[0] if fitting else None

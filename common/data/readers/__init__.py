@@ -1,1 +1,0 @@
-"""One file for each layout of data, and what they share."""
