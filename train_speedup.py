@@ -47,7 +47,7 @@ class Config(RunConfig):
     script: tuple[str, ...] = ()
     """The files to rebuild the teacher and --student from, if their own scripts are gone."""
     data: str | None = None
-    """The pictures for --match, or a conditioned teacher's captions and conditioning images. Unset, the teacher's."""
+    """The images for --match, or a conditioned teacher's captions and conditioning images. Unset, the teacher's."""
     condition_data: str | None = None
     """Likewise, where its conditioning images are now."""
     metadata: str = ""
@@ -202,7 +202,7 @@ class Method:
     def __post_init__(self) -> None:
         self.critic: Predictor | None = None
         self.parts: dict[str, Any] = {}  # what else a checkpoint holds
-        self.trained_against: list[str] = []
+        self.trained_against: list[Any] = []
 
     def draw_inputs(self, rng: Rng) -> Batch:
         """Noise, with labels or with the conditions of random training samples."""
@@ -384,7 +384,7 @@ class Student(nn.Module, Generator):
 
 
 class Views:
-    """What the loss sees of a picture, each as (B, places, width): a thumbnail, and each stage's places and their mean.
+    """What the loss sees of an image, each as (B, places, width): a thumbnail, and each stage's places and their mean.
 
     A narrow stage adds their deviation, which tells of texture, and its quarters, which tell of layout. A trained
     network is nearly blind to brightness and grain, so the thumbnail and two stages of random filters see those.
@@ -536,7 +536,7 @@ class Moments(nn.Module):
     @torch.no_grad()
     @in_full_precision()  # a variance is a small difference of two large sums, which a GPU's TF32 would lose
     def fit(self, real: Iterable[tuple[Tensor, Batch, Rng]]) -> None:
-        """From this process's share of the real pictures, which may be empty."""
+        """From this process's share of the real images, which may be empty."""
         zeros = torch.zeros_like
         own = {"count": self.centre.new_zeros(()), "c": zeros(self.centre), "cc": zeros(self.axes)}
         of_views = [{"f": zeros(m.mean), "cf": zeros(m.slope), "ff": zeros(m.covariance)} for m in self.moments]

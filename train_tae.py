@@ -112,7 +112,7 @@ def check_flags(cfg: Config, space: Space) -> None:
     cfg.only_with(space.codec.bounded or cfg.loss == "mse", "pictures", "loss")
     cfg.only_with(cfg.perceptual, "--perceptual", "perceptual_weight")
     if cfg.perceptual and not space.codec.bounded:
-        raise UserError("--perceptual compares pictures, and does not apply to arrays.")
+        raise UserError("--perceptual compares images, and does not apply to arrays.")
 
 
 # ------------------------------------------------------------------------------------------------------------- model
@@ -121,7 +121,7 @@ def check_flags(cfg: Config, space: Space) -> None:
 def in_tiles(function: Callable[[Tensor, int, int], Tensor], x: Tensor, tile: tuple[int, int]) -> Tensor:
     """Apply function(tokens, rows, columns) to each tile of (B, rows, columns, width). The last may be smaller.
 
-    Attention then never sees more of a picture than it saw in training, and its cost grows only with the area.
+    Attention then never sees more of an image than it saw in training, and its cost grows only with the area.
     """
 
     def one(part: Tensor) -> Tensor:
@@ -202,14 +202,14 @@ class TAE(nn.Module, Generator):
         self.encoder = half(extent, values, self.latent_dim, cfg.model, bias=False)
         self.decoder = half(extent, self.latent_dim, values, cfg.model, bias=True)
         layers.xavier(self)
-        if half is LocalViT:  # each block starts as the identity, and each picture as gray
+        if half is LocalViT:  # each block starts as the identity, and each image as gray
             layers.zero(self.decoder.output)
             for embedding in (self.encoder.embedding, self.decoder.embedding):
                 nn.init.normal_(embedding.bias, std=0.5)  # or the first LayerNorm would lose each input's magnitude
             for block in (*self.encoder.blocks, *self.decoder.blocks):
                 layers.zero(block.projection, block.down)
 
-        self.bounded = space.codec.bounded  # pictures are; arrays come standardised
+        self.bounded = space.codec.bounded  # images are; arrays come standardised
         mean = std = torch.full(self.shape[:1], 0.5)  # of pixels in [0, 1]: this changes nothing
         if cfg.recipe == "paper" and self.bounded:  # ImageNet's
             mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
@@ -225,7 +225,7 @@ class TAE(nn.Module, Generator):
         return [*self.encoder.blocks, *self.decoder.blocks]
 
     def through(self, half: Any, tokens: Tensor, size: Sequence[int]) -> Tensor:
-        """The encoder or the decoder, on the tokens of pictures of any size."""
+        """The encoder or the decoder, on the tokens of images of any size."""
         x = tokens.unflatten(1, layers.patch_grid(size, self.patch))
         return (half(x) if isinstance(half, LocalViT) else half.tiled(x, self.grid)).flatten(1, 2)
 
@@ -241,7 +241,7 @@ class TAE(nn.Module, Generator):
 
     def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         latents = self.to_latents(images)
-        if noise is not None:  # in units of each picture's latents, or the encoder would just outgrow it
+        if noise is not None:  # in units of each image's latents, or the encoder would just outgrow it
             latents = latents + noise * (latents.square().mean(dim=(1, 2), keepdim=True) + 1e-12).sqrt()
         return self.to_images(latents, images.shape)
 
@@ -268,7 +268,7 @@ def load(checkpoint: Checkpoint) -> TAE:
 
 
 def feature_loss(network: "common.Features", images: Tensor, targets: Tensor) -> Tensor:
-    """As in ViTok-v2: at each place, one minus the cosine between the two pictures' features."""
+    """As in ViTok-v2: at each place, one minus the cosine between the two images' features."""
     with autocast():
         made, wanted = network.patches(images), network.patches(targets)
     return 1 - F.cosine_similarity(made.float(), wanted.float(), dim=1).mean()
@@ -288,7 +288,7 @@ def each_channel(images: Tensor, filters: Tensor, stride: int = 1) -> Tensor:
 
 
 def ssim(x: Tensor, y: Tensor) -> Tensor:
-    """Each picture's structural similarity (Wang et al., 2004), in Gaussian windows of 11 pixels."""
+    """Each image's structural similarity (Wang et al., 2004), in Gaussian windows of 11 pixels."""
     side = min(11, *x.shape[2:])
     bell = torch.softmax(-((torch.arange(side, device=x.device) - (side - 1) / 2) ** 2) / (2 * 1.5**2), dim=0)
     x, y = (x + 1) / 2, (y + 1) / 2
@@ -423,7 +423,7 @@ class ViT(nn.Module):
         return self.output(self.norm(x)).float()
 
     def tiled(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
-        """On (B, rows, columns, inputs) of any size. Each tile of the training `grid` is a picture of its own."""
+        """On (B, rows, columns, inputs) of any size. Each tile of the training `grid` is an image of its own."""
         table = self.positions.unflatten(0, grid)
         return in_tiles(lambda part, rows, columns: self(part, table[:rows, :columns].flatten(0, 1)), x, grid)
 

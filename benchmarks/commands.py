@@ -118,7 +118,7 @@ def batches(on_cpu: bool, turns: int) -> Iterator[Row]:
             loader.close()
             before, _, after = np.diff(times) / 70
             yield Row(
-                f"CPU time for 512 pictures, {backend.job.workers} workers", "the first epoch", [after], [before], note
+                f"CPU time for 512 images, {backend.job.workers} workers", "the first epoch", [after], [before], note
             )
 
 

@@ -89,7 +89,7 @@ def shapes(folder: Path = Path("runs/shapes"), steps: int = 1000, guidance: floa
 
 
 def upscale(data: str, features: str, folder: Path = Path("runs/upscale"), steps: int = 1000, num: int = 1000) -> None:
-    """Four times the size, against bicubic enlargement, on the first `num` test pictures."""
+    """Four times the size, against bicubic enlargement, on the first `num` test images."""
 
     def shrink(image: Image.Image) -> Image.Image:
         return image.resize((image.width // 4, image.height // 4), Image.Resampling.BICUBIC)

@@ -2,7 +2,7 @@
 
 python -m benchmarks.gpu --data CIFAR10
 
-It writes report.md as it goes, with pictures and profiles beside it. Without a GPU it runs in miniature.
+It writes report.md as it goes, with images and profiles beside it. Without a GPU it runs in miniature.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class Options:
     """Nothing else should be using the GPU."""
 
     data: str = ""
-    """Small pictures with classes and a held-out split, such as CIFAR-10. Unset, bundled Fashion-MNIST."""
+    """Small images with classes and a held-out split, such as CIFAR-10. Unset, bundled Fashion-MNIST."""
     out: Path = Path("runs/gpu")
     """A new folder for the report and the runs."""
     seconds: float = 180
@@ -163,7 +163,7 @@ def warm_up_racer(name: str, options: Options) -> None:
 
 @backend.inference()
 def held_out_error(folder: Path) -> float:
-    """Of the estimate of the clean picture, at even noise levels. The recipes' own losses do not compare."""
+    """Of the estimate of the clean image, at even noise levels. The recipes' own losses do not compare."""
     loaded = pretrained.load(folder)
     batch = held_out_data(loaded.space, None).head(512, spread=True)
     rng = Rng(0, positions=range(len(batch.x)), device=batch.x.device)

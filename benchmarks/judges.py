@@ -58,7 +58,7 @@ def _statistics(features: Tensor) -> Statistics:
 
 def sample(loaded: pretrained.Pretrained, num: int, asked: Sampling, inputs: Data | None = None) -> Tensor:
     sampling = generate.resolve(loaded.model, loaded.space, asked)
-    rounds = generate.pictures(Request(loaded.model, loaded.space, sampling, num, inputs=inputs), batch_size=50)
+    rounds = generate.image_batches(Request(loaded.model, loaded.space, sampling, num, inputs=inputs), batch_size=50)
     return torch.cat([images for images, _ in rounds])
 
 

@@ -79,7 +79,7 @@ def _small_vae() -> Any:
     return AutoencoderKL(3, 3, ("DownEncoderBlock2D",) * 3, ("UpDecoderBlock2D",) * 3, (32, 32, 64)).eval()
 
 
-def _write_pictures(folder: Path, count: int, side: int) -> Path:
+def _write_images(folder: Path, count: int, side: int) -> Path:
     """Crops of one photograph, in two classes."""
     whole, random = Image.open(io.BytesIO(photo(0))), np.random.default_rng(count)
     for index, (left, top) in enumerate(random.integers(0, 300, (count, 2)).tolist()):
@@ -143,11 +143,11 @@ def scoring(on_cpu: bool, turns: int) -> Iterator[Row]:
     """With nothing cached. torch-fidelity also gives KID, precision and recall, as we do, and clean-fid only FID."""
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        once = ("--data", _write_pictures(root / "few", 20, 32), "--max_steps", 1, "--sample_every", 0, "--output_dir")
+        once = ("--data", _write_images(root / "few", 20, 32), "--max_steps", 1, "--sample_every", 0, "--output_dir")
         python("examples/train_classifier.py", *once, network := root / "classifier")
         python("train_dit.py", *once, model := root / "dit")
         for count in (200, 5000):
-            made, real = (_write_pictures(root / f"{count + i}", count + i, 32) for i in (0, 1))
+            made, real = (_write_images(root / f"{count + i}", count + i, 32) for i in (0, 1))
             for what, source, num in (("a folder", made, count), ("a model", model, min(count, 1000))):
                 command = ("-m", "common.eval_fid", source, "--ref", real, "--features", network, "--num", num)
                 peers: dict[str, tuple[object, ...]] = {"torch-fidelity": (_TORCH_FIDELITY, network, source, real, num)}
@@ -179,10 +179,10 @@ def latents(on_cpu: bool, turns: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         _small_vae().save_pretrained((root := Path(folder)) / "vae")
         for count in (32, 600):
-            pictures = _write_pictures(root / str(count), count, 64)
+            pictures = _write_images(root / str(count), count, 64)
             jobs = partial(_with_empty_cache, root, partial(fill, pictures)), partial(plain_loop, pictures)
             ours, theirs = in_turns(min(turns, 3), *jobs)
-            yield Row(f"the latent cache of {count} pictures", "a plain loop", ours, theirs)
+            yield Row(f"the latent cache of {count} images", "a plain loop", ours, theirs)
 
 
 def tables(on_cpu: bool, turns: int) -> Iterator[Row]:
@@ -190,7 +190,7 @@ def tables(on_cpu: bool, turns: int) -> Iterator[Row]:
     for count in (20_000, 200_000):
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder)
-            sources = itertools.cycle(list(_write_pictures(root / "sources", 20, 16).glob("*/*")))
+            sources = itertools.cycle(list(_write_images(root / "sources", 20, 16).glob("*/*")))
             (data := root / "data").mkdir()
             rows = [{"file_name": f"{index}.png", "label": "ab"[index % 2]} for index in range(count)]
             for row in rows:

@@ -17,7 +17,7 @@ def measure(run: Path, steps: int | None, features: str, num: int) -> Point:
     cfg = eval_fid.Config(source=str(run), steps=steps, features=features, split="val", num=num, batch_size=250)
     loaded = cfg.load()
     request, scores = cfg.request(loaded.generator(), loaded.space, 250), eval_fid.evaluate(cfg)
-    turns = in_turns(6, lambda: list(generate.pictures(request, batch_size=250)))[0]
+    turns = in_turns(6, lambda: list(generate.image_batches(request, batch_size=250)))[0]
     point = Point(statistics.median(turns[1:]) / 250, scores["fid"], scores["steps"])
     figures = f"{point.distance:.2f} | {scores['recall']:.3f} | {1000 * point.seconds:.2f}"
     print(f"| {run.name} | {point.steps} | {figures} |", flush=True)

@@ -2,7 +2,7 @@
 
 python -m benchmarks.unet --output_dir runs/unet --max_steps 5000 --widths 32 64 64
 
-It reads its pictures from memory, and saves a pipeline that `common.sample` and `common.eval_fid` open.
+It reads its images from memory, and saves a pipeline that `common.sample` and `common.eval_fid` open.
 """
 
 from pathlib import Path

@@ -2,7 +2,7 @@ from . import layers as layers
 from .checkpoint import Checkpoint as Checkpoint
 from .codecs import psnr as psnr
 from .config import TransferConfig as TransferConfig, parse as parse
-from .data import Data as Data, open_data as open_data, open_validation as open_validation
+from .data import Data as Data, open_data as open_data
 from .data.latents import encode_data as encode_data
 from .data.pairs import check_pairs as check_pairs, make_pairs as make_pairs, open_pairs as open_pairs
 from .data.recorded import real_pictures as real_pictures, source_conditions as source_conditions

@@ -13,7 +13,7 @@ from torch import Tensor
 from common.backend import device_of
 from common.interfaces import Codec
 
-# JOINED The codecs of pictures and of an autoencoder's latents.
+# JOINED The codecs of images and of an autoencoder's latents.
 
 
 def size_text(shape: Sequence[int]) -> str:
@@ -39,7 +39,7 @@ class Pixels(Codec):
 def fields_of(codec: Codec) -> Any:
     """The `Fields` that a codec's samples stand for, or None if they are not arrays."""
     codec = codec.outer if isinstance(codec, Latents) else codec
-    return codec if getattr(codec, "kind", "") == "arrays" else None
+    return codec if codec.kind == "arrays" else None
 
 
 def outer_codec(codec: Codec) -> Codec:
@@ -53,7 +53,6 @@ class Latents(Codec):
     def __init__(self, model: Any, outer: Codec, fingerprint: str, carried: dict[str, Path]) -> None:
         self.model, self._fingerprint, self._carried = model.eval().requires_grad_(False), fingerprint, carried
         self.outer, self.kind, self.image_shape = outer, outer.kind, outer.shape  # `outer` is of what it decodes to
-        self.trained_against: list[str] = []  # the feature networks in its loss
         self.shape = tuple(self.encode(torch.zeros(1, *outer.shape).to(device_of(model))).shape[1:])
 
     @torch.no_grad()
@@ -63,8 +62,8 @@ class Latents(Codec):
     def decode(self, x: Tensor) -> Tensor:
         return self.model.decode(x).float()
 
-    def draw(self, x: Tensor, context: Tensor) -> Tensor:
-        return self.outer.draw(self.decode(x), context)
+    def to_uint8(self, x: Tensor, context: Tensor) -> Tensor:
+        return self.outer.to_uint8(self.decode(x), context)
 
     def describe(self) -> dict[str, Any]:
         shapes = {"shape": list(self.shape), "image_shape": list(self.image_shape)}
@@ -79,11 +78,11 @@ ForkingPickler.register(Latents, lambda codec: (object.__new__, (Latents,), vars
 
 
 def psnr(mean_squared_error: float) -> float:
-    """Of pictures in [-1, 1], in dB."""
+    """Of images in [-1, 1], in dB."""
     return 10 * math.log10(4 / max(mean_squared_error, 1e-12))
 
 
-# JOINED The codec of arrays that are not pictures.
+# JOINED The codec of arrays that are not images.
 
 
 class Fields(Codec):
@@ -121,11 +120,11 @@ class Fields(Codec):
     def decode(self, x: Tensor) -> Tensor:
         return x
 
-    def draw(self, x: Tensor, context: Tensor) -> Tensor:
+    def to_uint8(self, x: Tensor, context: Tensor) -> Tensor:
         """The first 8 channels in gray, black to white over 3 deviations each way: side by side, or rows as bands."""
         x = x[:, :8].float().cpu() / 3
         tiles = torch.cat(x.unbind(1), dim=2) if x.shape[2] > 1 else x[:, :, 0].repeat_interleave(8, dim=1)
-        return super().draw(tiles[:, None], context)
+        return super().to_uint8(tiles[:, None], context)
 
     def describe(self) -> dict[str, Any]:
         moments = {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist()}

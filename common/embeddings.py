@@ -34,7 +34,9 @@ class ConditionEmbedding(nn.Module):
     def __init__(self, space: Space, patch: int, width: int) -> None:
         super().__init__()
         self.patch = patch
-        self.partner = nn.Linear(space.partner_shape[0] * patch**2, width, bias=False) if space.partner else None
+        self.partner = (
+            nn.Linear(space.encoded_condition_shape[0] * patch**2, width, bias=False) if space.condition_shape else None
+        )
         self.words = nn.Linear(space.text.width, 2 * width, bias=False) if space.text else None
         self.padding = nn.Parameter(0.02 * torch.randn(width)) if space.text else None
 

@@ -1,4 +1,4 @@
-"""Score a model, or pictures made earlier: FID, KID, precision, recall and Inception Score.
+"""Score a model, or images made earlier: FID, KID, precision, recall and Inception Score.
 
 python -m common.eval_fid runs/dit --features runs/classifier --split val
 python -m common.eval_fid runs/dit --guidance 1 1.5 2 --all_checkpoints --json
@@ -33,7 +33,7 @@ from common.evaluation.features import is_dinov2
 from common.evaluation.protocols import departures, load_network, make_scorer
 from common.evaluation.references import PROTOCOLS, SAMPLES, read_statistics, write_statistics
 from common.evaluation.scoring import Scorer, default_count, score_arrays
-from common.interfaces import Sampling, Space
+from common.interfaces import Sampling, Space, takes_any_size
 from common.pretrained import Pretrained
 from common.rng import Rng
 from common.sample import SourceFlags, at_resolution
@@ -53,13 +53,13 @@ class Config(generate.SamplingFlags, SourceFlags):
     num: PositiveInt | None = None
     """Unset, all of a folder or file; for a model, 50,000 on an accelerator and 1,000 on a CPU."""
     resolution: str = ""
-    """For pictures or an autoencoder: N or HxW to bring both sides to. Unset, their own size."""
+    """For images or an autoencoder: N or HxW to bring both sides to. Unset, their own size."""
     value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = None
-    """LOW HIGH: black and white in pictures of more than 8 bits. Unset, as in the model's training data."""
+    """LOW HIGH: black and white in images of more than 8 bits. Unset, as in the model's training data."""
     data_config: str = ""
     """Which configuration of --ref to read, if it has several."""
     max_skipped: Share | None = None
-    """The share of either side's pictures that may be unreadable. Unset, 0.05, or as in the model's training."""
+    """The share of either side's images that may be unreadable. Unset, 0.05, or as in the model's training."""
     json: bool = False
     """Print one JSON object for each score on standard output."""
     nearest: str = ""
@@ -67,7 +67,7 @@ class Config(generate.SamplingFlags, SourceFlags):
     protocol: tyro.conf.DisallowNone[Literal["adm", "edm", "clean"] | None] = None
     """Score as that evaluator does: its network, its resizing, 50,000 samples of random classes, and its figures."""
     save_ref: str = ""
-    """x.npz: write the reference's statistics there. For pictures without a --ref, write theirs, and score nothing."""
+    """x.npz: write the reference's statistics there. For images without a --ref, write theirs, and score nothing."""
 
     def __post_init__(self) -> None:
         self.features = self.features or PROTOCOLS[self.protocol].features
@@ -91,9 +91,11 @@ class Config(generate.SamplingFlags, SourceFlags):
             if self.data:
                 return self.open(space, self.data, "--data")
             if self.ref and not read_statistics(self.ref):
-                reference, source = self.open(space, self.ref, "--ref"), space.source or {}
-                is_same_place = source.get("data") == (reference.space.source or {}).get("data")
-                if not source or is_same_place or backend.on_main(lambda: is_source(reference, source)):
+                reference = self.open(space, self.ref, "--ref")
+                ours, theirs = space.source, reference.space.source
+                if not ours or (theirs and theirs.flags.data == ours.flags.data):
+                    return reference
+                if backend.on_main(lambda: is_source(reference, ours)):
                     return reference
             raise error
 
@@ -104,7 +106,7 @@ class Config(generate.SamplingFlags, SourceFlags):
 @dataclass(kw_only=True)
 class Sweep(Config):
     source: tyro.conf.Positional[tuple[str, ...]]  # type: ignore[assignment]
-    """Runs, checkpoints, diffusers pipelines or Hub ids; or folders or .npz files of pictures."""
+    """Runs, checkpoints, diffusers pipelines or Hub ids; or folders or .npz files of images."""
     steps: tuple[PositiveInt, ...] = ()  # type: ignore[assignment]
     """Sampler steps, or an equilibrium model's iterations: one value or several. Unset, the model's default."""
     guidance: tuple[float, ...] = ()  # type: ignore[assignment]
@@ -129,7 +131,7 @@ class Sweep(Config):
         return [str(checkpoint.step_folder(run, step)) for step in steps]
 
 
-def _holds_pictures(source: str) -> bool:
+def _holds_images(source: str) -> bool:
     path = Path(source).expanduser()
     marks = ("config.json", "model_index.json", "ema.safetensors", "checkpoints", "unet")
     if path.is_file():
@@ -163,7 +165,7 @@ class Shared:
         features.refuse_among(trained_against)
         if reference:
             if cfg.save_ref and not isinstance(reference, Data):
-                raise UserError(f"--save_ref needs pictures as the reference, and {cfg.ref} holds statistics.")
+                raise UserError(f"--save_ref needs images as the reference, and {cfg.ref} holds statistics.")
             name = reference.name if isinstance(reference, Data) else str(cfg.ref)
             self._scorers[key] = made = make_scorer(PROTOCOLS[cfg.protocol], features, reference, name, cfg.batch_size)
             if isinstance(reference, Data) and not own:
@@ -196,13 +198,13 @@ def _training_images(cfg: Config, space: Space, reference: Data) -> Data | None:
         return None
 
 
-def _open_pictures(cfg: Config) -> Data:
+def _open_images(cfg: Config) -> Data:
     reading = DataConfig(data=cfg.source, resolution=cfg.resolution, conditional=False, value_range=cfg.value_range)
     reading.max_skipped = reading.max_skipped if cfg.max_skipped is None else cfg.max_skipped
     data = open_data(reading, train=False, flag="SOURCE")
     if data.space.kind == "arrays":
         raise UserError(
-            f"{cfg.source} is not of bytes, so it holds arrays in any unit, which have no FID. If they are pictures, "
+            f"{cfg.source} is not of bytes, so it holds arrays in any unit, which have no FID. If they are images, "
             "save them as uint8, or in an .npz with --value_range. For arrays, score the model that made them."
         )
     if broken := data.reasons()[NOT_FINITE]:  # to skip them would hide a broken model
@@ -226,27 +228,27 @@ def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
         result = evaluate(cfg, shared := Shared())
         shared.forget()
         return result
-    return _score_pictures(cfg, shared) if _holds_pictures(cfg.source) else _score_model(cfg, shared)
+    return _score_images(cfg, shared) if _holds_images(cfg.source) else _score_model(cfg, shared)
 
 
-def _score_pictures(cfg: Config, shared: Shared) -> dict[str, Any]:
+def _score_images(cfg: Config, shared: Shared) -> dict[str, Any]:
     if cfg.ref is None and not cfg.save_ref:
-        raise UserError(f"{cfg.source} holds pictures, not a model, so name the reference with --ref.")
-    data = _open_pictures(cfg)
-    space = Space(data.space.codec if not data.holds_pictures else Pixels((3, *data.space.shape[1:])))
+        raise UserError(f"{cfg.source} holds images, not a model, so name the reference with --ref.")
+    data = _open_images(cfg)
+    space = Space(data.space.codec if not data.holds_images else Pixels((3, *data.space.shape[1:])))
     num = min(cfg.num or sys.maxsize, data.size or sys.maxsize)
     scorer = shared.scorer(cfg, space, num, [], data if cfg.ref is None else None)
     if cfg.ref is None:
         return {}
     if cfg.nearest:
-        shown = data.space.codec.draw(*data.head(CANDIDATES, spread=True)[::2])
+        shown = data.space.codec.to_uint8(*data.head(CANDIDATES, spread=True)[::2])
         write_nearest(shown, cfg.training_images(space), cfg.batch_size, cfg.output("nearest"))
     return _named(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
 
 
 def _conditions(cfg: Config, space: Space) -> Data | None:
-    """Typed prompts, or else the reference's captions, and its true picture for each conditioning image."""
-    if cfg.prompts or cfg.prompt_file or not space.conditioned or (cfg.condition_data and not space.partner):
+    """Typed prompts, or else the reference's captions, and its true image for each conditioning image."""
+    if cfg.prompts or cfg.prompt_file or not space.conditioned or (cfg.condition_data and not space.condition_shape):
         return cfg.own_inputs(space)
     name, flag = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref or "") else (cfg.ref, "--ref")
     data = source_conditions(space, name, cfg.condition_data, flag, cfg.split, **cfg.reading(flag))
@@ -257,16 +259,16 @@ def _conditions(cfg: Config, space: Space) -> Data | None:
 
 def _score_model(cfg: Config, shared: Shared) -> dict[str, Any]:
     loaded = shared.load(cfg)
-    loaded = at_resolution(loaded, cfg.resolution) if hasattr(loaded.model, "any_size") else loaded
+    loaded = at_resolution(loaded, cfg.resolution) if takes_any_size(loaded.model) else loaded
     generator, space, num = loaded.generator(), loaded.space, cfg.num or default_count()
     request, described = cfg.request(generator, space, num), {"source": str(loaded.path), "weights": cfg.weights}
     if loaded.checkpoint and loaded.checkpoint.is_edited:
         described["edited_script"] = fingerprint(loaded.checkpoint.script_file.read_bytes())[:8]
     has_fid = space.kind not in ("arrays", "beatmaps")
     if (cfg.protocol or cfg.save_ref) and not has_fid:
-        raise UserError(f"--protocol and --save_ref are for pictures, and this is a model of {space.kind}.")
+        raise UserError(f"--protocol and --save_ref are for images, and this is a model of {space.kind}.")
     if cfg.nearest and (generator.reads_data or not has_fid):
-        raise UserError("--nearest needs a model that makes new pictures.")
+        raise UserError("--nearest needs a model that makes new images.")
     if cfg.protocol and space.classes and request.labels is None and not generator.reads_data:
         request = replace(request, labels=Rng(cfg.seed, "labels", positions=range(num)).integers(space.num_classes))
     request = replace(request, inputs=_conditions(cfg, space))
@@ -290,7 +292,7 @@ def _score_model(cfg: Config, shared: Shared) -> dict[str, Any]:
         own = request.inputs if cfg.ref is None or cfg.data is None else None
     scorer = shared.scorer(cfg, space, num, loaded.checkpoint.trained_against if loaded.checkpoint else [], own)
     if cfg.nearest:
-        shown = torch.cat([images for images, _ in generate.pictures(replace(request, num=min(num, CANDIDATES)))])
+        shown = torch.cat([images for images, _ in generate.image_batches(replace(request, num=min(num, CANDIDATES)))])
         write_nearest(shown, cfg.training_images(space), cfg.batch_size, cfg.output("nearest"))
     return _named(scorer.of_generator(request, cfg.batch_size, cfg.keys(loaded, request)), cfg, scorer) | described
 
@@ -344,7 +346,7 @@ def main() -> None:
                 result = evaluate(cfg, shared)
             if not (result and accelerator.is_main_process):
                 continue
-            if not _holds_pictures(cfg.source):
+            if not _holds_images(cfg.source):
                 keep(result, cfg, shared.load(cfg))
             result.pop("measure", None)  # which only `common.compare` reads
             if cfg.json:

@@ -65,14 +65,14 @@ def draw(data: Data, output: files.Output) -> None:
         raise data.nothing_readable()
     raw = collate(examples)
     batch = data.prepare(raw, torch.device("cpu"))
-    pictures, classes = data.space.codec.draw(batch.x, batch.context), data.space.classes
-    if data.space.partner:  # on the left
+    pictures, classes = data.space.codec.to_uint8(batch.x, batch.context), data.space.classes
+    if data.space.condition_shape:  # on the left
         pictures = torch.cat([each.expand(-1, 3, -1, -1) for each in (raw.context.partner, pictures)], dim=3)
     if text := data.space.text:
         pictures = captioned(pictures, list(map(text.as_read, raw.context.text)))
     elif classes:
         pictures = captioned(pictures, [classes[label] for label in batch.labels])
-    output.save_picture(grid(pictures, 8))
+    output.save_image(grid(pictures, 8))
 
 
 def show(found: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Where a run's numbers and pictures go: log.jsonl, loss.png and the progress bar."""
+"""Where a run's numbers and images go: log.jsonl, loss.png and the progress bar."""
 
 import contextlib
 import datetime
@@ -64,7 +64,7 @@ def exact_mean(batches: Iterable[Tensor]) -> Tensor:
 
 
 def grid(images: Tensor, columns: int) -> Image.Image:
-    """uint8 (N, C, H, W) as one picture."""
+    """uint8 (N, C, H, W) as one image."""
     from torchvision.utils import make_grid
 
     return Image.fromarray(make_grid(images, nrow=columns, padding=2, pad_value=128).permute(1, 2, 0).numpy())
@@ -140,7 +140,7 @@ class Logs:
         loss = "not finite" if record.get("loss") is None else f"{record['loss']:.4g}"
         self._bar.set_postfix_str(f"loss {loss}, {record['samples_per_second']:.0f} samples/s", refresh=False)
 
-    def write_picture(self, picture: Image.Image, step: int) -> Path:
+    def write_grid(self, picture: Image.Image, step: int) -> Path:
         path = self.folder / "samples" / f"step_{step:07d}.png"
         with files.atomic(path) as partial:
             picture.save(partial, "PNG")

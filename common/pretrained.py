@@ -15,25 +15,27 @@ from common.backend import xla
 from common.checkpoint import Checkpoint, Damaged, is_ours, latest, pin
 from common.diffusers_models import UNetTeacher
 from common.errors import UserError, notice
-from common.interfaces import Denoiser, Generator, Space
+from common.interfaces import Autoencoder, Denoiser, Generator, Input, Space
 
 # JOINED Which folder a source stands for, while the run that it names may still be saving and pruning.
 
 
-def locate(source: str, flag: str, keep: bool = False) -> Path:
+def locate(source: str, flag: str, kept: bool = False) -> Path:
     """The folder of the model that a path or a Hub id stands for. Every process must call it, and all get the same.
 
-    With `keep`, a training run keeps a copy of one of ours, and goes on with that if the source moves on.
+    If a training run has `kept` a copy of one of ours, it goes on with that, even when the source has moved on.
     """
-    name = f"inputs/{flag.strip('-')}_{files.digest(source)[:8]}"
-    copy = backend.job.folder / name if keep and backend.job.folder else None
-    folder = (backend.past_run() or Path()) / name
-    if not (copy and backend.on_main(lambda: _stands_for(folder, source, flag))):
-        path = files.fetch(source, flag)  # each machine downloads its own
-        folder = path / backend.on_main(lambda: newest(path, flag).relative_to(path))
-    if copy and copy != folder and is_ours(folder):
-        backend.job.inputs = {**backend.job.inputs, copy: folder}
-    return folder
+    if kept and (run := backend.job.run.past):
+        copy = run / copy_name(flag.strip("-"), source)
+        if backend.on_main(lambda: _stands_for(copy, source, flag)):
+            return copy
+    path = files.fetch(source, flag)  # each machine downloads its own
+    return path / backend.on_main(lambda: newest(path, flag).relative_to(path))
+
+
+def copy_name(flag: str, source: str) -> str:
+    """Within a run's folder."""
+    return f"inputs/{flag}_{files.digest(source)[:8]}"
 
 
 def newest(folder: Path, flag: str) -> Path:
@@ -107,7 +109,7 @@ class Pretrained:
         cut_prompts: bool = False,
         noise: Any = None,
     ) -> list[Image.Image]:
-        """The pictures that `python -m common.sample` gives for the same flags.
+        """The images that `python -m common.sample` gives for the same flags.
 
         `noise` is a tensor or an array of (num, *space.shape), in the place of the seed's. Without it, `num` is 16.
         """
@@ -117,7 +119,7 @@ class Pretrained:
             if noise.shape != wanted or init_image:
                 raise UserError(f"noise must be {wanted} and go without init_image. It is {tuple(noise.shape)}.")
         num = num or (16 if noise is None else len(noise))
-        flags = generate.PictureFlags(
+        flags = generate.ImageFlags(
             num=num, seed=seed, labels=tuple(labels), steps=steps, guidance=guidance, sampler=sampler,  # type: ignore[arg-type]
             guidance_interval=guidance_interval, prompts=(prompts,) if isinstance(prompts, str) else tuple(prompts),
             cut_prompts=cut_prompts, strength=strength,
@@ -125,7 +127,7 @@ class Pretrained:
         with tempfile.TemporaryDirectory() as folder:
             given = {"data": data, "condition_data": condition_data, "init_image": init_image, "mask": mask}
             vars(flags).update({name: _as_path(picture, f"{folder}/{name}") for name, picture in given.items()})
-            rounds = generate.pictures(replace(flags.pictures(self.generator(), self.space), noise=noise))
+            rounds = generate.image_batches(replace(flags.image_request(self.generator(), self.space), noise=noise))
             return [generate.to_pil(image) for images, _ in rounds for image in images]
 
     def generator(self) -> Generator:
@@ -181,16 +183,16 @@ def load(
 
 @backend.scope()
 def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = False) -> Pretrained:
-    """Load a diffusion model of pictures, or say why it cannot teach. With `conditions`, it may need some."""
-    teacher = load(locate(source, "--teacher", keep=True), script=script, flag="--teacher")
+    """Load a diffusion model of images, or say why it cannot teach. With `conditions`, it may need some."""
+    teacher = load(locate(source, "--teacher", kept=True), script=script, flag="--teacher")
     model = teacher.model
     if not isinstance(model, Denoiser):
         kind = "a one-step or few-step model" if isinstance(model, Generator) else "no generative model"
-        kind = "an autoencoder" if hasattr(model, "encode") else kind
+        kind = "an autoencoder" if isinstance(model, Autoencoder) else kind
         raise UserError(
             f"--teacher {source} is {kind}: it cannot denoise at a given noise level. Use a diffusion model."
         )
-    if not getattr(model, "samplers", ()):
+    if not teacher.generator().samplers:
         raise UserError(
             f"--teacher {source} names no sampler to learn from. In its script, give the model a "
             "`samplers` such as ('euler',), whose first entry is deterministic."
@@ -202,16 +204,15 @@ def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = Fal
         )
     if teacher.generator().reads_data:
         raise UserError(f"--teacher {source} needs real data to sample from, and a student has only noise and labels.")
-    backend.declare("teacher", teacher.fingerprint())
-    if not teacher.checkpoint:  # a run keeps a copy of one of ours
-        backend.declare("teacher settings", files.digest_contents(teacher.model.config_files.values()))
+    settings = "" if teacher.checkpoint else files.digest_contents(teacher.model.config_files.values())
+    teacher.space.inputs.append(Input("teacher", teacher.fingerprint(), settings, source, teacher.path))
     return teacher
 
 
 @backend.scope()
 def load_student(source: str, space: Space, script: Sequence[str] = ()) -> Pretrained:
     """Load a generator of a fixed number of steps that works in `space`, or say why it cannot be trained on."""
-    student = load(locate(source, "--student", keep=True), script=script, flag="--student")
+    student = load(locate(source, "--student", kept=True), script=script, flag="--student")
     model, theirs = student.model, student.space
     if not isinstance(model, Generator) or isinstance(model, Denoiser) or model.reads_data or hasattr(model, "nfe"):
         raise UserError(f"--student {source} is no run of train_get.py. For one of this script, use --init_from.")
@@ -220,7 +221,7 @@ def load_student(source: str, space: Space, script: Sequence[str] = ()) -> Pretr
             f"--student {source} differs from the teacher in its samples' shape or encoding, its classes or its "
             "conditions. Give --teacher the model that made its pairs."
         )
-    backend.declare("student", student.fingerprint())
+    space.inputs.append(Input("student", student.fingerprint(), name=source, folder=student.path))
     return student
 
 

@@ -97,7 +97,7 @@ def priorities(*key: int | str) -> np.random.PCG64:
     return np.random.PCG64(mix("part", *(key or (0,))))
 
 
-def part(size: int, count: int) -> list[int]:
+def random_subset(size: int, count: int) -> list[int]:
     """`count` of range(size), or all if there are no more, in order. It is the same seeded random part every time."""
     if count >= size:
         return list(range(size))

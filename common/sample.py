@@ -28,7 +28,7 @@ from common.errors import UserError, is_main_process, notice, progress
 from common.generate.editing import Editor
 from common.generate.figures import ANIMATIONS, FigureFlags, has_class_columns, prompts_of
 from common.generate.journal import Journal, Round, resumable
-from common.interfaces import Request
+from common.interfaces import Request, takes_any_size
 
 _FILES = (".png", ".npz", *ANIMATIONS)  # any other --out is a folder
 
@@ -74,7 +74,7 @@ class SourceFlags:
 
 
 @dataclass(kw_only=True)
-class Config(FigureFlags, generate.PictureFlags, SourceFlags):
+class Config(FigureFlags, generate.ImageFlags, SourceFlags):
     out: str
     """x.png for a grid, x.gif or x.webp for an animation, x.npz for arrays, or a new folder for one file each."""
     steps: tuple[PositiveInt, ...] = ()  # type: ignore[assignment]
@@ -91,10 +91,10 @@ class Config(FigureFlags, generate.PictureFlags, SourceFlags):
         """Nothing for a folder."""
         return suffix if (suffix := Path(self.out).suffix.lower()) in _FILES else ""
 
-    def rows(self, classes: int) -> list[generate.PictureFlags]:
+    def rows(self, classes: int) -> list[generate.ImageFlags]:
         """The flags of each combination of --steps and --guidance. A figure of several, or of frames, is one wide."""
         combinations = list(itertools.product(self.steps or [None], self.guidance or [None]))
-        flags = from_dict(generate.PictureFlags, vars(self))
+        flags = from_dict(generate.ImageFlags, vars(self))
         if len(combinations) > 1 or self.has_frames:
             if self.suffix in ("", ".npz"):
                 raise UserError(
@@ -117,11 +117,11 @@ class Config(FigureFlags, generate.PictureFlags, SourceFlags):
 
 
 def at_resolution(loaded: pretrained.Pretrained, resolution: str) -> pretrained.Pretrained:
-    """An autoencoder, set to work on pictures of another size."""
+    """An autoencoder, set to work on images of another size."""
     if not resolution:
         return loaded
-    if not (getattr(loaded.model, "any_size", False) and isinstance(loaded.space.codec, Pixels)):
-        raise UserError(f"--resolution is for autoencoders of pictures. {loaded.path} has one size only.")
+    if not (takes_any_size(loaded.model) and isinstance(loaded.space.codec, Pixels)):
+        raise UserError(f"--resolution is for autoencoders of images. {loaded.path} has one size only.")
     channels, height, width = loaded.space.shape
     codec = Pixels((channels, *choose_size(resolution, {(height, width)}, train=False)))
     return replace(loaded, space=replace(loaded.space, codec=codec))
@@ -154,7 +154,7 @@ def write(
     out = output.path
     if cfg.suffix == ".png":
         images = torch.cat([images for images, _ in rounds])
-        output.save_picture(cfg.lay_out(images[None, :, None], classes, prompts, animated=False)[0])
+        output.save_image(cfg.lay_out(images[None, :, None], classes, prompts, animated=False)[0])
     elif cfg.suffix == ".npz":
         with output.writing() as partial, tempfile.TemporaryFile(dir=out.parent) as raw:
             labels: list[int] = []
@@ -185,7 +185,7 @@ def write_figure(requests: list[Request], cfg: Config, output: files.Output, cla
     prompts = prompts_of(requests[0])
     frames = cfg.lay_out(cfg.frames(requests, cfg.batch_size), classes, prompts, animated=cfg.suffix in ANIMATIONS)
     if cfg.suffix == ".png":
-        backend.on_main(lambda: output.save_picture(frames[0]))
+        backend.on_main(lambda: output.save_image(frames[0]))
     elif cfg.trajectory:  # in about two seconds, and then it rests
         backend.on_main(
             lambda: output.save_animation(frames, [max(20, 2000 // len(frames))] * (len(frames) - 1) + [1500])
@@ -198,7 +198,7 @@ def write_figure(requests: list[Request], cfg: Config, output: files.Output, cla
 
 def write_samples(request: Request, keys: list[str], cfg: Config, output: files.Output, classes: int) -> None:
     """If this is killed, the same command goes on from what it had finished."""
-    finish = generate.in_units if request.space.kind == "arrays" and cfg.suffix == ".npz" else generate.draw
+    finish = generate.in_units if request.space.kind == "arrays" and cfg.suffix == ".npz" else generate.to_uint8
     out = output.path.absolute()
     place = out.parent / f".unfinished-{out.name[-100:]}"
 
@@ -240,14 +240,14 @@ def main() -> None:
     backend.on_main(lambda: check_output(cfg, output))
     loaded = at_resolution(cfg.load(), cfg.resolution)
     space = loaded.space
-    backend.on_main(lambda: check_output(cfg, output, (space.source or {}).get("data", "")))
+    backend.on_main(lambda: check_output(cfg, output, space.source.flags.data if space.source else ""))
     if space.kind == "beatmaps" and (cfg.beatmap or cfg.suffix in ("", ".npz")):
         return write_beatmaps(loaded, cfg, output)
     if cfg.beatmap:
-        raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes pictures.")
+        raise UserError(f"--beatmap needs a model trained on beatmaps, and {loaded.path} makes images.")
 
     classes = len(cfg.labels) or space.num_classes
-    requests = [flags.pictures(loaded.generator(), space) for flags in cfg.rows(classes)]
+    requests = [flags.image_request(loaded.generator(), space) for flags in cfg.rows(classes)]
     if cfg.suffix not in ("", ".npz"):
         cfg.check(requests, classes, cfg.suffix)
     if len(requests) > 1 or cfg.has_frames:

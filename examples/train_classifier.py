@@ -10,27 +10,22 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from a clone, uninstalled
 
-from common import EMA, Checkpoint, Run, exact_mean, learning_rate, make_optimizer, open_data, open_validation
+from common import EMA, Checkpoint, Run, exact_mean, hold_out, learning_rate, make_optimizer, open_data
 from common.backend import command, inference, start, tune
-from common.config import ImageConfig, NonNegativeInt, RunConfig, parse
+from common.config import ImageConfig, RunConfig, ValidationConfig, parse
 from common.errors import UserError
 from common.interfaces import Space
 from common.layers import binned
 
 
-@dataclass
-class Config(ImageConfig, RunConfig):
-    val_data: str = ""
-    """Images to measure accuracy on. Unset, the held-out split of --data."""
-    eval_every: NonNegativeInt = 500
-    """Steps between validations. The best checkpoint is kept as checkpoints/best."""
-
+@dataclass(kw_only=True)
+class Config(ValidationConfig, ImageConfig, RunConfig):
+    eval_every: int = 500
     max_steps: int = 1500
     lr: float = 4e-3
     weight_decay: float = 0.05
@@ -70,10 +65,9 @@ def main() -> None:
     data = open_data(cfg)
     if data.space.num_classes < 2:
         raise UserError(f"{data.name} has no classes to learn. Give --data with labels, or a folder for each class.")
-    validation, limit = open_validation(cfg, cfg.val_data, data)
-    if not validation.space.classes or not set(validation.space.classes) <= set(data.space.classes):
-        raise UserError(f"The classes of {validation.name} are not those of {data.name}. Set --val_data.")
-    numbers = torch.tensor([data.space.classes.index(name) for name in validation.space.classes]).to(accelerator.device)
+    data, validation = hold_out(cfg, data)
+    if validation and not validation.space.classes:
+        raise UserError(f"{validation.name} has no classes to measure accuracy on. Give --val_data with labels.")
 
     model = Classifier(data.space).to(accelerator.device)
     ema, optimizer = EMA(model, cfg.ema_decay), make_optimizer(model, cfg)
@@ -89,10 +83,10 @@ def main() -> None:
             run.log(loss=loss)
         run.update(optimizer, lr=learning_rate(step, cfg))
         ema.update(step)
-        if run.due(cfg.eval_every):
+        if validation and run.due(cfg.eval_every):
             with inference():
-                batches = validation.batches(256, limit)
-                accuracy = float(exact_mean(ema.model(b.x).argmax(dim=1) == numbers[b.labels] for b in batches))
+                is_right = (ema.model(batch.x).argmax(dim=1) == batch.labels for batch in validation.batches(256))
+                accuracy = float(exact_mean(is_right))
             run.report(best="val_error", val_accuracy=accuracy, val_error=1 - accuracy)
 
 

@@ -59,7 +59,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def images(shared):
-    """20 training and 7 test pictures of 8x8, in 3 classes."""
+    """20 training and 7 test images of 8x8, in 3 classes."""
     write_idx(shared / "images", *pictures(7, seed=1), prefix="t10k")
     return write_idx(shared / "images", *pictures(20))
 
@@ -79,7 +79,7 @@ def scans(shared):
 
 @pytest.fixture(scope="session")
 def captioned(shared):
-    """21 pictures whose captions tell their brightness, their partners at half the size, and a text encoder."""
+    """21 images whose captions tell their brightness, their partners at half the size, and a text encoder."""
     folder, (images, labels) = shared / "captioned", pictures(21)
     for index, label in enumerate(labels):
         put(folder / f"images/{index:04d}.txt", f"a {('dark', 'gray', 'light')[label]} square".encode())

@@ -199,14 +199,14 @@ def untouched(folder, *command, **options):
 
 
 def sample(source, folder, *flags, **options):
-    """uint8 pictures from `common.sample`, as integers."""
+    """uint8 images from `common.sample`, as integers."""
     out = Path(folder) / f"{time.monotonic_ns()}.npz"
     run("common.sample", source, "--out", out, "--threads", 1, "--mixed_precision", "no", *flags, **options)
     return np.load(out)["arr_0"].astype(int)
 
 
 def pictures(count, size=8, channels=1, classes=3, seed=0):
-    """Noisy pictures whose brightness tells their class, sorted by class."""
+    """Noisy images whose brightness tells their class, sorted by class."""
     labels = np.arange(count) * classes // count
     noise = np.random.default_rng(seed).integers(0, 80, (count, size, size, channels))
     return (noise + labels[:, None, None, None] * (170 // max(1, classes - 1))).astype(np.uint8), labels
@@ -385,7 +385,7 @@ def write_text_encoder(folder, kind="T5", seed=0):
 
 
 def write_vision_model(folder):
-    """A tiny DINOv2, which resizes both its pictures and its table of positions."""
+    """A tiny DINOv2, which resizes both its images and its table of positions."""
     import transformers
 
     torch.manual_seed(0)
@@ -422,7 +422,7 @@ CASES = {
 
 
 def edm2_features(weights, images, heads):
-    """FD-DINOv2's features of uint8 (N, H, W, 3) pictures, from transformers' tensors but with none of its code."""
+    """FD-DINOv2's features of uint8 (N, H, W, 3) images, from transformers' tensors but with none of its code."""
     F = torch.nn.functional
 
     def linear(x, name):

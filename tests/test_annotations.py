@@ -76,7 +76,7 @@ def test_a_table_gives_each_picture_its_caption_where_it_lies_or_by_metadata(nam
     table = put(tmp_path / name, content if isinstance(content, bytes) else content.encode())
     assert captions(fill(tmp_path / "in")) == WORDS
     assert captions(tmp_path / "in", metadata=table.rename(table.with_stem("mine"))) == WORDS
-    if "/" in name and "parquet" not in name:  # which beside so few pictures is taken to hold the samples
+    if "/" in name and "parquet" not in name:  # which beside so few images is taken to hold the samples
         with pytest.raises(UserError, match=r"--metadata.*mine\."):
             captions(tmp_path / "in")
 

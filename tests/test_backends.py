@@ -73,7 +73,7 @@ def test_ddp_sharding_and_accumulation_make_the_same_run_and_resume_each_other(c
 
 def test_samples_do_not_depend_on_the_processes_or_the_batch_size(case, unbroken, tmp_path):
     flags = ("--num", 10, *(("--steps", 4) if case[0] == "train_dit.py" else ()))
-    if "--seq_len" in case:  # pictures of beatmaps go to a grid
+    if "--seq_len" in case:  # images of beatmaps go to a grid
         from PIL import Image
 
         for processes in (1, 2):

@@ -1,4 +1,4 @@
-"""Captions and partner pictures: reading them, learning from them, and the chain."""
+"""Captions and partner images: reading them, learning from them, and the chain."""
 
 import json
 import shutil
@@ -253,7 +253,7 @@ def test_a_partner_of_any_size_and_kind_gets_the_same_crop_and_flip(crop, tmp_pa
     put(tmp_path / "partners/val/a/x.png", encoded(ramp.rotate(180)))
     data = opened(tmp_path / "data", condition_data=tmp_path / "partners", crop=crop, flip=True, resolution=16)
     examples = [data.read(0, chance) for chance in np.random.default_rng(0).random((8, 5))]
-    assert len({example.x.tobytes() for example in examples}) >= 2 and data.space.partner == (3, 16, 16)
+    assert len({example.x.tobytes() for example in examples}) >= 2 and data.space.condition_shape == (3, 16, 16)
     assert max(np.abs(example.x.astype(int) - example.context.partner).max() for example in examples) <= 3
 
 

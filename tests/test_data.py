@@ -89,7 +89,7 @@ def test_the_same_pictures_in_any_layout_give_the_same_tensors_and_train(kind, t
     np.savez(tmp_path / "plain.npz", images, labels=labels)
     run(*NANO, "--data", tmp_path / "plain.npz", "--max_steps", 4, "--output_dir", tmp_path / "plain")
     ours, plain = (tensors(tmp_path / name) for name in ("run", "plain"))
-    if data.is_stream:  # its order is its own, but it holds the same pictures
+    if data.is_stream:  # its order is its own, but it holds the same images
         assert torch.equal(ours["model/gaussian.variance"], plain["model/gaussian.variance"])
         assert log(tmp_path / "run", "loss") == pytest.approx(log(tmp_path / "plain", "loss"), rel=0.5)
     else:
@@ -338,7 +338,7 @@ def test_a_class_that_a_huge_stream_s_census_missed_asks_for_num_classes(tmp_pat
     images, labels = pictures(30)
     for index in range(2):  # the one that is counted first has fewer classes
         write_shard(tmp_path / f"data/{index}.tar", images, labels if index else labels // 2)
-    huge = "import common.data.readers.stream as s; s._ENOUGH = 1; s.Census.is_sorted = False\n"
+    huge = "import common.data.readers.stream as s; s._ENOUGH = 1; s.StreamIndex.is_sorted = False\n"
     huge += "s.Stream.is_local = property(lambda _: False, lambda *_: None); s.Stream.identify = s.Data.identify\n"
     huge += "import common.data.readers.shards as t; del t.Shards.identify; s.Stream._shuffled = lambda *_: [0, 1]"
     flags = (*NANO, "--data", tmp_path / "data", "--max_steps", 20, "--shuffle_buffer", 30)

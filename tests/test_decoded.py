@@ -1,4 +1,4 @@
-"""A large set's pictures are decoded once, and give the batches that decoding them each time would."""
+"""A large set's images are decoded once, and give the batches that decoding them each time would."""
 
 from collections import Counter
 from functools import partial
@@ -15,7 +15,7 @@ from common.data.loader import Loader
 
 from helpers import opened, pictures, write_folder
 
-COUNT, EPOCH = 24, 6  # pictures, and the steps in which each is seen once
+COUNT, EPOCH = 24, 6  # images, and the steps in which each is seen once
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from helpers import ROOT, encoded, pictures, put, refused, sample, write_unet
 
 @pytest.fixture
 def inputs(tmp_path):
-    """A light picture, and a mask whose right half is white."""
+    """A light image, and a mask whose right half is white."""
     image, mask = pictures(3)[0][2], np.repeat([[0] * 16 + [255] * 16], 32, axis=0).astype(np.uint8)
     return image[..., 0], str(put(tmp_path / "in.png", encoded(image))), str(put(tmp_path / "mask.png", encoded(mask)))
 
@@ -42,7 +42,7 @@ def test_outside_the_mask_every_pixel_comes_back_unchanged(name, inputs, tmp_pat
 
 
 class Flat(nn.Module, Generator, Denoiser):
-    """The exact denoiser of pictures that are one gray level, drawn from N(0, 0.5^2), plus a little noise."""
+    """The exact denoiser of images that are one gray level, drawn from N(0, 0.5^2), plus a little noise."""
 
     defaults = Sampling(steps=30)
 
@@ -59,7 +59,7 @@ class Flat(nn.Module, Generator, Denoiser):
 def test_the_repainted_part_follows_the_known_one_as_the_true_conditional_does(inputs, tmp_path):
     path = str(put(tmp_path / "flat.png", encoded(np.full((8, 8), 200, np.uint8))))
     request = edit(Request(Flat(), Space(Pixels((1, 8, 8))), Flat.defaults, 32), path, None, inputs[2])
-    made = torch.cat([images for images, _ in generate.pictures(request)])[..., 4:].float()
+    made = torch.cat([images for images, _ in generate.image_batches(request)])[..., 4:].float()
     assert (made.mean(dim=(1, 2, 3)) - 200).abs().max() < 5 and 2 < made.std() < 6  # the truth is 200, and 3.9
 
 

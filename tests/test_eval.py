@@ -70,7 +70,7 @@ def test_kid_precision_recall_and_inception_score_equal_brute_force():
 
     assert metrics.precision_recall(torch.tensor(x), torch.tensor(y)) == pytest.approx((covered(x, y), covered(y, x)))
     score = metrics.InceptionScore()
-    score.add(100 * torch.eye(7)[:4].repeat(3, 1))  # sure of each picture, and four classes evenly
+    score.add(100 * torch.eye(7)[:4].repeat(3, 1))  # sure of each image, and four classes evenly
     assert score.result() == pytest.approx(4)
 
 
@@ -106,7 +106,7 @@ def test_fid_equals_clean_fid_s_with_the_same_network(inception, folders, featur
     from cleanfid.inception_torchscript import InceptionV3W
 
     def distance(mu1, sigma1, mu2, sigma2):  # clean-fid's own raises on singular covariances, and on SciPy 1.18
-        basis = scipy.sparse.linalg.eigsh(sigma1, 40)[1]  # spans the 24 pictures
+        basis = scipy.sparse.linalg.eigsh(sigma1, 40)[1]  # spans the 24 images
         roots = np.sqrt(np.linalg.eigvals((basis.T @ sigma1 @ basis) @ (basis.T @ sigma2 @ basis)).real.clip(0))
         return (mu1 - mu2) @ (mu1 - mu2) + np.trace(sigma1 + sigma2) - 2 * roots.sum()
 

@@ -1,4 +1,4 @@
-"""Exports, opened by onnxruntime and torch alone, against the pictures of `common.sample`."""
+"""Exports, opened by onnxruntime and torch alone, against the images of `common.sample`."""
 
 import contextlib
 import json

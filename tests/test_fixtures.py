@@ -26,7 +26,7 @@ def test_a_stored_checkpoint_samples_and_resumes_as_it_did(release, name, tmp_pa
     monkeypatch.chdir(work)
     expected = np.load(work / "expected.npz")
     loaded = pretrained.load(name)
-    sampler = "euler" if "euler" in loaded.generator().samplers else None  # the one that drew the stored pictures
+    sampler = "euler" if "euler" in loaded.generator().samplers else None  # the one that drew the stored images
     images = np.array(loaded.images(2, sampler=sampler), int)
     assert np.abs(images - np.asarray(Image.open(f"{name}.png")).reshape(images.shape)).mean() < 0.2 < images.std()
     assert "Resuming" in run(*json.loads((work / "commands.json").read_text())[name].split(), cwd=work).err

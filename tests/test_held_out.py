@@ -29,7 +29,7 @@ from helpers import (
 
 def held(path, past_source=None, **flags):
     cfg = Config(data=str(path), **flags)
-    cfg.past_source = past_source
+    cfg.past_source = past_source and past_source.describe()
     return hold_out(cfg, open_data(cfg))
 
 

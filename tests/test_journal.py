@@ -53,11 +53,11 @@ def test_killed_sampling_goes_on_at_any_batch_size_and_process_count(teacher, tm
 
     command = ("common.sample", teacher, "--num", 20, "--batch_size", 5, "--steps", 2, "--out")
     run(*command, tmp_path / "whole" / out)
-    assert work(kill_and_finish((*command, tmp_path / "a" / out), "generate.draw", 3)) == 10
+    assert work(kill_and_finish((*command, tmp_path / "a" / out), "generate.to_uint8", 3)) == 10
     assert read(tmp_path / "a" / out) == read(tmp_path / "whole" / out)
     assert [path.name for path in (tmp_path / "a").iterdir()] == [out]
     if out != "folder":
-        Process(*command, tmp_path / "b.npz", before=WATCH.format(target="generate.draw", fatal=3)).wait()
+        Process(*command, tmp_path / "b.npz", before=WATCH.format(target="generate.to_uint8", fatal=3)).wait()
         assert "Going on" in run(*command, tmp_path / "b.npz", "--batch_size", 3, processes=2).err
         assert np.abs(np.subtract(read(tmp_path / "b.npz"), read(tmp_path / "whole" / out))).max() <= 1
 
@@ -66,7 +66,7 @@ def test_killed_sampling_goes_on_at_any_batch_size_and_process_count(teacher, tm
 def test_samples_of_other_settings_or_inputs_are_not_taken_up(teacher, tmp_path, change):
     originals = write_folder(tmp_path / "originals", pictures(4)[0])
     command = ("common.sample", teacher, "--init_image", originals, "--batch_size", 1, "--out", tmp_path / "a.npz")
-    assert Process(*command, before=WATCH.format(target="generate.draw", fatal=3)).wait().code == -9
+    assert Process(*command, before=WATCH.format(target="generate.to_uint8", fatal=3)).wait().code == -9
     if not change:
         write_folder(originals, pictures(4, seed=1)[0])
-    assert work(run(*command, *change, before=WATCH.format(target="generate.draw", fatal=0))) == 4
+    assert work(run(*command, *change, before=WATCH.format(target="generate.to_uint8", fatal=0))) == 4

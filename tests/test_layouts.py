@@ -164,7 +164,7 @@ def test_a_kohya_project_is_refused_by_the_folder_to_name(tmp_path):
 def write_outputs(folder):
     """One of each format, larger than the images beside them and too detailed for a mark at either end to be near."""
     image = Image.fromarray(pictures(1, size=40, channels=3)[0][0])
-    Output(folder / "overview.png", "eval_fid", "--nearest").save_picture(image)
+    Output(folder / "overview.png", "eval_fid", "--nearest").save_image(image)
     for suffix in ("gif", "webp"):
         Output(folder / f"still.{suffix}", "sample").save_animation([image], [100])
     return folder

@@ -143,12 +143,12 @@ def test_a_file_s_name_does_not_become_a_folder(teacher, tmp_path):
 def test_two_samplings_cannot_share_a_folder(teacher, tmp_path):
     slow = f"""
 import os, time, common.generate as generate
-def draw(*given, original=generate.draw):
+def draw(*given, original=generate.to_uint8):
     open({str(tmp_path / "drawing")!r}, "w")
     while not os.path.exists({str(tmp_path / "go")!r}):
         time.sleep(0.01)
     return original(*given)
-generate.draw = draw
+generate.to_uint8 = draw
 """
     command = ("common.sample", teacher, "--steps", 1, "--out", tmp_path / "out", "--num")
     first = Process(*command, 2, before=slow)
@@ -171,7 +171,7 @@ def test_a_run_inside_its_data_is_not_read_as_data(tmp_path):
     for folder in ("runs/dit", "runs/dit/samples", "runs/*/samples/*.png"):
         assert "run's own files" in refused("common.inspect", data / folder)
     write_folder(data / "more", pictures(3)[0])
-    for folder in (data, data / "more"):  # it would hide those pictures from its own resume
+    for folder in (data, data / "more"):  # it would hide those images from its own resume
         assert "never data" in refused(*flags, folder)
 
 

@@ -81,5 +81,5 @@ def test_ready_made_latents_are_refused_for_their_pictures_which_are_cached(imag
         np.save(tmp_path / f"each/{index}.npy", latent)
     command = (*NANO, "--vae", tmp_path / "vae", "--max_steps", 1, "--output_dir", tmp_path / "run", "--data")
     for name in ("each", "stacked.npy"):
-        assert "elsewhere are not read: give their pictures" in refused(*command, tmp_path / name)
+        assert "elsewhere are not read: give their images" in refused(*command, tmp_path / name)
     assert "Latent cache" in run(*command, images).err

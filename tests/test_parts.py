@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import stats
 
 from common.data import images as survey, stream, stream as census
-from common.rng import part
+from common.rng import random_subset
 
 from helpers import (
     NANO,
@@ -34,8 +34,8 @@ from helpers import (
 @pytest.mark.parametrize("order", [np.sort, np.asarray], ids=["sorted", "in turns"])
 @pytest.mark.parametrize("count", [200, 400, 500, 1000, 1999])
 def test_a_part_has_each_class_as_often_as_chance_gives(order, count):
-    rows = part(20_000, count)
-    assert len(set(rows)) == count and rows == part(20_000, count)
+    rows = random_subset(20_000, count)
+    assert len(set(rows)) == count and rows == random_subset(20_000, count)
     assert stats.chisquare(np.bincount(order(np.arange(20_000) % 40)[rows], minlength=40)).pvalue > 0.001
 
 
@@ -49,7 +49,7 @@ def test_a_sorted_stream_gives_a_random_part_and_its_real_shares(count, tmp_path
     some = data.head(count, spread=True)
     assert (data.size, data.space.class_counts, len(some.x.unique(dim=0))) == (600, [400, 150, 50], count)
     assert stats.chisquare(np.bincount(some.labels, minlength=3), np.array([400, 150, 50]) * count / 600).pvalue > 0.01
-    monkeypatch.setattr(census.Census, "of", None)  # the next start does not count again
+    monkeypatch.setattr(census.StreamIndex, "of", None)  # the next start does not count again
     assert torch.equal(opened(tmp_path).head(count, spread=True).x, some.x)
 
 
@@ -82,7 +82,7 @@ def test_an_autoencoder_is_scored_on_all_classes_that_take_turns(autoencoder, cl
 @pytest.mark.parametrize("layout", ["folder", "shard"])
 def test_the_colour_and_the_depth_of_a_few_files_count(layout, tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "ALL", 8), monkeypatch.setattr(survey, "SOME", 4)
-    rare, ramp = min(set(range(5, 40)) - set(part(40, 4))), np.arange(64, dtype="u2").reshape(8, 8)
+    rare, ramp = min(set(range(5, 40)) - set(random_subset(40, 4))), np.arange(64, dtype="u2").reshape(8, 8)
     sets = {
         "colour": [pictures(1, channels=3 if row == rare else 1)[0][0] for row in range(40)],
         "depth": [Image.fromarray(ramp * (48 if row == rare else 12)) for row in range(40)],
@@ -101,7 +101,7 @@ def test_the_colour_and_the_depth_of_a_few_files_count(layout, tmp_path, monkeyp
 
 
 def replace_one(path, seed=9):
-    """With a picture of the same size, under the same times."""
+    """With an image of the same size, under the same times."""
     before = path.stat()
     path.write_bytes(encoded(pictures(1, seed=seed)[0][0], "BMP"))
     assert path.stat().st_size == before.st_size

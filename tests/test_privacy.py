@@ -1,4 +1,4 @@
-"""What may be published holds no secret, path, training picture or caption, and no message holds a secret."""
+"""What may be published holds no secret, path, training image or caption, and no message holds a secret."""
 
 import contextlib
 import functools

@@ -103,7 +103,7 @@ class StandIn(nn.Module):
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    """A network, two sets of pictures, and their pooled and spatial features."""
+    """A network, two sets of images, and their pooled and spatial features."""
     torch.manual_seed(0)
     folder, network = tmp_path_factory.mktemp("protocols"), StandIn().requires_grad_(False)
     torch.jit.script(network).save(str(folder / "inception.pt"))

@@ -111,7 +111,7 @@ def close(ours, theirs):
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    """A folder with `vae`, and a checkpoint of each kind of diffusion model, for pictures of 8x8."""
+    """A folder with `vae`, and a checkpoint of each kind of diffusion model, for images of 8x8."""
     folder = tmp_path_factory.mktemp("converted")
     write_vae(folder / "vae", channels=3)
     files = {

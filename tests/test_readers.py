@@ -14,9 +14,10 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from common.codecs import Pixels
 from common.config import DataConfig
-from common.data import open_data, open_held_out, open_validation
+from common.data import open_data, open_held_out
 from common.data.decoding import Decoder
 from common.data.pairs import open_pairs
+from common.data.recorded import held_out_data
 from common.domains import osu
 from common.errors import UserError
 from common.generate.request import choose_labels
@@ -88,7 +89,7 @@ def test_validation_keeps_the_scale_of_the_training_pictures(tmp_path):
     for split, top in (("train", 3000), ("val", 1000)):
         put(tmp_path / split / "a.png", encoded(Image.fromarray((RAMP * top).astype("u2"))))
     cfg = DataConfig(data=str(tmp_path))
-    held_out, _ = open_validation(cfg, "", open_data(cfg))
+    held_out = held_out_data(open_data(cfg).space, None)
     assert cfg.value_range == (0, 3000) and contents(held_out)[0].max() == 85
 
 
@@ -267,12 +268,12 @@ def test_everything_that_looks_like_data_is_used_or_counted(tmp_path):
 def test_a_container_that_is_not_read_is_named_with_a_way_out(tmp_path):
     import h5py
 
-    with h5py.File(tmp_path / "pictures.h5", "w") as file:
+    with h5py.File(tmp_path / "images.h5", "w") as file:
         file["images"] = pictures(2)[0]
     with h5py.File(tmp_path / "raw.h5", "w") as file:
         file["dataset/xml"] = "<ismrmrdHeader/>"
     cases = {
-        tmp_path / "pictures.h5": "numpy.savez", tmp_path / "raw.h5": "ISMRMRD",
+        tmp_path / "images.h5": "numpy.savez", tmp_path / "raw.h5": "ISMRMRD",
         write_h5(tmp_path / "knee.h5", np.ones((2, 16, 16, 3))): "coils seem to be on the last axis",
         fill(tmp_path / "cifar", "data_batch_1 test_batch"): "uoft-cs/cifar10",
         fill(tmp_path / "many", "1.npy 2.npy"): "Stack them",

@@ -128,7 +128,7 @@ def test_nan_is_never_trained_on_and_a_hot_pixel_darkens_no_set(tmp_path):
 @pytest.mark.parametrize(
     "header, row, message",
     [
-        ("file_name,label", "other{i}.png,{i}", "names none of the pictures"),
+        ("file_name,label", "other{i}.png,{i}", "names none of the images"),
         ("file_name,species", "{i:04d}.png,cat", "gives no label.*--label_column"),
         ("file_name,label", "{i:04d}.png,", "gives no label"),
         ("file_name,category", "{i:04d}.png,cat\n{i:04d}.png,dog", "line 3.*second label"),

@@ -9,7 +9,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from common.rng import part
+from common.rng import random_subset
 
 from helpers import NANO, ROOT, assert_identical, config, last, log, pictures, put, run, sample, write_folder
 
@@ -60,7 +60,7 @@ def test_a_released_run_keeps_the_images_that_it_held_out_and_its_best_checkpoin
     work, command = shutil.copytree(release / "stored", tmp_path / "work"), RELEASES[release]["commands"]["dit"].split()
     with np.load(work / "spare.npz") as arrays:
         images, labels = arrays["arr_0"], arrays["labels"]
-    write_folder(work / "spared", images[part(120, 8)])
+    write_folder(work / "spared", images[random_subset(120, 8)])
     scoring = ("common.eval_fid", "dit", "--features", classifier, "--num", 8, "--json")
     expected = run(*scoring, "--ref", "spared", cwd=work).json["fid"]
     assert run(*scoring, "--split", "val", cwd=work).json["fid"] == pytest.approx(expected, rel=1e-4)

@@ -1,4 +1,4 @@
-"""Augmentation, and telling copies from new pictures."""
+"""Augmentation, and telling copies from new images."""
 
 import io
 

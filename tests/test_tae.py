@@ -16,7 +16,7 @@ from common.data import open_data
 from common.data.latents import encode_data
 from common.errors import UserError
 from common.interfaces import Space
-from common.rng import part
+from common.rng import random_subset
 from train_tae import PRESETS, TAE, Config, ssim
 
 from helpers import (
@@ -305,7 +305,7 @@ def test_a_spawned_worker_is_sent_no_autoencoder(images, tmp_path):
 
 def test_reconstruction_fid_takes_pictures_of_every_class(autoencoder, classifier, tmp_path):
     """The data is sorted by class, and its first 60 are all dark."""
-    rows = {"all": range(300), "some": part(300, 60), "first": range(60)}
+    rows = {"all": range(300), "some": random_subset(300, 60), "first": range(60)}
     for name, own in rows.items():
         np.savez(tmp_path / f"{name}.npz", pictures(300)[0][own])
     flags = ("common.eval_fid", autoencoder, "--ref", tmp_path / "all.npz", "--features", classifier, "--num", 60)

@@ -1,4 +1,4 @@
-"""What the modern autoencoder adds to the paper's: its losses, and pictures of any size."""
+"""What the modern autoencoder adds to the paper's: its losses, and images of any size."""
 
 import numpy as np
 import piq
@@ -63,7 +63,7 @@ def test_the_spectral_loss_changes_nothing_until_halfway_and_then_brings_back_de
 
 
 def test_the_default_loss_draws_towards_the_median_where_the_squared_error_gives_the_mean(tmp_path):
-    """One number for each picture cannot say where the few white specks are."""
+    """One number for each image cannot say where the few white specks are."""
     specks = 255 * (np.random.default_rng(0).random((200, 8, 8, 1)) < 0.1).astype(np.uint8)
     flags = ("--model", "tae_nano", *QUIET, "--patch_size", 8, "--latent_dim", 1, "--max_steps", 300, "--lr", 0.01)
     data, levels = write_folder(tmp_path / "data", specks), {}

@@ -15,6 +15,7 @@ from common.backend.device import (
     takes_graphs,
     to_device,
     trace,
+    tracing,
     tune,
 )
 from common.backend.launch import connect, start
@@ -26,14 +27,12 @@ from common.backend.processes import (
     broadcast_weights,
     command,
     cores_per_process,
-    declare,
     gather,
     is_resuming,
     job,
     kept_copy,
     loader_workers,
     on_main,
-    past_run,
     replicas_here,
     require_shared,
     scope,

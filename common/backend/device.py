@@ -6,6 +6,7 @@ import random
 import resource
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -109,10 +110,24 @@ def flush() -> None:
         xla.sync()
 
 
+_estimates: ContextVar[list[Tensor] | None] = ContextVar("estimates", default=None)
+
+
 def trace(estimate: Tensor) -> None:
     """A sampler's estimate of its samples, once in each step, for --trajectory."""
-    if job.estimates is not None:
-        job.estimates.append(estimate)
+    if (estimates := _estimates.get()) is not None:
+        estimates.append(estimate)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[list[Tensor]]:
+    """The list to which `trace` adds within this block."""
+    estimates: list[Tensor] = []
+    token = _estimates.set(estimates)
+    try:
+        yield estimates
+    finally:
+        _estimates.reset(token)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

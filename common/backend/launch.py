@@ -20,7 +20,7 @@ from torch import nn
 from common import files
 from common.backend import launcher, xla
 from common.backend.device import own_compiler
-from common.backend.processes import cores_per_process, gather, is_resuming, job
+from common.backend.processes import RunFolder, cores_per_process, gather, job
 from common.config import RunConfig
 from common.errors import UserError, notice
 
@@ -127,19 +127,26 @@ def start(cfg: RunConfig) -> Accelerator:
     cfg.compile = _choose_compile(cfg.compile, accelerator.device)
     share = cfg.batch_size // accelerator.num_processes
     job.more_accumulation = next((n for n in range(2 * accumulation, min(share, 10**5) + 1) if share % n == 0), 0)
-    job.workers, job.new_data = cfg.num_workers, cfg.new_data
-    job.folder, job.inputs, job.identities = Path(cfg.output_dir), {}, {}
-    saved = gather(sorted(path.name for path in job.folder.glob("checkpoints/step_*")))
-    if any(names != saved[0] for names in saved):  # they would go on with different settings, and wait for each other
-        raise UserError(
-            f"The processes see different checkpoints in {job.folder}: {saved}. "
-            "Give --output_dir a folder that all machines share."
-        )
-    job.branch = None
-    if cfg.branch_from and not is_resuming():
-        job.branch = files.fetch(cfg.branch_from, "--branch_from").absolute()
+    job.workers = cfg.num_workers
+    job.run = _find_run(cfg)
     torch.manual_seed(cfg.seed)
     return accelerator
+
+
+def _find_run(cfg: RunConfig) -> RunFolder:
+    folder = Path(cfg.output_dir)
+    saved = gather(sorted(path.name for path in folder.glob("checkpoints/step_*")))
+    if any(names != saved[0] for names in saved):  # they would go on with different settings, and wait for each other
+        raise UserError(
+            f"The processes see different checkpoints in {folder}: {saved}. "
+            "Give --output_dir a folder that all machines share."
+        )
+    has_saved = gather(any(folder.glob("checkpoints/*/config.json")))[0]
+    if has_saved or not cfg.branch_from:
+        return RunFolder(folder, folder, has_saved, cfg.new_data)
+    source = files.fetch(cfg.branch_from, "--branch_from").absolute()
+    past = source.parents[1] if source.parent.name == "checkpoints" else source
+    return RunFolder(folder, past, True, cfg.new_data)
 
 
 def _users_threads() -> int | None:

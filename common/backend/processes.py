@@ -11,9 +11,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
@@ -35,22 +35,26 @@ _LOST_PEER = "Another process has ended, so this one does too. Its log has the c
 _LAG = 5.0  # seconds for which a network file system may hide a new file from another machine
 
 
-class Job(threading.local):
-    """What a command has set up on this process, or on this thread where XLA's replicas are threads."""
+class RunFolder(NamedTuple):
+    """Where a training process works. A loader that is given only a name looks here for the run's copy of a model."""
 
-    accelerator: Accelerator | None = None  # `connect` sets these four
+    path: Path | None = None  # --output_dir
+    past: Path | None = None  # the run that it goes on from: its own folder, or at first that of --branch_from
+    is_resuming: bool = False
+    new_data: bool = False
+
+
+class Job(threading.local):
+    """This process, or this thread where XLA's replicas are threads. Only `connect`, `start` and `scope` change it."""
+
+    accelerator: Accelerator | None = None
     host_group: Any = None
     precision: Precision = "no"
     sharded = False
-    folder: Path | None = None  # of a training run. `start` sets these seven
-    branch: Path | None = None  # the run or checkpoint that it goes on from, until it has saved one of its own
-    inputs: Mapping[Path, Path] = {}  # where the run will keep a copy of each model that it learns from, and its source
-    identities: Mapping[str, Any] = {}  # see `declare`
     workers: int | None = None
-    new_data = False
     more_accumulation = 0  # the least that would at least halve a microbatch, if any would
-    estimates: list[Tensor] | None = None  # of the samples in the making, while a trajectory is wanted
-    cleanup: contextlib.ExitStack | None = None  # within a `scope`
+    run = RunFolder()
+    cleanup: contextlib.ExitStack | None = None
 
 
 job = Job()
@@ -254,18 +258,9 @@ def loader_workers() -> int:
     return min(8, cores_per_process() // (4 if PartialState().device.type == "cpu" else 1))
 
 
-def declare(name: str, identity: Any) -> None:
-    """Say that a run depends on what a flag names: `identity` is its fingerprint, or the `Data` itself.
-
-    Whatever opens an input calls this, and `run/changes.py` compares them all. `name` is the flag, and after a space,
-    which side of it, if it has several.
-    """
-    job.identities = {**job.identities, name: identity}
-
-
 def kept_copy(flag: str, source: str, name: str) -> str:
     """`source`, or if that path is gone, the copy that the run has made of it in its folder `name`."""
-    if not (run := past_run()) or Path(source).expanduser().exists() or not (copy := run / name).is_dir():
+    if not (run := job.run.past) or Path(source).expanduser().exists() or not (copy := run / name).is_dir():
         return source
     if files.read_json(run / "config.json").get(flag) != source:
         return source
@@ -275,11 +270,4 @@ def kept_copy(flag: str, source: str, name: str) -> str:
 
 def is_resuming() -> bool:
     """Whether this command trains on from a checkpoint."""
-    return bool(job.branch or (job.folder and any(job.folder.glob("checkpoints/*/config.json"))))
-
-
-def past_run() -> Path | None:
-    """The folder with what this run has done so far: its own, or that of the run that it branches from."""
-    if not job.branch:
-        return job.folder
-    return job.branch.parents[1] if job.branch.parent.name == "checkpoints" else job.branch
+    return job.run.is_resuming

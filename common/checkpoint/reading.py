@@ -18,7 +18,7 @@ from common.codecs import Latents, Pixels, size_text
 from common.config import check_stored, former, from_dict, read_config
 from common.config.stored import FORMAT_VERSION
 from common.errors import UserError, brief, notice
-from common.interfaces import Codec, Space
+from common.interfaces import Autoencoder, Codec, Source, Space, takes_any_size
 
 FROZEN = "frozen/model.safetensors"  # with --lora, the weights that the other files leave out
 C = TypeVar("C")
@@ -177,9 +177,9 @@ def is_ours(folder: Path) -> bool:
 
 
 def describe_space(space: Space) -> dict[str, Any]:
-    source = space.source and privacy.without_secrets(space.source)
+    source = space.source and privacy.without_secrets(space.source.describe())
     described = {"codec": space.codec.describe(), "classes": space.classes, "class_counts": space.class_counts}
-    optional = {"text": space.text and space.text.describe(), "partner": list(space.partner)}
+    optional = {"text": space.text and space.text.describe(), "partner": list(space.condition_shape)}
     return described | {"source": source} | {name: value for name, value in optional.items() if value}
 
 
@@ -206,29 +206,31 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
         codec = domains.domain(kind).make_codec(shape)
     else:
         raise UserError(f"{folder} uses the codec '{kind}', which this release does not have. Upgrade to open it.")
-    space = Space(codec, stored["classes"], stored["class_counts"], stored["source"])
+    space = Space(codec, stored["classes"], stored["class_counts"], Source.restore(stored["source"]))
     if stored.get("text"):
         from common.text import TextEncoder
 
         space.text = TextEncoder.restore(stored["text"], folder)
-    space.partner = tuple(stored.get("partner", ()))
+    space.condition_shape = tuple(stored.get("partner", ()))
     return space
 
 
 def open_autoencoder(
     folder: Path, shape: Sequence[int], scripts: Sequence[str] = (), device: torch.device | str = "cpu"
 ) -> Latents:
-    """The codec of one of our checkpoints, or of a diffusers autoencoder, for pictures of that shape."""
+    """The codec of one of our checkpoints, or of a diffusers autoencoder, for images of that shape."""
     if not is_ours(folder):
         from common.diffusers_models import diffusers_latents
 
         return diffusers_latents(folder / "vae" if (folder / "vae").is_dir() else folder, shape, device)
     source = Checkpoint(folder, "ema", tuple(scripts), device)
-    if not hasattr(model := source.build(), "encode"):
+    model = source.build()
+    is_autoencoder = isinstance(model, Autoencoder)
+    if not is_autoencoder:
         raise UserError(f"--vae {folder} is no autoencoder. Give a train_tae.py run or a diffusers autoencoder.")
     outer: Any = source.space.codec
     if outer.shape != tuple(shape):
-        any_size = getattr(model, "any_size", False)
+        any_size = takes_any_size(model)
         if not any_size or outer.shape[0] != shape[0]:
             raise UserError(
                 f"--vae {folder} takes images of {size_text(outer.shape)}, and the data is {size_text(shape)}. "

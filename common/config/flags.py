@@ -191,7 +191,7 @@ class ImageConfig(Flags):
     shuffle_buffer: PositiveInt = 2000
     """For streams: samples that each worker holds for shuffling."""
     value_range: tyro.conf.DisallowNone[tuple[float, float] | None] = None
-    """LOW HIGH: black and white in pictures of more than 8 bits. Unset, it is found from the whole set."""
+    """LOW HIGH: black and white in images of more than 8 bits. Unset, it is found from the whole set."""
     data_config: str = ""
     """Which configuration to read, where a Hub data set or a folder has several."""
     max_skipped: Share = 0.05

@@ -68,7 +68,7 @@ def _write_grid(loaded: Pretrained, folder: Path) -> str:
     sampler = "ddim" if "ddim" in model.samplers else None
     images = loaded.images(16 if is_small else 4, steps=steps, sampler=sampler)
     grid = logs.grid(torch.stack([pil_to_tensor(image) for image in images]), columns=8)
-    files.Output(folder / "samples.png", "convert", "OUT").save_picture(grid)
+    files.Output(folder / "samples.png", "convert", "OUT").save_image(grid)
     return "![Samples of this model](samples.png)\n"
 
 
@@ -84,8 +84,8 @@ def graph_pipeline_usage(space: Space) -> str:
     arguments = ["class_labels=[0]"] if space.classes else []
     if space.text:
         arguments.append('prompt=""' if space.text.cut(["a photo"]) else 'prompt="a photo"')
-    if space.partner:
-        _, height, width = space.partner
+    if space.condition_shape:
+        _, height, width = space.condition_shape
         imports.append("from PIL import Image")
         lines.append(f'image = Image.new("RGB", ({width}, {height}))  # put your conditioning image here')
         arguments.append("image=image")

@@ -1,4 +1,4 @@
-"""Any model of pictures to diffusers' layout, and the paper's DiT from it."""
+"""Any model of images to diffusers' layout, and the paper's DiT from it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from common.config import publishable
 from common.convert import targets
 from common.diffusers_models import load, require_all
 from common.errors import UserError, brief, notice
-from common.interfaces import Codec, Space
+from common.interfaces import Codec, Source, Space
 
 NULL_CLASS = 1000  # where DiTPipeline looks for it
 NOTES = "generative_scripts.json"  # what diffusers has no place for: the classes, and how the data was read
@@ -209,7 +209,7 @@ def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
     if notes := files.read_json(folder / NOTES) if (folder / NOTES).is_file() else {}:
         ours = migration.space(notes["space"])
         codec = codec if (folder / "vae").is_dir() else checkpoint.restore_space(ours, folder, (), "cpu").codec
-        space = Space(codec, ours["classes"], ours["class_counts"], ours["source"])
+        space = Space(codec, ours["classes"], ours["class_counts"], Source.restore(ours["source"]))
 
     heads = config.num_attention_heads
     name = targets.dit_name(config.num_layers, heads * config.attention_head_dim, heads, config.patch_size)

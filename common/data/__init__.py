@@ -15,7 +15,7 @@ from common.data.images import ALL, look_at
 from common.data.tables import caption_in
 from common.domains import domain
 from common.errors import UserError, notice, printable
-from common.interfaces import Codec
+from common.interfaces import Codec, Source
 
 
 def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data", arrays: bool = False) -> Data:
@@ -47,26 +47,9 @@ def open_split(cfg: ImageConfig, split: str, flag: str = "--data") -> Data | Non
     return _open(cfg, split, False, flag, arrays=False)
 
 
-def open_validation(cfg: ImageConfig, val_data: str, like: Data) -> tuple[Data, int | None]:
-    """`val_data`, or else the held-out split of `cfg.data`, in the shape of `like`; and how much of it to use."""
-    channels, height, width = like.space.codec.image_shape
-    cfg = dataclasses.replace(cfg, data=val_data or cfg.data, resolution=f"{height}x{width}", channels=channels)
-    cfg.data_config, cfg.metadata = ("", "") if val_data else (cfg.data_config, cfg.metadata)
-    cfg.known_classes = like.space.classes
-    flag = "--val_data" if val_data else "--data"
-    held_out = open_held_out(cfg, flag)
-    if not (held_out or val_data):
-        notice("warning: the data has no held-out split, so validation uses 1,000 training images. Set --val_data.")
-    data = held_out or open_data(cfg, train=False, flag=flag, arrays=True)
-    if "arrays" in (data.space.kind, like.space.kind):
-        adopt_codec(data, outer_codec(like.space.codec), flag)
-    backend.declare("val_data", data)
-    return data, None if held_out or val_data else 1000
-
-
 def adopt_codec(data: Data, codec: Codec, flag: str) -> None:
     """Make `data` give its samples in a model's space, or say that it cannot."""
-    fits = data.space.kind == "arrays" if codec.kind == "arrays" else data.holds_pictures
+    fits = data.space.kind == "arrays" if codec.kind == "arrays" else data.holds_images
     if not fits and data.space.codec.describe() != codec.describe():
         raise UserError(f"{flag}: {data.name} is another kind of data than this model's.")
     data.space = dataclasses.replace(data.space, codec=codec)
@@ -85,19 +68,19 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
     if data is None:
         return None
     data.max_skipped = cfg.max_skipped
-    if cfg.metadata and not hasattr(data, "folder_notes"):
-        raise UserError(f"--metadata describes a folder or zip of pictures, and {data.name} is not one.")
+    if cfg.metadata and not hasattr(data, "folder_metadata"):
+        raise UserError(f"--metadata describes a folder or zip of images, and {data.name} is not one.")
     given.value_range = cfg.value_range  # so that validation, scores and a resume keep this scale
-    if not (data.holds_pictures or isinstance(given, DataConfig) or (arrays and data.space.kind == "arrays")):
+    if not (data.holds_images or isinstance(given, DataConfig) or (arrays and data.space.kind == "arrays")):
         raise UserError(f"{flag} {cfg.data} holds {data.noun}, and this script takes images.")
-    if cfg.kspace and data.holds_pictures:
+    if cfg.kspace and data.holds_images:
         if data.space.shape[0] != 1:
             raise UserError(f"--kspace takes gray images, and {data.name} is in colour. Add --channels 1.")
         data.space.codec = domain("kspace").make_codec(data.space.shape)
     local = not files.is_url(cfg.data) and (os.path.exists(cfg.data) or files.is_pattern(cfg.data))
     if not local and files.is_hub_id(cfg.data):
         files.hub_ids.add(cfg.data)
-    data.space.source = dataclasses.asdict(cfg) | {"data": os.path.abspath(cfg.data) if local else cfg.data}
+    data.space.source = Source(dataclasses.replace(cfg, data=os.path.abspath(cfg.data) if local else cfg.data))
 
     space, count = data.space, "a stream of " * data.is_stream + (f"{data.size:,} " if data.size else "")
     shape = f"{space.shape[1]} points" if space.kind == "beatmaps" else size_text(space.codec.image_shape)
@@ -110,13 +93,13 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
 def _name_idle_flags(cfg: ImageConfig, data: Data) -> None:
     kind, reader = data.space.kind, type(data).__module__.rpartition(".")[2]
     cfg.only_with(kind == "beatmaps", "beatmaps", "seq_len", "stride", "tracks")
-    cfg.only_with(kind != "beatmaps", "pictures, arrays or k-space", "resolution")
-    cfg.only_with(data.holds_pictures, "pictures", "crop", "value_range", "kspace")
-    cfg.only_with(data.holds_pictures or kind == "arrays", "pictures or arrays", "channels")
+    cfg.only_with(kind != "beatmaps", "images, arrays or k-space", "resolution")
+    cfg.only_with(data.holds_images, "pictures", "crop", "value_range", "kspace")
+    cfg.only_with(data.holds_images or kind == "arrays", "images or arrays", "channels")
     cfg.only_with(data.is_stream, "shards or --streaming", "shuffle_buffer", "num_classes")
     cfg.only_with(reader == "hub", "Parquet files or a Hub data set", "streaming")
     has_columns = (
-        reader == "hub" or vars(data).get("key") or (hasattr(data, "folder_notes") and data.folder_notes.tables)
+        reader == "hub" or vars(data).get("key") or (hasattr(data, "folder_metadata") and data.folder_metadata.tables)
     )
     cfg.only_with(has_columns, "a table, or an .npz", "image_column")
     cfg.only_with(data.space.classes, "data whose labels are used", "label_column", "num_classes")
@@ -125,8 +108,8 @@ def _name_idle_flags(cfg: ImageConfig, data: Data) -> None:
     annotated = cfg.conditional or isinstance(cfg, ConditionConfig) or data.other_splits
     cfg.only_with(annotated, "labels, conditions or splits to read", "metadata")
     if "value_range" in cfg.typed:
-        surveys = (look_at([each], data.picture) for each in data.selection(ALL, spread=True))
-        cfg.only_with(any(each.extremes for each in surveys), "pictures of more than 8 bits", "value_range")
+        surveys = (look_at([each], data.stored_image) for each in data.selection(ALL, spread=True))
+        cfg.only_with(any(each.extremes for each in surveys), "images of more than 8 bits", "value_range")
 
 
 def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
@@ -139,5 +122,5 @@ def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
 
 def _mention_captions(data: Data) -> None:
     with contextlib.suppress(UserError, Unreadable):  # a table that is not used need not be readable
-        if any(notes and caption_in(notes) for notes in map(data.notes, data.selection(32, True))):
+        if any(notes and caption_in(notes) for notes in map(data.metadata, data.selection(32, True))):
             notice(f"{data.name} has captions, which are not used. To train on them, add --text_encoder.")

@@ -1,4 +1,4 @@
-"""What comes with the pictures in a folder: rows of tables such as metadata.csv, and x.txt beside x.png."""
+"""What comes with the images in a folder: rows of tables such as metadata.csv, and x.txt beside x.png."""
 
 import bisect
 import contextlib
@@ -35,7 +35,7 @@ _NAME_COLUMNS = (
     "file_name", "filename", "file", "image", "path", "file_path", "filepath", "image_path", "image_name", "image_id",
     "img", "id", "name",
 )  # fmt: skip
-_HEADER = "|".join(_NAME_COLUMNS) + "|(image|img|photo|picture)_?(file|file_?name|path|name)?|target"
+_HEADER = "|".join(_NAME_COLUMNS) + "|(image|img|photo|image)_?(file|file_?name|path|name)?|target"
 _PARTNER = re.compile(r"(conditioning|condition|control|guide|hint|mask|source)(_image)?(_file_name|_path)?")
 
 
@@ -53,15 +53,15 @@ def _endings(path: str) -> list[str]:
     return ["/".join(parts[first:]) for first in range(len(parts))]
 
 
-def _is_picture(cell: Any) -> bool:
+def _is_image(cell: Any) -> bool:
     return isinstance(cell, str) and cell.strip().lower().endswith(EXTENSIONS)
 
 
-def _listed_partners(row: dict[str, Any]) -> Iterator[str]:
-    return (cell for key, cell in row.items() if _PARTNER.fullmatch(key) and _is_picture(cell))
+def _listed_conditions(row: dict[str, Any]) -> Iterator[str]:
+    return (cell for key, cell in row.items() if _PARTNER.fullmatch(key) and _is_image(cell))
 
 
-class FolderNotes:
+class FolderMetadata:
     """`others` are the tree's files that are not `pictures`. A table's file names start from its own folder."""
 
     def __init__(self, tree: Tree, pictures: list[str], others: list[str], cfg: ImageConfig) -> None:
@@ -75,7 +75,7 @@ class FolderNotes:
             above = (str(path) for path in tree.root.absolute().parent.glob("metadata.*") if path.suffix in SUFFIXES)
             self.tables = list(filter(OTHER_TABLE.fullmatch, others)) or sorted(above)  # outside the tree, in full
         self.unread = [name for name in others if name not in self.tables and name.count("/") < 2][:8]
-        self.partners: dict[str, str] = {}  # the path of each picture's conditioning image, once `rows` has read any
+        self.partners: dict[str, str] = {}  # the path of each image's conditioning image, once `rows` has read any
 
     def path(self, name: str) -> Path:
         return self._tree.root / name
@@ -88,7 +88,7 @@ class FolderNotes:
 
     @functools.cached_property
     def rows(self) -> dict[str, dict[str, Any]]:
-        """By the picture that each names. Of several rows for one, the first gives its caption."""
+        """By the image that each names. Of several rows for one, the first gives its caption."""
         found: dict[str, dict[str, Any]] = {}
         for table in self.tables:
             path, lost, keys = self._tree.root / table, [], re.escape(plain(self._cfg.image_column)) or _HEADER
@@ -101,24 +101,24 @@ class FolderNotes:
                 if known and (what := self._conflict(known, row, name)):
                     raise UserError(f"{path}, line {number}, gives {name} a second {what}. Keep one.")
                 found[picture] = row | known
-                for cell in _listed_partners(row):
+                for cell in _listed_conditions(row):
                     self.partners.setdefault(picture, os.path.abspath(path.parent / cell.strip().replace("\\", "/")))
-            if os.path.isabs(table) and not self._cfg.metadata:  # one that was not named may be of other pictures
+            if os.path.isabs(table) and not self._cfg.metadata:  # one that was not named may be of other images
                 continue
             if len(lost) == len(rows) and (rows or self._cfg.metadata):
-                example = f" Its first row has {lost[0]!r}, and one picture is {min(self._pictures)!r}." if lost else ""
-                raise UserError(f"{path} names none of the pictures in {self._tree.root}.{example}")
+                example = f" Its first row has {lost[0]!r}, and one image is {min(self._pictures)!r}." if lost else ""
+                raise UserError(f"{path} names none of the images in {self._tree.root}.{example}")
             if lost:
-                notice(f"{len(lost):,} rows of {path} name no picture, such as {lost[0]!r}.")
+                notice(f"{len(lost):,} rows of {path} name no image, such as {lost[0]!r}.")
         return found
 
     def _conflict(self, known: dict[str, Any], row: dict[str, Any], name: str) -> str:
-        """What two rows for one picture disagree on, of which it can have only one."""
+        """What two rows for one image disagree on, of which it can have only one."""
         cfg, both = self._cfg, (known, row)
         sides = {
             "label": [label_in(each, cfg.label_column, name) for each in both] if cfg.conditional else [],
             "split": [kind_of(str(each.get("split"))) for each in both],
-            "conditioning image": [next(_listed_partners(each), None) for each in both],
+            "conditioning image": [next(_listed_conditions(each), None) for each in both],
         }
         return next((what for what, pair in sides.items() if len({_loose(each) for each in pair if each}) > 1), "")
 
@@ -131,14 +131,14 @@ class FolderNotes:
         return [self.path(name) for name in (*names, *(() if self._tree.zipped else sorted(self._texts.values())))]
 
     def _name_column(self, row: dict[str, Any], table: str, number: int) -> str:
-        """A cell with a picture's extension comes first. `id` may be a row number, so it must have no rival."""
-        if not self._cfg.image_column and _is_picture(row.get("file_name")):  # as most rows have it
+        """A cell with an image's extension comes first. `id` may be a row number, so it must have no rival."""
+        if not self._cfg.image_column and _is_image(row.get("file_name")):  # as most rows have it
             return "file_name"
         keys = [key for key in (*_NAME_COLUMNS, *row) if row.get(key) not in (None, "") and not _PARTNER.fullmatch(key)]
         usual, asked = [key for key in keys if key in _NAME_COLUMNS], plain(self._cfg.image_column)
-        usual = [asked] * (asked in row) if asked else [key for key in keys if _is_picture(row[key])] or usual
+        usual = [asked] * (asked in row) if asked else [key for key in keys if _is_image(row[key])] or usual
         rivals = {*keys} - {"id", *LABEL_COLUMNS, *CAPTION_COLUMNS, plain(self._cfg.label_column)}
-        if usual[:1] == ["id"] and not (asked or _is_picture(row["id"])):
+        if usual[:1] == ["id"] and not (asked or _is_image(row["id"])):
             usual = [] if any(_loose(str(row[key])) in self._by_ending("") for key in rivals) else usual
         if not usual:
             where = f"{self._tree.root / table}, line {number}"
@@ -152,13 +152,13 @@ class FolderNotes:
             return self.rows
         return {}
 
-    def listed_partners(self) -> set[str]:
-        """Those among the pictures."""
+    def listed_conditions(self) -> set[str]:
+        """Those among the images."""
         rows = self._rows_if_readable
         return {os.path.relpath(path, self._tree.root) for path in self.partners.values() if rows} - rows.keys()
 
     def splits(self, pictures: list[str]) -> Splits:
-        """Where the tables have a `split` column. A picture without one is training data."""
+        """Where the tables have a `split` column. An image without one is training data."""
         found, rows = defaultdict(list), self._rows_if_readable
         for picture in pictures if rows else ():
             split = str(rows.get(picture, {}).get("split") or "train").strip()
@@ -166,7 +166,7 @@ class FolderNotes:
         return found
 
     def _find(self, name: str, table: str) -> str | None:
-        """The picture at that path; or at it in another case or format; or the only one of that name."""
+        """The image at that path; or at it in another case or format; or the only one of that name."""
         if name in self._pictures and "/" not in table:  # as most rows have it
             return name
         name, folder, outside = name.strip().replace("\\", "/"), posixpath.dirname(table), os.path.isabs(table)
@@ -182,7 +182,7 @@ class FolderNotes:
             found = [each for each in dict.fromkeys(found) if _same_folders(root + each, name)]
         if len(found) > 1:
             raise UserError(f"{name!r} in {self._tree.root / table} could be {found[0]} or {found[1]}. Give its path.")
-        if not found and _is_picture(name):  # it has been converted since
+        if not found and _is_image(name):  # it has been converted since
             return self._find(name.rpartition(".")[0], table)
         return found[0] if found else None
 
@@ -191,7 +191,7 @@ class FolderNotes:
         return sorted(self._pictures)
 
     def _by_ending(self, folder: str) -> dict[str, list[str]]:
-        """The pictures below a folder by each ending of their paths, with or without the extension. / is the start."""
+        """The images below a folder by each ending of their paths, with or without the extension. / is the start."""
         if folder not in self._endings:
             found = self._endings.setdefault(folder, defaultdict(list))
             first, last = (bisect.bisect_left(self._sorted, folder + end) for end in "/0")  # 0 follows / in ASCII

@@ -19,16 +19,16 @@ from common import files
 from common.config import ImageConfig
 from common.data import splits
 from common.data.decoding import Source, refuse_fill
-from common.data.images import Images, Survey, look_at
+from common.data.images import Images, Scan, look_at
 from common.data.tables import numbered
 from common.errors import UserError, brief
 from common.files import Fingerprint, digest
 
-# JOINED Pictures that are stored as one array.
+# JOINED Images that are stored as one array.
 
 
 class Arrays(Images):
-    key = label_key = ""  # which of an .npz's arrays hold the pictures and the labels
+    key = label_key = ""  # which of an .npz's arrays hold the images and the labels
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Arrays(Images):
         self.name, self.paths = name, paths
         if pixels.ndim == 4 and pixels.shape[1] in (1, 3, 4) and pixels.shape[3] not in (1, 3, 4):
             pixels = pixels.transpose(0, 2, 3, 1)
-        if not are_pictures(pixels.dtype, pixels.shape) or pixels.shape[3:] not in ((), (1,), (3,), (4,)):
+        if not are_images(pixels.dtype, pixels.shape) or pixels.shape[3:] not in ((), (1,), (3,), (4,)):
             raise UserError(
                 f"{paths[0]} holds {pixels.dtype} {pixels.shape}. Images are N x H x W, with 1, 3 or 4 channels. "
                 "Save other arrays as an .npy."
@@ -76,7 +76,7 @@ class Arrays(Images):
         whole = super().identify()  # one file may hold several splits
         return whole._replace(contents={"samples": digest(whole.contents, self.key)})
 
-    def _survey(self, cfg: ImageConfig) -> Survey:
+    def _scan(self, cfg: ImageConfig) -> Scan:
         """All rows have one shape, so only the scale of deep ones needs a look at each."""
         deep = self.array.dtype != np.uint8 and not cfg.value_range
         return look_at(range((len(self.array) if deep else 1) if self.array.size else 0), self.source, deep)
@@ -86,7 +86,7 @@ class Arrays(Images):
         return pixels if pixels.shape[1:] == self.decoder.shape and pixels.dtype == np.uint8 else None
 
 
-def are_pictures(kind: np.dtype, shape: Sequence[int]) -> bool:
+def are_images(kind: np.dtype, shape: Sequence[int]) -> bool:
     return kind.kind in "iuf" and len(shape) in (3, 4)
 
 
@@ -129,17 +129,17 @@ def open_idx(paths: list[Path], split: str, cfg: ImageConfig, train: bool) -> Ar
     return data
 
 
-# JOINED An .npz file of pictures, and perhaps their labels and splits.
+# JOINED An .npz file of images, and perhaps their labels and splits.
 
 _USUAL = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # names of its arrays
 
 
 def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | None:
-    """The pictures are unpacked to a temporary file and mapped, so that they need not fit in memory."""
+    """The images are unpacked to a temporary file and mapped, so that they need not fit in memory."""
     try:
         with zipfile.ZipFile(path) as archive, tempfile.NamedTemporaryFile(suffix=".npy") as unpacked:
             headers = {name[:-4]: _header(archive, name) for name in archive.namelist() if name.endswith(".npy")}
-            pictures = [name for name, header in headers.items() if are_pictures(*header)]
+            pictures = [name for name, header in headers.items() if are_images(*header)]
             available = [] if cfg.image_column else sorted({splits.kind_of(name) or "train" for name in pictures})
             if not (chosen := splits.pick(available or ["train"], split)):
                 return None
@@ -147,7 +147,7 @@ def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | 
             own = [name for name in headers if (splits.kind_of(name) or "train") == kind]
             if not (images := _choose(path, headers, [name for name in own if name in pictures], cfg, "image")):
                 refuse_flat_rows([path])
-                raise ValueError(f"it has no array of N x H x W pictures, only {', '.join(headers)}")
+                raise ValueError(f"it has no array of N x H x W images, only {', '.join(headers)}")
             shutil.copyfileobj(archive.open(f"{images}.npy"), unpacked)
             unpacked.flush()
             pixels = np.load(unpacked.name, mmap_mode="r", allow_pickle=False)
@@ -168,7 +168,7 @@ def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | 
 
 
 def refuse_flat_rows(paths: Sequence[Path]) -> None:
-    """The downsampled ImageNet has a row for each picture. Nothing in a file tells the order of its values."""
+    """The downsampled ImageNet has a row for each image. Nothing in a file tells the order of its values."""
     with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(paths[0]) as archive:
         (_, values), _ = _header(archive, "data.npy")[1], _header(archive, "labels.npy")
         if 3 * (side := math.isqrt(values // 3)) ** 2 != values:
@@ -180,13 +180,13 @@ def refuse_flat_rows(paths: Sequence[Path]) -> None:
         )
         training = [str(path) for path in paths if splits.kind_of(path.name) == splits.kind_of(paths[0].name)]
         raise UserError(
-            f"{paths[0]} has a flat row for each picture. If the colours come one after another, as in ImageNet's, "
+            f"{paths[0]} has a flat row for each image. If the colours come one after another, as in ImageNet's, "
             f'reshape them, and pass --data pictures.npz:\n  python -c "{program}" {shlex.join(training)}'
         )
 
 
 def _check_values(pixels: np.ndarray, name: str) -> None:
-    """Measurements and latents are often saved as pictures are."""
+    """Measurements and latents are often saved as images are."""
     if broken := [index for index, sample in enumerate(pixels) if not np.isfinite(sample).all()]:
         raise UserError(
             f"{len(broken):,} of the {len(pixels):,} samples in {name} hold NaN or infinity, the first at index "

@@ -23,7 +23,7 @@ from common.data.workers import Workers
 from common.errors import UserError, brief, notice, printable, redact
 from common.files import Fingerprint, digest, fingerprint, read_bytes
 from common.interfaces import Batch, Condition, Space
-from common.rng import Rng, part
+from common.rng import Rng, random_subset
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
 _WORTH_WORKERS = 512  # samples in one pass
@@ -34,11 +34,11 @@ class Unreadable(Exception):
 
 
 class LabelError(UserError):
-    """The data's labels are lacking or unclear. Its pictures could be read without them."""
+    """The data's labels are lacking or unclear. Its images could be read without them."""
 
 
 class Example(NamedTuple):
-    x: np.ndarray  # uint8 for a picture that the codec has yet to encode; float32 once in the model's space
+    x: np.ndarray  # uint8 for an image that the codec has yet to encode; float32 once in the model's space
     label: int = 0
     context: Any = np.zeros(0, np.float32)  # or a Condition of a caption and two arrays
 
@@ -50,7 +50,7 @@ class Loads(Protocol):
 class Data:
     """A `size`, a `read` of one example on the host, and a `prepare` of a batch for the model.
 
-    A reader defines `load`, and a stream also `records`, `random_part` and `endless`. What is added to a reader is an
+    A reader defines `load`, and a stream also `records`, `random_subset` and `endless`. What is added to a reader is an
     attribute of a `view` of it, and `read` puts them together.
     """
 
@@ -60,9 +60,9 @@ class Data:
     noun = "images"
     is_stream = False
     in_memory = False  # reading is too cheap to need workers
-    holds_pictures = True  # `load` gives uint8
-    keeps_pixels = False  # `prepare` puts the pictures that it encodes in the batch's context
-    draws = False  # training draws its latents from a posterior, so `prepare` also takes an `Rng`
+    holds_images = True  # `load` gives uint8
+    keeps_pixels = False  # `prepare` puts the images that it encodes in the batch's context
+    samples_posterior = False  # training samples its latents, so `prepare` also takes an `Rng`
     other_splits: Sequence[str] = ()  # those that its source has beside it
     max_skipped = 0.05  # as the flag has it
     chosen: np.ndarray | None = None  # the reader's record for each index, if only some of them are used
@@ -105,7 +105,7 @@ class Data:
         x, labels, context = (to_device(each, device) for each in (batch.x, batch.labels, batch.pixels))
         if x.dtype == torch.uint8:
             x, context = self.encode(x), x if self.keeps_pixels else context
-        if self.draws:
+        if self.samples_posterior:
             mean, std = x.chunk(2, dim=1)
             x = mean + std * rng.normal(*mean.shape[1:]) if rng else mean
         if batch.condition:
@@ -116,7 +116,7 @@ class Data:
         """From uint8 to the model's space, or if it `draws`, to the posterior's mean and deviation."""
         codec: Any = self.space.codec
         with torch.no_grad(), autocast():
-            return (codec.model.moments if self.draws else codec.encode)(pictures / 127.5 - 1)
+            return (codec.model.moments if self.samples_posterior else codec.encode)(pictures / 127.5 - 1)
 
     def draw(self, rng: Rng) -> Condition:
         """The condition of a random record for each of `rng`'s positions, on its device. No sample is read."""
@@ -128,9 +128,9 @@ class Data:
         """One pass, in order."""
         return range(self.size or 0)
 
-    def random_part(self, limit: int) -> Iterable[Any]:
+    def random_subset(self, limit: int) -> Iterable[Any]:
         """The same one every time, in order."""
-        return part(self.size or 0, limit)
+        return random_subset(self.size or 0, limit)
 
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Any]:
         """A stream's shuffled records, for one of several readers."""
@@ -140,21 +140,21 @@ class Data:
         """The paths of all files that hold its samples."""
         return ()
 
-    def notes(self, record: Any) -> Mapping[str, Any]:
-        """What came with a record beside its picture, by column: its caption may be among them."""
+    def metadata(self, record: Any) -> Mapping[str, Any]:
+        """What came with a record beside its image, by column: its caption may be among them."""
         return {}
 
     def names(self, record: Any) -> Sequence[str]:
         """A record's path within the data, if it has one, and then without the folders of its split and wrappers."""
         return ()
 
-    def picture(self, record: Any) -> tuple[Any, str]:
+    def stored_image(self, record: Any) -> tuple[Any, str]:
         """A record's path, bytes or pixels, and its name in messages."""
         return b"", self.name
 
     def content(self, record: Any) -> bytes:
         """A sample as it is stored. Exact copies have the same."""
-        source = self.picture(record)[0] if self.holds_pictures else self.load(record).x
+        source = self.stored_image(record)[0] if self.holds_images else self.load(record).x
         if isinstance(source, str):
             return read_bytes(Path(source))
         return source if isinstance(source, bytes) else source.tobytes()
@@ -180,6 +180,10 @@ class Data:
             return self.fingerprint() | self.conditions.fingerprint()
         labels = self.labels_digest()
         return self.fingerprint() | Fingerprint({"labels": labels} if labels else {})
+
+    def digest(self) -> str:
+        """Of the samples and what comes with them, wherever they lie."""
+        return digest(self.annotated().contents)
 
     def cache_key(self) -> str | None:
         """Follows all that `read` gives. None if a change could go unseen, so that nothing is cached."""
@@ -288,15 +292,15 @@ class Data:
             return itertools.islice(self.records(), limit)
         if self.conditions and limit > (self.size or limit):  # a caption can serve twice
             return itertools.islice(itertools.chain.from_iterable(self.records() for _ in itertools.count()), limit)
-        return self.random_part(limit)
+        return self.random_subset(limit)
 
 
 def encode_condition(raw: Condition, space: Space, device: torch.device) -> Condition:
     """From captions and uint8 conditioning images on the host to what the model sees."""
     image = to_device(raw.partner, device)
-    if space.partner:
+    if space.condition_shape:
         image = image / 127.5 - 1
-        if not space.codec.bounded:  # the codec takes the pictures' own number of channels
+        if not space.codec.bounded:  # the codec takes the images' own number of channels
             channels = space.codec.image_shape[0]
             with autocast():
                 image = image.mean(dim=1, keepdim=True) if channels == 1 else image.expand(-1, channels, -1, -1)

@@ -1,4 +1,4 @@
-"""--condition_data: a folder with a conditioning image for each picture, and whether those are maps of labels."""
+"""--condition_data: a folder with a conditioning image for each image, and whether those are maps of labels."""
 
 import dataclasses
 import functools
@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from common import files
-from common.config import ConditionConfig, ImageConfig
+from common.config import ConditionConfig, DataConfig, ImageConfig
 from common.data import splits, tree
 from common.data.base import Data, Example, Unreadable, collate, too_many
 from common.data.decoding import EXTENSIONS, LABELS, Decoder, Range, choose_range, probe, stored_values
 from common.data.folder import ImageFolder
-from common.data.images import survey
+from common.data.images import scan
 from common.data.stream import KEPT
 from common.data.tables import caption_in
 from common.errors import UserError, notice
-from common.interfaces import Condition, Space
-from common.rng import Rng, part
+from common.interfaces import Condition, Source, Space
+from common.rng import Rng, random_subset
 
 if TYPE_CHECKING:
     from common.text import TextEncoder
@@ -41,17 +41,17 @@ class ConditionImages:
     def __init__(self, folder: str, split: str = "", pictures: Data | None = None) -> None:
         self.folder = root = Path(folder).expanduser()
         if not root.exists():
-            raise UserError(f"--condition_data {folder} does not exist. Give a folder of pictures.")
+            raise UserError(f"--condition_data {folder} does not exist. Give a folder of images.")
         root, names = (root, tree.walk(root)) if root.is_dir() else (root.parent, [root.name])
         own = set(map(os.path.abspath, pictures.files())) if isinstance(pictures, ImageFolder) else set()
         names = [
             name for name in names if name.lower().endswith(EXTENSIONS) and os.path.abspath(root / name) not in own
         ]
         if not names:
-            raise UserError(f"--condition_data {folder} holds no pictures, other than any of --data itself.")
+            raise UserError(f"--condition_data {folder} holds no images, other than any of --data itself.")
         self._suffix, suffix = _shared_suffix(own), _shared_suffix(names)
         inner, chosen = tree.unwrap(root, names)
-        found = splits.of_pictures(chosen, ImageConfig(data=folder)) if split else {}
+        found = splits.of_images(chosen, ImageConfig(data=folder)) if split else {}
         if kind := next((kind for kind in (("val", "test") if split == "val" else (split,)) if kind in found), None):
             inner, chosen = tree.unwrap(inner, found[kind])
         self.paths = [f"{inner}/{name}" for name in chosen]
@@ -63,7 +63,7 @@ class ConditionImages:
                     self._by_stem[-1][stem].append(f"{base}/{name}")
 
     def find(self, names: Sequence[str]) -> str | None:
-        """The path of the conditioning image of a picture with those names."""
+        """The path of the conditioning image of an image with those names."""
         for name, by_stem in zip(names, self._by_stem, strict=True):
             stem, extension = posixpath.splitext(name)
             if found := (every := by_stem.get(stem) or by_stem.get(stem.removesuffix(self._suffix), [])):
@@ -72,16 +72,16 @@ class ConditionImages:
                 return found[0]
         return None
 
-    def survey(self, kind: str) -> tuple[str, int, Range | None]:
+    def scan(self, kind: str) -> tuple[str, int, Range | None]:
         """Their --condition_kind, their channels, and if they are deep, their scale."""
         images = _Images(str(self.folder), self.paths)
-        found = survey(images, len(self.paths), ImageConfig())
+        found = scan(images, len(self.paths), ImageConfig())
         images.skipped = found.skipped  # training names each one that it meets
         if not found.channels:
             raise images.nothing_readable()
         if kind == "auto":
             readable = [path for path in self.paths if path not in found.skipped]
-            kind = condition_kind([readable[index] for index in part(len(readable), 32)], self.folder)
+            kind = condition_kind([readable[index] for index in random_subset(len(readable), 32)], self.folder)
         if kind != "picture":
             notice(f"The conditioning images are read as maps of {kind}. --condition_kind picture would blend them.")
             return kind, 3, None
@@ -99,7 +99,7 @@ class _Images(Data):
     def files(self) -> list[str]:
         return self.paths
 
-    def picture(self, record: int) -> tuple[str, str]:
+    def stored_image(self, record: int) -> tuple[str, str]:
         return self.paths[record], self.paths[record]
 
 
@@ -141,20 +141,20 @@ def _have_few_flat_areas(images: Sequence[np.ndarray], values: Sequence[np.ndarr
 
 # JOINED Captions and conditioning images: those of a data set, or a command's own inputs.
 
-_SURVEYED = 10_000  # captions that are looked at before the start
+_SCANNED = 10_000  # captions that are looked at before the start
 _NONE: Any = np.zeros(0, np.float32)
 
 
 def _decoding(space: Space) -> dict[str, Any]:
     """How a model's conditioning images are decoded."""
-    source = space.source or {}
-    return {"value_range": source.get("partner_range"), "kind": source.get("condition_kind", "picture")}
+    source = space.source or Source(DataConfig())
+    return {"value_range": source.condition_range, "kind": source.condition_kind}
 
 
 class Conditions:
     """Each record's caption and conditioning image. `attach` gives `data` with them.
 
-    Unless `strict`, a picture that lacks its image is left out, so that a few inputs can be scored against a whole set.
+    Unless `strict`, an image that lacks its image is left out, so that a few inputs can be scored against a whole set.
     """
 
     def __init__(self, data: Data, column: str, images: ConditionImages | None, strict: bool = True) -> None:
@@ -174,7 +174,7 @@ class Conditions:
         if alone and (strict or len(alone) == data.size):
             shown = ", ".join(data.names(data.record(row))[0] for row in alone[:5])
             raise UserError(
-                f"{len(alone):,} of the {data.size:,} pictures in {data.name} have no conditioning image in "
+                f"{len(alone):,} of the {data.size:,} images in {data.name} have no conditioning image in "
                 f"{images.folder}: {shown}{', ...' * (len(alone) > 5)}. One has the same relative name, of any type, "
                 f"perhaps with a suffix that all share, or is listed in --metadata. One there is {images.paths[0]}."
             )
@@ -182,18 +182,18 @@ class Conditions:
             self.data = data.subset(np.delete(np.arange(data.size), alone))
         used = {os.path.abspath(path) for path in paths if path}
         if spare := [path for path in images.paths if os.path.abspath(path) not in used]:
-            notice(f"warning: {len(spare):,} conditioning images have no picture in {data.name}, such as {spare[0]}.")
+            notice(f"warning: {len(spare):,} conditioning images have no image in {data.name}, such as {spare[0]}.")
 
     def _path(self, record: Any) -> str | None:
         """The one that a table gives, if that lies within --condition_data, or else the one of the same name."""
         assert self.images
-        names, notes = self.data.names(record), getattr(self.data, "folder_notes", None)
+        names, notes = self.data.names(record), getattr(self.data, "folder_metadata", None)
         listed = notes.partners.get(names[0], "") if notes else ""
         return listed if Path(listed).is_relative_to(os.path.abspath(self.images.folder)) else self.images.find(names)
 
     def attach(self, text: "TextEncoder | None", shape: tuple[int, ...]) -> Data:
         """For a model with that encoder and that shape of conditioning images. They take the classes' place."""
-        space = dataclasses.replace(self.data.space, classes=[], class_counts=[], text=text, partner=shape)
+        space = dataclasses.replace(self.data.space, classes=[], class_counts=[], text=text, condition_shape=shape)
         self.has_text = bool(text)
         if shape:
             self.decoder = dataclasses.replace(self.data.decoder, shape=shape, only_gray=False, **_decoding(space))
@@ -203,16 +203,16 @@ class Conditions:
     def captions(self) -> list[str | None]:
         """Those of a random part of the records."""
         data = self.data
-        records = map(data.record, data.random_part(min(KEPT if data.is_stream else _SURVEYED, data.size or KEPT)))
+        records = map(data.record, data.random_subset(min(KEPT if data.is_stream else _SCANNED, data.size or KEPT)))
         try:
-            return [caption_in(data.notes(record), self.column) for record in records]
+            return [caption_in(data.metadata(record), self.column) for record in records]
         except Unreadable as error:  # one that is met later is skipped by name
             raise UserError("{}: {}.".format(*error.args)) from None
 
     def fingerprint(self) -> files.Fingerprint:
         data, whole = self.data, files.Fingerprint({})
         if self.has_text:  # the files, and what a part of the records take from them
-            notes = getattr(data, "folder_notes", None)
+            notes = getattr(data, "folder_metadata", None)
             texts = files.fingerprint("captions", notes.text_files() if notes else [])
             whole |= texts._replace(contents={"captions": files.digest(texts.contents, self.captions())})
         if self.images:
@@ -221,12 +221,12 @@ class Conditions:
         return whole
 
     def read(self, record: Any, chance: np.ndarray | None) -> Condition:
-        caption = caption_in(self.data.notes(record), self.column) if self.has_text else None
+        caption = caption_in(self.data.metadata(record), self.column) if self.has_text else None
         image = _NONE
         if self.images and self.decoder:
             if not (path := self._path(record)):
                 raise Unreadable(self.data.names(record)[0], f"no conditioning image in {self.images.folder}")
-            frame = probe(*self.data.picture(record))
+            frame = probe(*self.data.stored_image(record))
             image = self.decoder(path, path, chance, (frame.height, frame.width))
         return Condition(caption or "", image, _NONE)
 
@@ -234,7 +234,7 @@ class Conditions:
     def _records(self) -> Sequence[Any]:
         """All of them, or a random part of a stream's."""
         data = self.data
-        return list(data.random_part(KEPT) if data.is_stream else map(data.record, data.records()))
+        return list(data.random_subset(KEPT) if data.is_stream else map(data.record, data.records()))
 
     def draw(self, rng: Rng) -> Condition:
         """Those of random records, on the host."""
@@ -252,7 +252,7 @@ class Conditions:
 
 
 def refuse_gray_maps(space: Space) -> None:
-    are_maps = space.partner and _decoding(space)["kind"] != "picture"
+    are_maps = space.condition_shape and _decoding(space)["kind"] != "picture"
     if are_maps and not space.codec.bounded and space.codec.image_shape[0] == 1:
         raise UserError(
             "Conditioning images are encoded as the samples are, here in gray, where the labels of a map would "
@@ -262,8 +262,8 @@ def refuse_gray_maps(space: Space) -> None:
 
 def add_conditions(data: Data, cfg: ConditionConfig) -> Data:
     """With those that the flags ask for. What was left to the data is set in `cfg`."""
-    if not data.holds_pictures:
-        raise UserError(f"--text_encoder and --condition_data apply to pictures, not to {data.name}'s {data.noun}.")
+    if not data.holds_images:
+        raise UserError(f"--text_encoder and --condition_data apply to images, not to {data.name}'s {data.noun}.")
     images = ConditionImages(cfg.condition_data, "train", data) if cfg.condition_data else None
     conditions, text = Conditions(data, cfg.caption_column, images), None
     if cfg.text_encoder:
@@ -279,13 +279,13 @@ def add_conditions(data: Data, cfg: ConditionConfig) -> Data:
         )
     channels, scale = 0, None
     if images:
-        cfg.condition_kind, channels, scale = images.survey(cfg.condition_kind)  # type: ignore[assignment]
-    data.space.source = (data.space.source or {}) | {
-        "partner_range": scale,
-        "condition_kind": cfg.condition_kind,
-        "caption_column": cfg.caption_column,
-        "partners": cfg.condition_data and os.path.abspath(os.path.expanduser(cfg.condition_data)),
-    }
+        cfg.condition_kind, channels, scale = images.scan(cfg.condition_kind)  # type: ignore[assignment]
+    data.space.update_source(
+        caption_column=cfg.caption_column,
+        condition_data=cfg.condition_data and os.path.abspath(os.path.expanduser(cfg.condition_data)),
+        condition_kind=cfg.condition_kind,
+        condition_range=scale,
+    )
     return conditions.attach(text, (channels, *data.space.codec.image_shape[1:]) if images else ())
 
 
@@ -316,12 +316,12 @@ def refuse_misread(prompts: Sequence[str | None], text: "TextEncoder", may_cut: 
 def require_captions(conditions: Conditions, remedy: str) -> list[str | None]:
     if not any(captions := conditions.captions()):
         data, column = conditions.data, conditions.column
-        columns = list(data.notes(next(iter(data.records()))))
-        unread = getattr(getattr(data, "folder_notes", None), "unread", [])
+        columns = list(data.metadata(next(iter(data.records()))))
+        unread = getattr(getattr(data, "folder_metadata", None), "unread", [])
         raise UserError(
             f"{data.name} has no captions{f' under {column!r}' * bool(column)}. They come from a table, "
-            "which --metadata can name, a .txt beside each picture, a shard's .txt or .json, or a column. The first "
-            f"picture has {columns or 'none of those'}. {remedy}{f' These files are unread: {unread}.' * bool(unread)}"
+            "which --metadata can name, a .txt beside each image, a shard's .txt or .json, or a column. The first "
+            f"image has {columns or 'none of those'}. {remedy}{f' These files are unread: {unread}.' * bool(unread)}"
         )
     return captions
 
@@ -347,7 +347,7 @@ class Inputs(Data):
         prompt = " ".join(self.prompts[record % len(self.prompts)].split()) if self.prompts else ""
         partner = _NONE
         if self.partners:
-            path, (channels, height, width) = self.partners[record % len(self.partners)], self.space.partner
+            path, (channels, height, width) = self.partners[record % len(self.partners)], self.space.condition_shape
             try:
                 partner = Decoder((channels, height, width), **_decoding(self.space))(path, path)
             except Unreadable as error:  # to skip it would put the outputs out of step with the inputs

@@ -16,7 +16,7 @@ from common import files
 from common.data.base import Unreadable, reason_for
 from common.errors import UserError, notice
 
-# JOINED The one image decoder, for training and evaluation: any picture, upright and in true colours.
+# JOINED The one image decoder, for training and evaluation: any image, upright and in true colours.
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif")
 Size = tuple[int, int]
@@ -38,11 +38,11 @@ class Header(NamedTuple):
     height: int
     width: int
     pages: int = 1  # of a TIFF
-    extremes: np.ndarray | None = None  # of a deep picture's values, if they were asked for
+    extremes: np.ndarray | None = None  # of a deep image's values, if they were asked for
 
 
 def probe(source: Source, name: str, measure: bool = False, hasty: bool = False) -> Header:
-    """With `measure`, a deep picture is decoded. If `hasty`, a large PNG may have its height and width swapped."""
+    """With `measure`, a deep image is decoded. If `hasty`, a large PNG may have its height and width swapped."""
     if not isinstance(source, np.ndarray):
         return files.retried(_probe_file, name, source, name, measure, hasty)
     extremes = extremes_of(source) if measure and source.dtype != np.uint8 else None
@@ -56,7 +56,7 @@ class Decoder:
     flip: bool = False
     quick: bool = False  # let a large JPEG decode at a reduced size; never for evaluation
     value_range: tuple[float, float] | None = None
-    only_gray: bool = False  # the set was taken for gray, so a picture in colour is not made gray unasked
+    only_gray: bool = False  # the set was taken for gray, so an image in colour is not made gray unasked
     kind: str = "picture"  # or a map of 'labels' or 'colours', as --condition_kind has them
 
     def __call__(
@@ -64,7 +64,7 @@ class Decoder:
     ) -> np.ndarray:
         """uint8 (C, H, W): upright, over white, cropped and resized with an antialiased bicubic filter.
 
-        With a `frame`, the crop covers the same part of this picture as it would of one of that height and width.
+        With a `frame`, the crop covers the same part of this image as it would of one of that height and width.
         """
         if isinstance(source, str):
             return files.retried(_decode, name, self, source, name, chance, frame)
@@ -86,7 +86,7 @@ class Decoder:
             w, h = min(width, math.sqrt(area * aspect)), min(height, math.sqrt(area / aspect))
             left, top = float(chance[1]) * (width - w), float(chance[2]) * (height - h)
             return left, top, left + w, top + h
-        # Scale until the picture just covers the output, and take whole pixels of that.
+        # Scale until the image just covers the output, and take whole pixels of that.
         rows, columns = max(out_height, height * out_width // width), max(out_width, width * out_height // height)
         left, top = round((columns - out_width) / 2), round((rows - out_height) / 2)
         if self.crop == "random" and chance is not None:
@@ -141,7 +141,7 @@ def _is_gray(image: Image.Image) -> bool:
 
 
 def _pages(image: Any) -> int:
-    """Of a TIFF, without its smaller previews. An animation is no picture."""
+    """Of a TIFF, without its smaller previews. An animation is no image."""
     if image.format in _ANIMATED and getattr(image, "is_animated", False):
         raise ValueError("it is an animation. Save its frames as files of their own")
     if image.format != "TIFF" or not image.is_animated:
@@ -156,7 +156,7 @@ def _probe_file(source: Source, name: str, measure: bool, hasty: bool) -> Header
     try:
         with _open(source) as image:
             gray, pages = _is_gray(image), _pages(image)
-            extremes = extremes_of(_deep_values(source, image)) if measure and is_deep(image) else None
+            extremes = extremes_of(_deep_values(source, image)) if measure and has_high_bit_depth(image) else None
             turn = _turn(image, image.width == image.height or (hasty and max(image.size) > 256))
             return Header(1 if gray else 3, *_upright_size(image, turn), pages, extremes)
     except Exception as error:  # Pillow raises many unrelated types on damaged files
@@ -165,7 +165,7 @@ def _probe_file(source: Source, name: str, measure: bool, hasty: bool) -> Header
 
 @functools.lru_cache(maxsize=64)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None if the colours are sRGB already, or the profile is damaged or is not for this kind of picture."""
+    """None if the colours are sRGB already, or the profile is damaged or is not for this kind of image."""
     with contextlib.suppress(ImageCms.PyCMSError, OSError):
         own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if "sRGB" not in ImageCms.getProfileDescription(own):
@@ -186,10 +186,10 @@ def _plain(image: Image.Image, mode: str, profile: bytes | None) -> Image.Image:
 
 
 def stored_values(source: Source, name: str) -> tuple[np.ndarray, bool]:
-    """A picture's own values, as (H, W) if they are gray, and whether it has a palette. Transparency is over white."""
+    """An image's own values, as (H, W) if they are gray, and whether it has a palette. Transparency is over white."""
     try:
         with _open(source) as image:
-            if is_deep(image):
+            if has_high_bit_depth(image):
                 return _deep_values(source, image), False
             values = np.asarray(_plain(image, "RGB", None))
             return values[..., 0] if (values == values[..., :1]).all() else values, image.mode == "P"
@@ -212,7 +212,7 @@ def _decode(how: Decoder, source: Source, name: str, chance: np.ndarray | None, 
                 if (labels := stored_values(source, name)[0]).ndim > 2:
                     raise ValueError("it is in colour, and a map of labels has one number for each pixel")
                 image = Image.fromarray(coloured(labels))
-            elif is_deep(opened):
+            elif has_high_bit_depth(opened):
                 image = Image.fromarray(to_bytes(_deep_values(source, opened), how.value_range))
             turn = _turn(opened)
             full_height, full_width = _upright_size(image, turn)
@@ -234,7 +234,7 @@ def _decode(how: Decoder, source: Source, name: str, chance: np.ndarray | None, 
     return how.mirror(pixels.reshape(height, width, channels).transpose(2, 0, 1), chance)
 
 
-# JOINED Pictures of more than 8 bits: their values, and one scale for a whole set.
+# JOINED Images of more than 8 bits: their values, and one scale for a whole set.
 
 Range = tuple[float, float]  # the values that are black and white
 _USUAL: list[Range] = [(0, 1), (-1, 1), *((0, 2**bits - 1) for bits in range(8, 17, 2)), (-32768, 32767)]
@@ -247,7 +247,7 @@ def _raw_mode(tile: tuple[object, ...]) -> str:
     return str(tile[3][0] if isinstance(tile[3], tuple) and tile[3] else tile[3])
 
 
-def is_deep(image: Image.Image) -> bool:
+def has_high_bit_depth(image: Image.Image) -> bool:
     return image.mode[0] in "IF" or any(_raw_mode(tile)[:-1] == "RGB;16" for tile in getattr(image, "tile", ()))
 
 
@@ -274,7 +274,7 @@ def extremes_of(array: np.ndarray) -> np.ndarray:
 
 
 def widest(known: Sequence[float], more: np.ndarray) -> list[float]:
-    """The extremes of some pictures and one more."""
+    """The extremes of some images and one more."""
     pairs = zip((min, max, min, max), known or more, more, strict=True)
     return [float(pick(a, b)) for pick, a, b in pairs]
 
@@ -298,12 +298,12 @@ def _range_of_type(floats: bool, low: float, high: float) -> Range | None:
 def choose_range(seen: Sequence[float], kinds: Sequence[str], name: str, stretch: bool) -> Range | None:
     """From a set's `extremes`: a usual range that the values nearly fill, or with `stretch` their own.
 
-    Pictures that are scored are not stretched, since the other side's would not be alike. None goes by each one's type.
+    Images that are scored are not stretched, since the other side's would not be alike. None goes by each one's type.
     """
     low, high, usual_low, usual_high = seen
     if len(kinds) > 1:
         return None
-    found = f"{name}: its deep pictures have values from {low:g} to {high:g}"
+    found = f"{name}: its deep images have values from {low:g} to {high:g}"
     remedy = "Say what is black and white with --value_range LOW HIGH."
     if 0 < 8 * (usual_high - usual_low) < high - low:
         raise UserError(f"{found}, but nearly all lie from {usual_low:g} to {usual_high:g}. {remedy}")

@@ -1,4 +1,4 @@
-"""A folder or zip of pictures, and their classes."""
+"""A folder or zip of images, and their classes."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from common.config import ImageConfig
 from common.data import splits
-from common.data.annotations import FolderNotes
+from common.data.annotations import FolderMetadata
 from common.data.base import LabelError
 from common.data.decoding import Source
 from common.data.images import Images
@@ -27,13 +27,13 @@ _NO_LABELS = "Or add --label_column folders to take the classes from the folders
 
 
 class ImageFolder(Images):
-    """`names` are one split's pictures below `root`, which is a folder of `tree`."""
+    """`names` are one split's images below `root`, which is a folder of `tree`."""
 
     def __init__(
-        self, tree: Tree, root: Path, names: list[str], notes: FolderNotes, cfg: ImageConfig, train: bool
+        self, tree: Tree, root: Path, names: list[str], notes: FolderMetadata, cfg: ImageConfig, train: bool
     ) -> None:
         super().__init__()
-        self.name, self._tree, self.folder_notes = str(root), tree, notes
+        self.name, self._tree, self.folder_metadata = str(root), tree, notes
         root, names = unwrap(root, names)
         self.root, self._prefix = str(root), "".join(f"{folder}/" for folder in root.relative_to(tree.root).parts)
         numbers: np.ndarray | None = None
@@ -60,14 +60,14 @@ class ImageFolder(Images):
 
     def _labelled(self, names: list[str], labels: list[str | None], reason: str) -> list[str]:
         if lost := [name for name, label in zip(names, labels, strict=True) if not label]:
-            why = f"Among them is {lost[0]}: {reason}. --no_conditional takes all pictures, without classes"
+            why = f"Among them is {lost[0]}: {reason}. --no_conditional takes all images, without classes"
             self.refuse_losses(len(lost), len(names), why, LabelError)
             self.leave_out(lost, reason)
         return [name for name, label in zip(names, labels, strict=True) if label]
 
     def _listed(self, names: list[str], cfg: ImageConfig) -> list[str | None] | None:
-        """Each picture's label in the tables, if they give any."""
-        column, notes = cfg.label_column, self.folder_notes
+        """Each image's label in the tables, if they give any."""
+        column, notes = cfg.label_column, self.folder_metadata
         try:
             rows = notes.rows
         except UserError as error:
@@ -111,8 +111,8 @@ class ImageFolder(Images):
         name = str(self.parts[self.index_of(record)])
         return self._prefix + name, name
 
-    def notes(self, record: int) -> dict[str, Any]:
-        return self.folder_notes(self.names(record)[0])
+    def metadata(self, record: int) -> dict[str, Any]:
+        return self.folder_metadata(self.names(record)[0])
 
     def files(self) -> list[str]:
         return [str(self._tree.root)] if self._tree.zipped else [f"{self.root}/{name}" for name in self.parts]

@@ -1,7 +1,6 @@
 """The subset that a run holds out of its training data. It is chosen by each sample's bytes, and not by its position.
 
-So exact copies fall on one side. A run keeps its choice in a record of `digests`, by which it knows the samples again
-in changed data, and of their `rows` among `size` samples, which spare it from reading unchanged data again.
+So exact copies fall on one side, and a run can know the samples again in changed data.
 """
 
 import contextlib
@@ -14,6 +13,7 @@ import xxhash
 from common import backend
 from common.data.base import Data, Unreadable
 from common.errors import progress
+from common.interfaces import HeldOut, Source
 
 FEWEST = 100  # different samples that a set must have to spare some
 _COMPARED = 4096  # samples of each side, in the estimate of an overlap
@@ -38,7 +38,7 @@ def _copies(data: Data) -> dict[str, list[int]]:
     return rows
 
 
-def _take(data: Data, copies: Mapping[str, list[int]], candidates: Iterable[str], count: int) -> dict[str, Any]:
+def _take(data: Data, copies: Mapping[str, list[int]], candidates: Iterable[str], count: int) -> HeldOut:
     """The record of the first `count` candidates that can be read, and that leave every class a training image."""
     left = Counter(dict(enumerate(data.space.class_counts)))
     taken: list[str] = []
@@ -50,13 +50,14 @@ def _take(data: Data, copies: Mapping[str, list[int]], candidates: Iterable[str]
             if not data.space.classes or all(left[label] > labels[label] for label in labels):
                 left -= labels
                 taken.append(digest)
-    return {"digests": taken, "rows": sorted(row for digest in taken for row in copies[digest]), "size": data.size}
+    rows = sorted(row for digest in taken for row in copies[digest])
+    return HeldOut(digests=taken, rows=rows, size=data.size or 0)
 
 
-def choose(data: Data) -> dict[str, Any]:
+def choose(data: Data) -> HeldOut:
     """The record of a sixteenth of the different samples, from 8 to 256."""
 
-    def take_lowest() -> dict[str, Any]:
+    def take_lowest() -> HeldOut:
         copies = _copies(data)
         count = min(256, max(8, len(copies) // 16)) if len(copies) >= FEWEST else 0
         return _take(data, copies, sorted(copies), count)  # the order of digests is a random one
@@ -64,31 +65,32 @@ def choose(data: Data) -> dict[str, Any]:
     return backend.on_main(take_lowest)
 
 
-def find_again(data: Data, source: Mapping[str, Any]) -> dict[str, Any]:
+def find_again(data: Data, source: Source) -> HeldOut | None:
     """The record of what a run has held out, in `data` as it is now, or none. `source` is that of the run's space."""
-    record = source["held_out"]
+    if not (record := source.held_out):
+        return None
 
-    def find() -> dict[str, Any]:
+    def find() -> HeldOut | None:
         if is_source(data, source) and data.size == record["size"]:
             digests = record["digests"] or list(_digests(data, record["rows"], None).values())
-            return record | {"digests": digests}
+            return HeldOut(digests=digests, rows=record["rows"], size=record["size"])
         copies = _copies(data) if record["digests"] and not data.is_stream else {}
         found = [digest for digest in record["digests"] if digest in copies]
-        return _take(data, copies, found, len(found)) if found else {}
+        return _take(data, copies, found, len(found)) if found else None
 
     return backend.on_main(find)
 
 
-def is_source(data: Data, source: Mapping[str, Any]) -> bool:
+def is_source(data: Data, source: Source) -> bool:
     """Whether `data` has just the files that a model was trained on."""
-    return data.fingerprint().contents.get("samples", "") == source.get("fingerprint")
+    return data.fingerprint().contents.get("samples", "") == source.fingerprint
 
 
 def is_largely_in(data: Data, training: Data) -> bool:
     """Whether over half of `data` is exact copies of samples of `training`. Large sets are compared by subsets."""
 
     def compare() -> bool:
-        ours, theirs = (list(_digests(each, each.random_part(_COMPARED), None).values()) for each in (data, training))
+        ours, theirs = (list(_digests(each, each.random_subset(_COMPARED), None).values()) for each in (data, training))
         searched = min(1.0, _COMPARED / (training.size or _COMPARED))  # the chance that a copy is found
         found = sum(map(set(theirs).__contains__, ours))
         return found > searched * len(ours) / 2 and (searched == 1 or found > 2)  # one or two may be luck

@@ -168,7 +168,7 @@ class _Table(_Rows, Images):
         row = int(self.kept[index])
         return _source(self.rows[row][self.image]), f"{self.name} row {row}"
 
-    def notes(self, record: int) -> dict[str, Any]:
+    def metadata(self, record: int) -> dict[str, Any]:
         row = self.rows[int(self.kept[self.index_of(record)])]
         return {column: value for column, value in row.items() if column != self.image}
 

@@ -25,14 +25,14 @@ from common.data.decoding import Decoder, Source, choose_range, probe, widest
 from common.errors import UserError, progress
 from common.interfaces import Space
 
-# JOINED A set's size, colour and scale, from as many of its pictures as it takes to be sure of them.
+# JOINED A set's size, colour and scale, from as many of its images as it takes to be sure of them.
 
 ALL, SOME = 10_000, 256  # of a set up to the first size, all headers are read. Of a larger one, a part comes first
 
 
 @dataclass
-class Survey:
-    count: int = 0  # of the pictures that were looked at
+class Scan:
+    count: int = 0  # of the images that were looked at
     pixels: int = 0  # of the readable ones together
     channels: int = 0
     sizes: list[list[int]] = field(default_factory=list)  # up to two, which tell whether all share one
@@ -44,7 +44,7 @@ class Survey:
         header = probe(source, name, measure, hasty=True)
         if header.pages > 1:
             raise UserError(
-                f"{name} is a stack of {header.pages:,} pages, and a file is read as one picture. Save each page as "
+                f"{name} is a stack of {header.pages:,} pages, and a file is read as one image. Save each page as "
                 "a file of its own, as `magick stack.tif page_%04d.tif` does, or all as one .npz."
             )
         self.pixels += header.height * header.width
@@ -56,8 +56,8 @@ class Survey:
             self.kinds = sorted({*self.kinds, "floats" if header.extremes.dtype.kind == "f" else "integers"})
 
 
-def look_at(records: Iterable[Any], picture: Callable[[Any], tuple[Source, str]], measure: bool = True) -> Survey:
-    found = Survey()
+def look_at(records: Iterable[Any], picture: Callable[[Any], tuple[Source, str]], measure: bool = True) -> Scan:
+    found = Scan()
     for record in records:
         found.count += 1
         try:
@@ -67,24 +67,24 @@ def look_at(records: Iterable[Any], picture: Callable[[Any], tuple[Source, str]]
     return found
 
 
-def survey(data: Data, count: int, cfg: ImageConfig) -> Survey:
+def scan(data: Data, count: int, cfg: ImageConfig) -> Scan:
     """A part settles a large set of 8-bit colour. A gray or a deep one could have an exception in any file."""
     measure = not cfg.value_range
-    found = look_at(data.selection(count if count <= ALL else SOME, spread=True), data.picture, measure)
+    found = look_at(data.selection(count if count <= ALL else SOME, spread=True), data.stored_image, measure)
     if found.count < count and (found.extremes or (found.channels == 1 and not cfg.channels)):
         path = files.cache_folder("surveys") / f"{files.digest(1, data.fingerprint(), count, measure)}.json"
         with contextlib.suppress(UserError, TypeError):
-            return Survey(**files.read_json(path))
+            return Scan(**files.read_json(path))
         with progress("surveying", count, delay=2) as bar:
             bar.iterable = data.selection(count, spread=True)
-            found = look_at(bar, data.picture, measure)
+            found = look_at(bar, data.stored_image, measure)
         if not may_pass(found.skipped.values()):
             with contextlib.suppress(UserError):
                 files.write_json(path, vars(found))
     return found
 
 
-def make_decoder(data: Data, found: Survey, cfg: ImageConfig, train: bool) -> Decoder:
+def make_decoder(data: Data, found: Scan, cfg: ImageConfig, train: bool) -> Decoder:
     """Settle the shape and the scale from the flags, or else from the survey. The scale goes into `cfg`."""
     for name, reason in found.skipped.items():
         data.skip(name, reason)
@@ -93,7 +93,7 @@ def make_decoder(data: Data, found: Survey, cfg: ImageConfig, train: bool) -> De
     data.refuse_losses(len(found.skipped), found.count)
     size = choose_size(cfg.resolution, {(height, width) for height, width in found.sizes}, train)
     if cfg.channels not in (None, 1, 3):
-        raise UserError(f"--channels {cfg.channels}: pictures have 1 or 3.")
+        raise UserError(f"--channels {cfg.channels}: images have 1 or 3.")
     if found.extremes:
         cfg.value_range = choose_range(found.extremes, found.kinds, data.name, stretch=train)
     shape = (cfg.channels or found.channels, *size)
@@ -111,14 +111,14 @@ def _is_blank(data: Data, decoder: Decoder) -> bool:
     colour = None
     for record in data.selection(SOME, spread=True):
         with contextlib.suppress(Unreadable):
-            pixels = decoder(*data.picture(record))
+            pixels = decoder(*data.stored_image(record))
             colour = pixels[:, :1, :1] if colour is None else colour
             if (pixels != colour).any():
                 return False
     return colour is not None
 
 
-# JOINED Pictures that are decoded once, when training first reads them, and then shared by a process and its workers
+# JOINED Images that are decoded once, when training first reads them, and then shared by a process and its workers
 
 
 def _budget() -> int:
@@ -128,7 +128,7 @@ def _budget() -> int:
 
 
 class Decoded:
-    """A nameless file, with a row for each picture that fits the budget: one byte that marks it as kept, then pixels.
+    """A nameless file, with a row for each image that fits the budget: one byte that marks it as kept, then pixels.
 
     The system holds the file in memory, once for all workers. Unlike shared memory, it can give way if memory runs out.
     """
@@ -146,7 +146,7 @@ class Decoded:
 
     def put(self, index: int, pixels: np.ndarray) -> None:
         if index < self.rows:
-            with contextlib.suppress(OSError):  # on a full disk, the picture is decoded again
+            with contextlib.suppress(OSError):  # on a full disk, the image is decoded again
                 if os.pwrite(self.descriptor, pixels.tobytes(), index * self.row_bytes + 1) == pixels.size:
                     os.pwrite(self.descriptor, b"\1", index * self.row_bytes)  # last, so that no reader sees half a row
 
@@ -155,13 +155,13 @@ class Decoded:
 ForkingPickler.register(Decoded, lambda kept: (Decoded, (kept.shape, kept.rows, DupFd(kept.descriptor))))
 
 
-# JOINED Indexed sets of pictures, wherever their bytes come from.
+# JOINED Indexed sets of images, wherever their bytes come from.
 
 _SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # such a set is decoded at once, and loses its bad files
 
 
 class Images(Data):
-    """A subclass gives each picture's source and name, then calls `open`."""
+    """A subclass gives each image's source and name, then calls `open`."""
 
     def source(self, index: int) -> tuple[Source, str]:
         raise NotImplementedError
@@ -175,7 +175,7 @@ class Images(Data):
         self._labels_digest = files.checksum({"labels": torch.from_numpy(labels)})
         self._pixels: np.ndarray | None = None
         self.size, self.max_skipped = count, cfg.max_skipped
-        found = self._survey(cfg)
+        found = self._scan(cfg)
         self.decoder = make_decoder(self, found, cfg, train)
         self._pixels = self._as_stored()
         small = count <= _SMALL_COUNT and count * math.prod(self.decoder.shape) <= _SMALL_BYTES
@@ -202,19 +202,19 @@ class Images(Data):
     def index_of(self, record: int) -> int:
         return int(self._kept[record])
 
-    def picture(self, record: int) -> tuple[Source, str]:
+    def stored_image(self, record: int) -> tuple[Source, str]:
         return self.source(self.index_of(record))
 
     def labels_digest(self) -> str:
-        """A table can change them, and leave the pictures as they are."""
+        """A table can change them, and leave the images as they are."""
         return self._labels_digest if self.space.classes else ""
 
     def _as_stored(self) -> np.ndarray | None:
-        """All pictures as (N, C, H, W), if they are stored just as the decoder would give them."""
+        """All images as (N, C, H, W), if they are stored just as the decoder would give them."""
         return None
 
-    def _survey(self, cfg: ImageConfig) -> Survey:
-        return survey(self, len(self._kept), cfg)
+    def _scan(self, cfg: ImageConfig) -> Scan:
+        return scan(self, len(self._kept), cfg)
 
     def _decode_all(self, count: int) -> None:
         pixels, readable = np.empty((count, *self.decoder.shape), np.uint8), np.ones(count, bool)
@@ -228,7 +228,7 @@ class Images(Data):
                     errors[index] = error
             return errors
 
-        size = max(1, count // (16 * cores_per_process()))  # a task for each picture would cost as much as a small one
+        size = max(1, count // (16 * cores_per_process()))  # a task for each image would cost as much as a small one
         chunks = [range(count)[first : first + size] for first in range(0, count, size)]
         with ThreadPoolExecutor(cores_per_process()) as pool, progress("decoding", count, delay=2) as bar:
             for chunk, errors in zip(chunks, pool.map(decode, chunks), strict=True):

@@ -17,6 +17,7 @@ from common.data.conditions import refuse_gray_maps
 from common.data.images import Images
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, notice
+from common.interfaces import Input
 
 FORMAT_VERSION = 1
 
@@ -26,22 +27,27 @@ def encode_data(
 ) -> Data:
     """`data` in the latent space of `vae`: a train_tae.py run or a diffusers autoencoder.
 
-    With `keep_pixels`, a batch's context is the uint8 pictures that its latents stand for. With `draw`, training
-    draws the latents of pictures from the posterior, where the autoencoder has one.
+    With `keep_pixels`, a batch's context is the uint8 images that its latents stand for. With `draw`, training
+    draws the latents of images from the posterior, where the autoencoder has one.
     """
     if not (data.space.codec.bounded or data.space.kind == "arrays"):
-        raise UserError("--vae encodes pictures or arrays. It does not combine with beatmaps or k-space.")
-    folder = pretrained.locate(backend.kept_copy("vae", vae, "autoencoder"), "--vae", keep=True)
+        raise UserError("--vae encodes images or arrays. It does not combine with beatmaps or k-space.")
+    vae = backend.kept_copy("vae", vae, "autoencoder")
+    folder = pretrained.locate(vae, "--vae", kept=True)
     if data.space.kind == "arrays" and not is_ours(folder):
         raise UserError(
-            f"--vae {vae} encodes pictures, and {data.name} holds arrays. Latents that were made elsewhere are not "
-            "read: give their pictures as --data, and they are encoded once and cached."
+            f"--vae {vae} encodes images, and {data.name} holds arrays. Latents that were made elsewhere are not "
+            "read: give their images as --data, and they are encoded once and cached."
         )
     codec = open_autoencoder(folder, data.space.shape, script, PartialState().device)
     adopt_codec(data, codec, "--vae")
+    data.space.inputs.append(Input("vae", name=vae, folder=folder))  # the codec has its fingerprint
     refuse_gray_maps(data.space)
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
-    data.keeps_pixels, data.draws = keep_pixels, draw and data.holds_pictures and hasattr(codec.model, "moments")
+    data.keeps_pixels, data.samples_posterior = (
+        keep_pixels,
+        draw and data.holds_images and hasattr(codec.model, "moments"),
+    )
     pictures = data.view(conditions=None)
     if not isinstance(pictures, Images) or pictures.decoder.crop != "center":
         return data
@@ -51,11 +57,11 @@ def encode_data(
 
 
 class LatentCache:
-    """Those of all `pictures`, in shards that any run with the same pictures and autoencoder finds again."""
+    """Those of all `pictures`, in shards that any run with the same images and autoencoder finds again."""
 
     def __init__(self, pictures: Images, key: str) -> None:
         self.pictures, self.flip = pictures, pictures.decoder.flip
-        space, size, draws = pictures.space, pictures.size, pictures.draws
+        space, size, draws = pictures.space, pictures.size, pictures.samples_posterior
         per_shard = rows_per_shard(math.prod(space.shape) * (1 + self.flip) * (1 + draws))
         self.manifest = {
             "format_version": FORMAT_VERSION, "data": key, "flip": self.flip,
@@ -77,7 +83,7 @@ class LatentCache:
     def complete(self) -> bool:
         """Encode what the cache lacks, or return False if it cannot be written."""
         store = self.store
-        store.survey_together()
+        store.scan_together()
         if todo := backend.on_main(lambda: sorted({*store.missing(), *filter(self._can_be_mended, store.shards)})):
             if not all(backend.gather(files.can_write(store.folder))):
                 notice(f"warning: {store.folder} cannot be written, so each batch is encoded when it is needed.")
@@ -87,14 +93,14 @@ class LatentCache:
             chunks = ([(row, row) for row in store.rows(shard)] for shard in store.own(todo))
             with contextlib.closing(self.pictures.read_ahead(chunks, self.pictures.size)) as decoded:
                 store.fill(todo, lambda rows: self._encode(rows, next(decoded)), "encoding")
-            store.survey_together()
+            store.scan_together()
         store.check_shared()
         notice(f"Latent cache: {store.folder}")
         return True
 
     def _can_be_mended(self, shard: int) -> bool:
-        """Whether a picture that could not be read when the shard was made can be read now."""
-        for place in self.store.survey(shard)[1]:
+        """Whether an image that could not be read when the shard was made can be read now."""
+        for place in self.store.scan(shard)[1]:
             with contextlib.suppress(Unreadable):
                 self.pictures.read(self.store.rows(shard)[place])
                 return True
@@ -119,6 +125,6 @@ class LatentCache:
         if label < 0:
             raise Unreadable(f"image {record} of {self.pictures.name}", "it was unreadable when the cache was made")
         latents = self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)]
-        if self.pictures.keeps_pixels:  # the same chance mirrors the picture too
+        if self.pictures.keeps_pixels:  # the same chance mirrors the image too
             return Example(latents, label, self.pictures.read(record, chance).x)
         return Example(latents, label)

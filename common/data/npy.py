@@ -17,7 +17,7 @@ from common.data.decoding import refuse_fill
 from common.errors import UserError, brief, notice
 from common.interfaces import Batch, Space
 
-_SURVEYED = 1 << 27  # values that are read at the start, for each channel's mean and deviation
+_SCANNED = 1 << 27  # values that are read at the start, for each channel's mean and deviation
 
 
 def _map(path: Path) -> np.ndarray:
@@ -44,7 +44,7 @@ def _find_axes(path: Path, shape: tuple[int, ...], channels: int | None) -> str:
 
 
 def open_npy(path: Path, cfg: ImageConfig, train: bool) -> Data:
-    """Bytes in the shape of gray or colour pictures are pictures. Anything else is a set of fields."""
+    """Bytes in the shape of gray or colour images are images. Anything else is a set of fields."""
     array = _map(path)
     if array.dtype.kind not in "fiub" or not 2 <= array.ndim <= 4 or not array.size:
         raise UserError(
@@ -61,7 +61,7 @@ def open_npy(path: Path, cfg: ImageConfig, train: bool) -> Data:
 class FieldSet(Data):
     """`load` standardises by the arrays that the space stands for, so a model's own units apply to other files too."""
 
-    noun, holds_pictures = "arrays", False
+    noun, holds_images = "arrays", False
 
     def __init__(self, path: Path, axes: str, cfg: ImageConfig, train: bool) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class FieldSet(Data):
 
     def _moments(self) -> tuple[list[float], list[float]]:
         """Over a random part of the samples. They are rounded, so that every machine finds the same."""
-        count = min(len(self.array), max(16, _SURVEYED // self.array[0].size))
+        count = min(len(self.array), max(16, _SCANNED // self.array[0].size))
         origin = self._sample(0)[:, :1, :1]  # sums about a typical value lose no precision to a large mean
         sums = np.zeros((2, len(origin)))
         for row in self.selection(count, spread=True):

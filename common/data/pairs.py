@@ -21,9 +21,9 @@ from common.config import publishable
 from common.data.base import Data, Example
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, brief, notice
-from common.interfaces import Sampling, Space
+from common.interfaces import Input, Sampling, Space
 from common.pretrained import Pretrained
-from common.rng import Rng, part
+from common.rng import Rng, random_subset
 
 FORMAT_VERSION = 1
 _DEFAULT_COUNT = 20_000
@@ -70,7 +70,7 @@ def check_pairs(teacher: Pretrained, folder: Path, asked: Sampling, usual: Sampl
         return wanted
 
     wanted = backend.on_main(check)
-    backend.declare("pairs", files.digest(wanted["sampling"]))
+    teacher.space.inputs.append(Input("pairs", files.digest(wanted["sampling"])))
     return wanted
 
 
@@ -147,7 +147,7 @@ def open_pairs(
         raise UserError(
             f"--pairs {folder} has neither pairs.json nor latent/ and image/. To make pairs there, add --teacher."
         )
-    backend.declare("teacher", reader.teacher)
+    reader.space.inputs.append(Input("teacher", reader.teacher))
     if count and count > reader.count:
         raise UserError(
             f"--num_pairs {count} is more than the {reader.count} in {folder}. To make more, add --teacher."
@@ -163,7 +163,7 @@ def open_pairs(
 
 
 class _Pairs(Data):
-    noun, holds_pictures = "pairs", False
+    noun, holds_images = "pairs", False
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -191,7 +191,7 @@ class _Ours(_Pairs):
         self.seed, self.count, self.shape = manifest["seed"], manifest["count"], self.space.shape
         self.store = Store(folder, min(count or self.count, self.count), manifest["rows_per_shard"])
         self.teacher, self.held_out = manifest["teacher"], range(*manifest.get("held_out", [0]))
-        backend.declare("pairs", files.digest(manifest["sampling"]))
+        self.space.inputs.append(Input("pairs", files.digest(manifest["sampling"])))
         if missing := self.store.missing():
             raise UserError(
                 f"{self.store.path(missing[0])} is missing, damaged or unfinished. Add --teacher to make it, "
@@ -230,7 +230,7 @@ class _Published(_Pairs):
         self.firsts = np.cumsum([0, *self._counts()])
         self.count = int(self.firsts[-1])
         self.space = Space(Pixels(self.shape), [str(label) for label in range(self.classes)])
-        for row in part(self.count, min(64, len(latents))):
+        for row in random_subset(self.count, min(64, len(latents))):
             self.load(row)  # the rest are checked as they are read
 
     def _counts(self) -> list[int]:

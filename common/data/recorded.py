@@ -13,12 +13,12 @@ from accelerate import PartialState
 from torch import Tensor
 
 from common import backend, privacy
-from common.config import DataConfig, from_dict
+from common.config import DataConfig
 from common.data import adopt_codec, held_out, open_data, open_held_out
 from common.data.base import Data, LabelError
 from common.data.conditions import ConditionImages, Conditions, require_captions
 from common.errors import UserError, notice
-from common.interfaces import Batch, Space
+from common.interfaces import Batch, Source, Space
 from common.rng import Rng
 
 
@@ -38,9 +38,9 @@ def source_data(
     `typed` are data flags of the command, which win over the recorded ones unless they are unset.
     """
     cfg = _reading(space, data, flag, labels, **typed)
-    source = space.source or {}
-    must_match = data is None and unchanged and source.get("fingerprint")
-    may_have_subset = split == "val" and "held_out" in source
+    source = space.source or Source(DataConfig())
+    must_match = data is None and unchanged and source.fingerprint
+    may_have_subset = split == "val" and source.held_out
 
     def read() -> tuple[Data | None, Data | None]:
         """The training split and the held-out one, each only if it is needed."""
@@ -73,7 +73,7 @@ def source_data(
 
 def _reading(space: Space, data: str | None, flag: str, labels: bool, **typed: Any) -> DataConfig:
     """The data flags of the model's training, or for other `data`, those of them that the model itself depends on."""
-    cfg = from_dict(DataConfig, space.source or {})
+    cfg = space.source.flags if space.source else DataConfig()
     if data is not None:
         kept = ("kspace", "seq_len", "stride", "value_range", *["label_column"] * labels)
         cfg = DataConfig(data=data, **{name: getattr(cfg, name) for name in kept})
@@ -90,15 +90,15 @@ def _reading(space: Space, data: str | None, flag: str, labels: bool, **typed: A
     return cfg
 
 
-def refuse_unusable(partners: str | None, space: Space) -> None:
-    if partners and not space.partner:
+def refuse_unusable(condition_data: str | None, space: Space) -> None:
+    if condition_data and not space.condition_shape:
         raise UserError("--condition_data: this model was trained without conditioning images. Leave it out.")
 
 
 def source_conditions(
     space: Space,
     data: str | None = None,
-    partners: str | None = None,
+    condition_data: str | None = None,
     flag: str = "--data",
     split: str | None = None,
     *,
@@ -106,12 +106,12 @@ def source_conditions(
     **typed: Any,
 ) -> Data:
     """`source_data`, with any conditions that the model needs. Unset, its conditioning images are those of training."""
-    refuse_unusable(partners, space)
-    unchanged = unchanged and not (backend.is_resuming() or backend.job.new_data)  # a run compares it with its own
+    refuse_unusable(condition_data, space)
+    if backend.is_resuming() or backend.job.run.new_data:
+        unchanged = False  # the run compares it with its own record
     opened = source_data(space, data, flag, split, labels=bool(space.classes), unchanged=unchanged, **typed)
-    opened = _with_conditions(opened, space, partners, flag, split)
-    backend.declare("data", opened)
-    return opened
+    space.real_data = _with_conditions(opened, space, condition_data, flag, split)
+    return space.real_data
 
 
 def held_out_data(space: Space, data: str | None) -> Data:
@@ -126,21 +126,27 @@ def held_out_data(space: Space, data: str | None) -> Data:
     return _with_conditions(opened, space, None, flag, "val" if split else None)
 
 
-def _with_conditions(opened: Data, space: Space, partners: str | None, flag: str, split: str | None) -> Data:
-    source = space.source or {}
-    if space.conditioned:
-        partners = os.path.abspath(os.path.expanduser(partners)) if partners else source["partners"]
-        if privacy.is_withheld(partners):
-            raise UserError("Name the conditioning images with --condition_data. Only a run's folder knows of them.")
-        how = {name: source[name] for name in ("caption_column", "partner_range", "condition_kind") if name in source}
-        opened.space.source = (opened.space.source or {}) | how | {"partners": partners, "conditional": False}
-        split = split if opened.chosen is None else "train"  # a held-out subset lies in the training split
-        folder = ConditionImages(str(partners), split or "train", opened) if space.partner else None
-        conditions = Conditions(opened, source["caption_column"], folder, strict=False)
-        if space.text:
-            require_captions(conditions, f"Name other data with {flag}.")
-        return conditions.attach(space.text, space.partner)
-    return opened
+def _with_conditions(opened: Data, space: Space, condition_data: str | None, flag: str, split: str | None) -> Data:
+    if not space.conditioned:
+        return opened
+    source = space.source or Source(DataConfig())
+    condition_data = os.path.abspath(os.path.expanduser(condition_data)) if condition_data else source.condition_data
+    if privacy.is_withheld(condition_data):
+        raise UserError("Name the conditioning images with --condition_data. Only a run's folder knows of them.")
+    assert opened.space.source
+    opened.space.source = dataclasses.replace(
+        source,
+        flags=dataclasses.replace(opened.space.source.flags, conditional=False),
+        fingerprint=None,
+        held_out=None,
+        condition_data=condition_data,
+    )
+    split = split if opened.chosen is None else "train"  # a held-out subset lies in the training split
+    folder = ConditionImages(condition_data, split or "train", opened) if space.condition_shape else None
+    conditions = Conditions(opened, source.caption_column, folder, strict=False)
+    if space.text:
+        require_captions(conditions, f"Name other data with {flag}.")
+    return conditions.attach(space.text, space.condition_shape)
 
 
 def _class_numbers(data: Data, space: Space) -> Tensor | None:
@@ -156,13 +162,13 @@ def _class_numbers(data: Data, space: Space) -> Tensor | None:
     if None in numbers:
         raise UserError(
             f"--match: {data.name} has the class {theirs[numbers.index(None)]!r}, and the model has none of that "
-            f"name among its {len(ours)}, such as {ours[0]!r}. Give --data pictures of just the model's classes."
+            f"name among its {len(ours)}, such as {ours[0]!r}. Give --data images of just the model's classes."
         )
     present = {number for number, count in zip(numbers, data.space.class_counts, strict=True) if count}
     drawn = (number for number, count in enumerate(space.class_counts or [1] * len(ours)) if count)
     if missing := [ours[number] for number in drawn if number not in present]:
         raise UserError(
-            f"--match: {data.name} has no picture of {len(missing)} of the model's {len(ours)} classes, such as "
+            f"--match: {data.name} has no image of {len(missing)} of the model's {len(ours)} classes, such as "
             f"{missing[0]!r}, so nothing would keep those samples to their class. Give --data that has every class."
         )
     return torch.tensor(numbers)
@@ -173,9 +179,9 @@ def _only_numbered(classes: list[str]) -> bool:
 
 
 def real_pictures(data: Data, space: Space, count: int, seed: int) -> Iterator[tuple[Tensor, Batch, Rng]]:
-    """This process's share of a random part of `data`: pictures in [-1, 1], and batches with `space`'s labels."""
+    """This process's share of a random part of `data`: images in [-1, 1], and batches with `space`'s labels."""
     if space.kind == "arrays":
-        raise UserError("--match needs a model of pictures, and this one is of arrays.")
+        raise UserError("--match needs a model of images, and this one is of arrays.")
     numbers, device = _class_numbers(data, space), PartialState().device
 
     def read() -> Iterator[tuple[Tensor, Batch, Rng]]:

@@ -25,7 +25,7 @@ from common.data.tables import as_text, label_in
 from common.data.tree import expand_braces
 from common.errors import UserError, brief, printable, redact, require
 from common.files import Fingerprint, digest
-from common.rng import part
+from common.rng import random_subset
 
 _BESIDE = (".cls", ".json", ".txt", ".caption")
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -124,7 +124,7 @@ class Shards(Stream):
         self.num_shards, self.is_local = len(shards), not files.is_url(shards[0])
         self.open([], cfg, train)
         unlabelled = cfg.conditional and train and not self.space.classes
-        refuse_folders(self.name, shards, [each.record for each in self._census.kept], unlabelled)
+        refuse_folders(self.name, shards, [each.record for each in self._index.kept], unlabelled)
         if cfg.label_column and unlabelled:
             raise UserError(f"--label_column {cfg.label_column} is not a key in the .json of the samples in {name}.")
 
@@ -132,14 +132,16 @@ class Shards(Stream):
         return self.shards
 
     def identify(self) -> Fingerprint:
-        """Over a network, the first pictures of a few shards stand for the blocks that are read of local files."""
+        """Over a network, the first images of a few shards stand for the blocks that are read of local files."""
         if self.is_local:
             return super().identify()
         with ThreadPoolExecutor(16) as pool:
             states = list(pool.map(_remote_state, self.shards))
         names = [posixpath.basename(shard.partition("?")[0]) for shard in self.shards]
         firsts = (
-            record for shard in part(self.num_shards, 16) for record in itertools.islice(self.read_shard(shard), 2)
+            record
+            for shard in random_subset(self.num_shards, 16)
+            for record in itertools.islice(self.read_shard(shard), 2)
         )
         pictures = [xxhash.xxh3_64_hexdigest(bytes(record.source)) for record in firsts]  # type: ignore[arg-type]
         return Fingerprint(
@@ -174,7 +176,7 @@ class Shards(Stream):
             folder, name = posixpath.split(member["fname"])
             return posixpath.join(folder, name.partition(".")[0])
 
-        seen: dict[str, bool] = {}  # whether each key's first members had a picture
+        seen: dict[str, bool] = {}  # whether each key's first members had an image
         with _open(shard) as raw:
             stream = _Tail(raw)
             for name, group in itertools.groupby(tar_file_iterator(stream, select_files=wanted), key):
@@ -185,7 +187,7 @@ class Shards(Stream):
                 apart = seen.setdefault(name, bool(records)) != bool(records)
                 if apart and self._train:
                     raise UserError(
-                        f"{redact(shard)} is not sorted: the files of {name} are apart, so its picture would lose its "
+                        f"{redact(shard)} is not sorted: the files of {name} are apart, so its image would lose its "
                         "label or caption. Pack it again with `tar --sort=name`, or unpack it."
                     )
                 yield from records
@@ -205,7 +207,7 @@ class Shards(Stream):
             elif name in pictures and tree.has_mark(content):
                 self.skip(f"{shard}:{name}", tree.OUTPUTS)
             elif name in pictures and fields.keys() & EXTENSIONS:
-                self.skip(f"{shard}:{name}, member {place + 1} of its key", "another picture has the same key")
+                self.skip(f"{shard}:{name}, member {place + 1} of its key", "another image has the same key")
             else:
                 fields.setdefault(extension.lower(), content)
         shared = by_stem[min(by_stem, key=len)]
@@ -229,10 +231,10 @@ class Shards(Stream):
         return text
 
 
-# JOINED Picture folders that are still packed. Read as shards, they would lose their classes and their splits.
+# JOINED Image folders that are still packed. Read as shards, they would lose their classes and their splits.
 
 _EACH = 'do into=pictures/$(basename "$each" | cut -d. -f1); mkdir -p "$into" && tar -xf "$each" -C "$into"; done'
-_THEN = "and pass --data pictures"
+_THEN = "and pass --data images"
 
 
 def _quoted(shard: str) -> str:
@@ -253,9 +255,9 @@ def refuse_folders(name: str, shards: Sequence[str], records: Sequence[Record], 
     """`records` are a random part of the shards, whose samples have no labels if it `wants_classes`."""
     paths = sorted(record.path for record in records)
     listed = _quoted(shards[0]) if len(shards) == 1 else _quoted(posixpath.commonpath(shards)) + "/*.t*[rz]"
-    unpack = f'mkdir pictures && for each in {listed}; do tar -xf "$each" -C pictures; done'
+    unpack = f'mkdir images && for each in {listed}; do tar -xf "$each" -C images; done'
     or_else = "or add --no_conditional to do without classes"
-    if len(found := splits.of_pictures(paths, ImageConfig(data=name))) > 1:
+    if len(found := splits.of_images(paths, ImageConfig(data=name))) > 1:
         raise UserError(f"{name} holds the splits {', '.join(sorted(found))} together. Unpack it, {_THEN}:\n  {unpack}")
     if not wants_classes or any(record.notes for record in records):
         return

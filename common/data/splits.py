@@ -87,7 +87,7 @@ def of_files(names: list[str], cfg: ImageConfig) -> Splits:
     return _one_configuration(groups, cfg)
 
 
-def of_pictures(names: list[str], cfg: ImageConfig) -> Splits:
+def of_images(names: list[str], cfg: ImageConfig) -> Splits:
     """Here a folder may be a class, so `car/` and `train/` are no splits, and nor are `toy_train/` and `test_tube/`
     among other classes."""
     folders = {folder: _read(folder) for folder in {name.rpartition("/")[0] for name in names}}
@@ -99,7 +99,7 @@ def of_pictures(names: list[str], cfg: ImageConfig) -> Splits:
     if paired or all_named or (spare and len({each.split("/")[0] for each in folders}) > 1):
         for name in names:
             folder = name.rpartition("/")[0]
-            groups[folders[folder] or _Named(folder.split("/")[0] or "pictures in no folder", "")].append(name)
+            groups[folders[folder] or _Named(folder.split("/")[0] or "images in no folder", "")].append(name)
         return _one_configuration(groups, cfg)
     for name in names:  # as in train_0001.png
         if not (kind := kind_of(name.rpartition("/")[2])):

@@ -29,7 +29,7 @@ class Store:
         self.folder, self.count, self.per_shard = folder, count, per_shard
         self.shards = range(math.ceil(count / per_shard))
         _handle.cache_clear()  # shards may have been replaced
-        self._surveyed: dict[str, Any] = {}  # by a file's name and state
+        self._scanned: dict[str, Any] = {}  # by a file's name and state
 
     def path(self, shard: int) -> Path:
         return self.folder / f"shard_{shard:06d}.safetensors"
@@ -39,13 +39,13 @@ class Store:
 
     def missing(self) -> list[int]:
         """Shards that are absent, damaged or too short."""
-        return [shard for shard in self.shards if self.survey(shard)[0] < len(self.rows(shard))]
+        return [shard for shard in self.shards if self.scan(shard)[0] < len(self.rows(shard))]
 
-    def survey(self, shard: int) -> tuple[int, list[int]]:
+    def scan(self, shard: int) -> tuple[int, list[int]]:
         """How many rows a shard has if it is whole, and the places in it with a negative label."""
         if not (state := self._state(shard)):
             return 0, []
-        return self._surveyed.get(state) or _survey(self.path(shard), state)
+        return self._scanned.get(state) or _scan(self.path(shard), state)
 
     def _state(self, shard: int) -> str:
         """Any write to a file changes this."""
@@ -55,7 +55,7 @@ class Store:
             return ""
         return f"{shard} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
 
-    def survey_together(self) -> None:
+    def scan_together(self) -> None:
         """All processes read through the shards that have changed since the last time, which the folder remembers."""
         notes = self.folder / "checked.json"
 
@@ -66,17 +66,17 @@ class Store:
             kept = {state: known[state] for state in states.values() if state in known}
             return kept, {shard: state for shard, state in states.items() if state not in known}
 
-        self._surveyed, changed = backend.on_main(recall)
+        self._scanned, changed = backend.on_main(recall)
         todo = list(changed.items())
         with progress("checking", len(todo), "shards", delay=2) as bar:
             for turn in backend.shares(len(todo), 1):
-                own = {state: _survey(self.path(shard), state) for shard, state in todo[turn.start : turn.stop]}
+                own = {state: _scan(self.path(shard), state) for shard, state in todo[turn.start : turn.stop]}
                 for found in backend.gather(own):
-                    self._surveyed |= found
+                    self._scanned |= found
                     bar.update(len(found))
         if todo and PartialState().is_main_process:
             with contextlib.suppress(UserError):  # a cache that cannot be written is checked again
-                files.write_json(notes, {state: found for state, found in self._surveyed.items() if found[0]})
+                files.write_json(notes, {state: found for state, found in self._scanned.items() if found[0]})
 
     @staticmethod
     def own(shards: list[int]) -> list[int]:
@@ -114,7 +114,7 @@ def _handle(path: Path) -> Any:
 
 
 @functools.cache  # so that each state of a file is read through once
-def _survey(path: Path, state: str) -> tuple[int, list[int]]:
+def _scan(path: Path, state: str) -> tuple[int, list[int]]:
     if (stored := files.read_tensors(path)) and "labels" in stored[0]:
         labels = stored[0]["labels"].numpy()
         return len(labels), np.flatnonzero(labels < 0).tolist()

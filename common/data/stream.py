@@ -20,7 +20,7 @@ from common.codecs import Pixels
 from common.config import ImageConfig
 from common.data.base import Data, Example, Unreadable, may_pass
 from common.data.decoding import Source
-from common.data.images import make_decoder, survey
+from common.data.images import make_decoder, scan
 from common.data.tables import UNLABELLED, numbered
 from common.errors import UserError, notice, progress
 from common.interfaces import Space
@@ -49,18 +49,18 @@ class Kept(NamedTuple):
 
 
 @dataclass
-class Census:
+class StreamIndex:
     """Of some shards. Two of them add up."""
 
     counts: dict[int, int] = field(default_factory=dict)  # each shard's records
     labels: Counter[Label] = field(default_factory=Counter)
     repeats: int = 0  # records with the label of the one before
-    size: int = 0  # bytes of the pictures
+    size: int = 0  # bytes of the images
     kept: list[Kept] = field(default_factory=list)  # those with the lowest priorities, from the lowest
     skipped: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, shard: int, records: Iterable[Record], bound: int) -> "Census":
+    def of(cls, shard: int, records: Iterable[Record], bound: int) -> "StreamIndex":
         """A record with a priority above `bound` would not be kept."""
         census, numbers = cls({shard: 0}), priorities(shard)
         before: Label = None
@@ -76,7 +76,7 @@ class Census:
                 census.kept = _lowest(census.kept)
         return census
 
-    def add(self, other: "Census") -> None:
+    def add(self, other: "StreamIndex") -> None:
         self.counts |= other.counts
         self.labels += other.labels
         self.repeats += other.repeats
@@ -119,7 +119,7 @@ class Census:
             notice(f"warning: the stream will be counted again at each start. {error}")
 
     @classmethod
-    def restore(cls, path: Path) -> "Census | None":
+    def restore(cls, path: Path) -> "StreamIndex | None":
         if not (stored := files.read_tensors(path)):
             return None
         pictures, text = (stored[0][name].numpy() for name in ("pictures", "census"))
@@ -145,7 +145,7 @@ def _note(held: dict[str, Any]) -> Any:
     return Unreadable(*held["unreadable text"]) if "unreadable text" in held else held
 
 
-# JOINED Sets of pictures that are read front to back, a shard at a time.
+# JOINED Sets of images that are read front to back, a shard at a time.
 
 _ENOUGH = 2**31  # bytes of random shards that may stand for a larger stream
 _BUFFER = 2**28  # bytes that a worker may hold to shuffle a sorted stream
@@ -171,7 +171,7 @@ class Stream(Data):
         """Learn the size, the shape and the classes. `classes` are the names of the numbers, if the data has them."""
         self.max_skipped, self._train = cfg.max_skipped, train
         self._numbers: dict[str, int] = {}  # of classes that are named by words
-        self._census = census = self._cached_census(cfg)
+        self._index = census = self._cached_index(cfg)
         for name, reason in census.skipped.items():
             self.skip(name, reason)
         if not census.total:
@@ -185,32 +185,32 @@ class Stream(Data):
         counts: Counter[int | None] = Counter()
         for label, count in census.labels.items() if classes else ():
             counts[self._number(label)] += count
-        self.decoder = make_decoder(self, survey(self, census.total, cfg), cfg, train)
+        self.decoder = make_decoder(self, scan(self, census.total, cfg), cfg, train)
         self.space = Space(Pixels(self.decoder.shape), list(classes), [counts[i] for i in range(len(classes))])
         self._buffer = cfg.shuffle_buffer
         if train and census.is_sorted and census.total > self._buffer:
             self._buffer = max(self._buffer, min(census.total, _BUFFER * census.total // census.size))
             notice(f"{self.name} is sorted by class, so each reader shuffles {self._buffer:,} samples at a time.")
 
-    def _cached_census(self, cfg: ImageConfig) -> Census:
+    def _cached_index(self, cfg: ImageConfig) -> StreamIndex:
         wants_labels = cfg.conditional or not self._train
         asked = self.name, cfg.image_column, cfg.label_column, cfg.conditional, self._train
         key = backend.on_main(lambda: files.digest(FORMAT_VERSION, self.fingerprint(), asked))
         path = files.cache_folder("streams") / f"{key}.safetensors"
-        if all(backend.gather(bool(census := Census.restore(path)))) and census:
+        if all(backend.gather(bool(census := StreamIndex.restore(path)))) and census:
             return census
-        census = self._take_census(wants_labels)
+        census = self._build_index(wants_labels)
         if census.total > KEPT and not may_pass(census.skipped.values()):
             backend.on_main(lambda: census.store(path))
         return census
 
-    def _take_census(self, wants_labels: bool) -> Census:
+    def _build_index(self, wants_labels: bool) -> StreamIndex:
         """Of all shards, if they are sorted by class, or have classes and lie on a disk. Else of enough random ones."""
-        census, order, state = Census(), self._shuffled(), PartialState()
+        census, order, state = StreamIndex(), self._shuffled(), PartialState()
         with progress("counting", self.num_shards, "shards", delay=2) as bar:
             for first in range(0, len(order), state.num_processes):
                 own = order[first : first + state.num_processes][state.process_index :][:1]
-                for counted in backend.gather(self._count_shard(own[0], census.bound) if own else Census()):
+                for counted in backend.gather(self._count_shard(own[0], census.bound) if own else StreamIndex()):
                     if isinstance(counted, UserError):
                         raise counted
                     census.add(counted)
@@ -220,20 +220,20 @@ class Stream(Data):
                         return census
         return census
 
-    def _count_shard(self, shard: int, bound: int) -> Census | UserError:
+    def _count_shard(self, shard: int, bound: int) -> StreamIndex | UserError:
         """An error is handed to the other processes, which are waiting."""
         known = len(self.skipped)
         try:
-            census = Census.of(shard, self.read_shard(shard), bound)
+            census = StreamIndex.of(shard, self.read_shard(shard), bound)
         except UserError as error:
             return error
         census.skipped = dict(itertools.islice(self.skipped.items(), known, None))
         return census
 
     def _choose_classes(self, classes: Sequence[str], cfg: ImageConfig) -> Sequence[str]:
-        labels = [label for label in self._census.labels if label is not None]
+        labels = [label for label in self._index.labels if label is not None]
         if self._train:
-            self.refuse_losses(self._census.labels[None], self._census.total, UNLABELLED)
+            self.refuse_losses(self._index.labels[None], self._index.total, UNLABELLED)
         if any(isinstance(label, str) for label in labels):
             classes = numbered(list(map(str, labels)), cfg.known_classes)[1]
             self._numbers = {name.casefold(): number for number, name in enumerate(classes)}
@@ -249,24 +249,24 @@ class Stream(Data):
             return label
         return self._numbers.get(str(label).casefold(), 2**62)
 
-    def random_part(self, limit: int) -> Iterable[Record]:
-        census = self._census
+    def random_subset(self, limit: int) -> Iterable[Record]:
+        census = self._index
         if limit <= len(census.kept) or len(census.kept) == self.size:
             return [each.record for each in sorted(census.kept[:limit], key=lambda each: (each.shard, each.row))]
         return itertools.islice(self._large_part(census.highest_priority(min(limit, census.total))), limit)
 
     def _large_part(self, highest: int) -> Iterator[Record]:
         """Of the shards that were counted. Where those hold too few, the others follow."""
-        for shard in sorted(self._census.counts):
+        for shard in sorted(self._index.counts):
             numbers = priorities(shard)
             yield from (record for record in self.read_shard(shard) if numbers.random_raw() <= highest)
-        for shard in self._shuffled()[len(self._census.counts) :]:
+        for shard in self._shuffled()[len(self._index.counts) :]:
             yield from self.read_shard(shard)
 
     def load(self, record: Record, chance: np.ndarray | None = None) -> Example:
         label = self._number(record.label) if self.space.classes else 0
         if not self._train and (label is None or label >= self.space.num_classes):
-            label = 0  # scores need every picture, and no labels
+            label = 0  # scores need every image, and no labels
         if label is None:
             raise Unreadable(record.name, "it has no label")
         if label >= max(1, self.space.num_classes):
@@ -276,17 +276,17 @@ class Stream(Data):
             )
         return Example(self.decoder(record.source, record.name, chance), label)
 
-    def picture(self, record: Record) -> tuple[Source, str]:
+    def stored_image(self, record: Record) -> tuple[Source, str]:
         return record.source, record.name
 
     def names(self, record: Record) -> Sequence[str]:
         return [record.path] * 2 if record.path else ()
 
-    def notes(self, record: Record) -> Mapping[str, Any]:
+    def metadata(self, record: Record) -> Mapping[str, Any]:
         return record.notes
 
     def labels_digest(self) -> str:
-        return files.digest([each.record.label for each in self._census.kept]) if self.space.classes else ""
+        return files.digest([each.record.label for each in self._index.kept]) if self.space.classes else ""
 
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Record]:
         """Each reader goes through all shards in an order of its own, drawn anew for each pass, and shuffles those."""

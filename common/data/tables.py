@@ -24,7 +24,7 @@ from common.errors import UserError, brief, require
 
 LABEL_COLUMNS = ("label", "labels", "cls", "class", "class_name", "class_id", "category", "target")
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
-UNLABELLED = "They have no label. --no_conditional takes all pictures, without classes"
+UNLABELLED = "They have no label. --no_conditional takes all images, without classes"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -106,9 +106,9 @@ def list_files(name: str, flag: str) -> tuple[Tree, list[str]]:
 
 def _refuse_run(folder: Path, flag: str) -> None:
     """A run's previews and plots are no data, and what it will write must not hide any."""
-    folder, run = folder.resolve(), backend.job.folder and backend.job.folder.resolve()
+    folder, run = folder.resolve(), backend.job.run.path and backend.job.run.path.resolve()
     if files.is_stored(folder) or (folder.name in ("samples", "checkpoints") and files.is_stored(folder.parent)):
-        raise UserError(f"{flag} {folder} holds a run's own files, which are no data. Name a folder of pictures.")
+        raise UserError(f"{flag} {folder} holds a run's own files, which are no data. Name a folder of images.")
     if run and run.is_relative_to(folder) and not files.is_stored(run) and (run == folder or walk(run)):
         raise UserError(f"--output_dir {run} holds files of {flag}, and a run's folder is never data. Choose another.")
 
@@ -188,24 +188,24 @@ _REMEDIES = {
     "dcm nii nii.gz mha nrrd fits": "are scans. Save their slices as 16-bit PNG, or as one .npy",
     "mp4 mov avi mkv webm": "are videos. Save their frames as PNG, as ffmpeg does",
     "pkl pickle pt pth": "are pickles, which can run code. If you trust them, load them and save an .npz",
-    "h5 hdf5 mat mrd tfrecord mdb": "are read only as fastMRI's k-space. Save their pictures as an .npz of uint8",
+    "h5 hdf5 mat mrd tfrecord mdb": "are read only as fastMRI's k-space. Save their images as an .npz of uint8",
     "npy npz": "are read only when --data names one. Stack them into one, of all the samples. Latents "
-    "made elsewhere are not read: give their pictures and --vae, which encodes them once and caches them",
+    "made elsewhere are not read: give their images and --vae, which encodes them once and caches them",
     "zip": "are read only when --data names one. Name it, or unpack them",
     "rar 7z tar.xz tar.bz2 tar.zst": "are archives. Unpack them",
 }
 _REASONS = {
     f".{kind}": f"{kind.upper()} files {remedy}" for kinds, remedy in _REMEDIES.items() for kind in kinds.split()
 }
-_PICTURES = tuple(f".{kind}" for kinds in list(_REMEDIES)[:3] for kind in kinds.split())  # the first three rows
+_IMAGES = tuple(f".{kind}" for kinds in list(_REMEDIES)[:3] for kind in kinds.split())  # the first three rows
 _CIFAR = re.compile(r"(data_batch_\d|test_batch)(\.bin)?|train|test")
 _MASK = r"(?:masks?|labels?|annotations?|seg(?:mentations?)?(?:class|object)?|gt|ground_?truths?|trimaps?|depths?)"
 _MASK_FOLDER = re.compile(rf"(?<![a-z]){_MASK}(?![a-z])")
-_IMAGE = r"(?:(?:jpeg|png)?images?|imgs?|photos?|pictures?|rgb|inputs?|frames?)"
+_IMAGE = r"(?:(?:jpeg|png)?images?|imgs?|photos?|images?|rgb|inputs?|frames?)"
 _IMAGE_FOLDER = re.compile(rf"(?<![a-z]){_IMAGE}(?![a-z])")
 _MASK_FILE = re.compile(rf"[_.-](?:{_MASK}|masklabel|condlabel|cp_masks)$", re.IGNORECASE)  # OneTrainer's, Cellpose's
 _IMAGE_FILE = re.compile(rf"[_.-]{_IMAGE}$", re.IGNORECASE)
-MASKS = "they look like masks of the other pictures. To train on them, name them as --data or --condition_data"
+MASKS = "they look like masks of the other images. To train on them, name them as --data or --condition_data"
 OUTPUTS = "they are grids, plots or animations that our commands wrote. `common.sample --out FOLDER/` writes data"
 
 
@@ -226,9 +226,9 @@ def why_unread(name: str) -> str | None:
     return _REASONS.get(posixpath.splitext(stem)[1] + extension) or _REASONS.get(extension)
 
 
-def lost_pictures(others: Iterable[str], pictures: Iterable[str]) -> list[str]:
-    """Those of `others` that are pictures of a kind that is not read, and have no readable twin of the same name."""
-    unread = [name for name in others if name.lower().endswith(_PICTURES)]
+def lost_images(others: Iterable[str], pictures: Iterable[str]) -> list[str]:
+    """Those of `others` that are images of a kind that is not read, and have no readable twin of the same name."""
+    unread = [name for name in others if name.lower().endswith(_IMAGES)]
     stems = {posixpath.splitext(name)[0] for name in pictures} if unread else set()
     return [name for name in unread if posixpath.splitext(name)[0] not in stems]
 

@@ -1,7 +1,6 @@
 """The data that a run is measured on, and does not train on."""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from common.data import held_out
 from common.data.base import Data, Unreadable
 from common.data.recorded import held_out_data, known_rows
 from common.errors import UserError, notice
+from common.interfaces import HeldOut, Input, Source
 
 _SEARCHED = 2048  # held-out samples, for those of the classes that training has
 
@@ -20,17 +20,17 @@ def hold_out(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
     wanted = cfg.val_data.lower() != "none"
     validation = _open(cfg.val_data, data) if wanted and cfg.eval_every else None
     if validation:
-        backend.declare("val_data", validation)
+        data.space.inputs.append(Input("val_data", backend.on_main(validation.digest)))
 
-    record = _subset(cfg, data, needed=bool(cfg.eval_every) and not validation) if wanted else {}
-    rows = record.get("rows", [])
+    record = _subset(cfg, data, needed=bool(cfg.eval_every) and not validation) if wanted else None
+    rows = record["rows"] if record else []
     cfg.held_out = len(rows)
-    if rows:
+    if record and rows:
         notice(f"{len(rows)} of the {data.size:,} {data.noun} are held out to validate. --val_data none trains on all.")
-        data.space.source = (data.space.source or {}) | {"held_out": record}
+        data.space.update_source(held_out=record)
         if not validation:
             validation = data.subset(rows)
-            backend.declare("val_data", files.digest(sorted(record["digests"])))
+            data.space.inputs.append(Input("val_data", files.digest(sorted(record["digests"]))))
         data = data.subset(np.delete(np.arange(data.size or 0), rows))
 
     cfg.only_with(cfg.eval_every or not wanted, "--eval_every", "val_data")
@@ -38,21 +38,22 @@ def hold_out(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
     return data, validation
 
 
-def _subset(cfg: ValidationConfig, data: Data, needed: bool) -> dict[str, Any]:
+def _subset(cfg: ValidationConfig, data: Data, needed: bool) -> HeldOut | None:
     """The record of the subset to hold out. A run keeps the choice that it made at its start, even if that was none."""
     if cfg.past_source is not None:
-        if "held_out" not in cfg.past_source:
-            return {}
-        if record := held_out.find_again(data, cfg.past_source):
+        past = Source.restore(cfg.past_source)
+        if not (past and past.held_out):
+            return None
+        if record := held_out.find_again(data, past):
             return record
-        if not cfg.past_source["held_out"]["digests"]:  # a new choice would take samples that were trained on
+        if not past.held_out["digests"]:  # a new choice would take samples that were trained on
             notice("This run knows its held-out samples only by their positions, which have changed. It trains on all.")
-            return {}
+            return None
         notice(f"None of the samples that were held out is found in {data.name}, so it counts as other data.")
     is_paper = vars(cfg).get("recipe") == "paper"  # the papers train on everything
     are_apart = data.space.kind in ("pictures", "arrays")  # a beatmap's windows, or a scan's slices, are too alike
     if not needed or is_paper or not are_apart or data.is_stream or (data.size or 0) < held_out.FEWEST:
-        return {}
+        return None
     record = held_out.choose(data)
     if not record["rows"]:
         notice(f"Nothing is held out to validate: {data.name} has too few different {data.noun}, in all or in a class.")
@@ -88,7 +89,7 @@ def _with_classes_of(training: Data, data: Data) -> Data:
         unknown = data.space.classes[numbers.index(None)]
         lacking = f"{numbers.count(None):,} of the classes of {data.name} are not trained on, such as {unknown!r}"
         rows = []
-        for row in [] if data.is_stream else data.random_part(_SEARCHED):
+        for row in [] if data.is_stream else data.random_subset(_SEARCHED):
             with contextlib.suppress(Unreadable):
                 if numbers[data.read(row).label] is not None:
                     rows.append(row)

@@ -24,11 +24,11 @@ from common.domains.osu import PLACED, PLAYFIELD, Kind, rewrite
 from common.errors import UserError, brief, notice, progress, require
 from common.interfaces import Batch, Codec, Request, Space
 from common.logs import grid
-from common.rng import Rng, part
+from common.rng import Rng, random_subset
 
-# JOINED Between a beatmap's points and the model's tensors, and pictures of them.
+# JOINED Between a beatmap's points and the model's tensors, and images of them.
 
-DRAWN = 32  # points in one picture
+DRAWN = 32  # points in one image
 _MARGIN, _RADIUS = 48, 22
 _COLOURS = ((230, 159, 0), (86, 180, 233), (0, 158, 115), (204, 121, 167))
 
@@ -52,7 +52,7 @@ class Playfield(Codec):
     def describe(self) -> dict[str, Any]:
         return {"kind": "beatmap", "shape": list(self.shape)}
 
-    def draw(self, x: Tensor, context: Tensor) -> Tensor:
+    def to_uint8(self, x: Tensor, context: Tensor) -> Tensor:
         positions = self.decode(x.float().cpu()[..., :DRAWN]).mT.clamp(-2000, 2000).numpy()
         kinds = context.cpu()[:, :DRAWN, 2:].argmax(dim=-1).numpy()
         return torch.from_numpy(np.stack([_draw(*each) for each in zip(positions, kinds, strict=True)])).permute(
@@ -167,7 +167,7 @@ def _parse(root: Path, names: list[str], fingerprint: files.Fingerprint) -> tupl
 class Windows(Data):
     """Each map is a class, its style."""
 
-    noun, holds_pictures, in_memory = "beatmap windows", False, True
+    noun, holds_images, in_memory = "beatmap windows", False, True
 
     def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
         super().__init__()
@@ -248,7 +248,7 @@ def sample_maps(request: Request, file: str, output: files.Output) -> None:
     def keep(index: int, x: Tensor) -> None:
         if out.suffix.lower() == ".png":  # a row for each sample, of four passages
             firsts = np.linspace(0, max(0, len(placed) - DRAWN), 4, dtype=int)
-            pictures.extend(codec.draw(x[..., i : i + DRAWN], context[:, i : i + DRAWN]) for i in firsts)
+            pictures.extend(codec.to_uint8(x[..., i : i + DRAWN], context[:, i : i + DRAWN]) for i in firsts)
             return
         positions = codec.decode(x)[0].T.double().clamp(-2000, 2000).numpy()
         positions[placed] = positions[placed].clip(0, osu.PLAYFIELD)
@@ -266,7 +266,7 @@ def sample_maps(request: Request, file: str, output: files.Output) -> None:
                 backend.on_main(functools.partial(keep, index, x))
                 bar.update()
     if pictures:
-        output.save_picture(grid(torch.cat(pictures), 4))
+        output.save_image(grid(torch.cat(pictures), 4))
     notice(f"Wrote {num:,} map(s) to {out}.")
 
 
@@ -282,7 +282,7 @@ def score_maps(request: Request, data: Windows, num: int | None) -> dict[str, An
     notice("FID does not apply to beatmaps. Measuring spacing, and objects off the playfield, on held-out maps.")
     if seen := {Path(name).name for name in data.maps} & {Path(name).name for name in request.space.classes}:
         notice(f"warning: {len(seen)} of these maps have the names of training maps, so they may not be held out.")
-    chosen = part(len(data.maps), num or len(data.maps))
+    chosen = random_subset(len(data.maps), num or len(data.maps))
     count, totals = len(chosen), np.zeros(5)
     with progress("sampling", count, "maps") as bar:
         for rows in backend.shares(count, 1):

@@ -14,14 +14,14 @@ from common.data.base import Data, Example, Unreadable, choose_size, reason_for
 from common.errors import require
 from common.interfaces import Codec, Space
 
-# JOINED Between a picture and its k-space.
+# JOINED Between an image and its k-space.
 
 
 class KSpace(Codec):
     """The centred orthonormal 2-D Fourier transform, as real and imaginary channels. Magnitudes of 0 to 1 are
     black to white.
 
-    A picture's mean would make the centre of k-space sqrt(H * W) times larger than a pixel, so pictures are shifted
+    An image's mean would make the centre of k-space sqrt(H * W) times larger than a pixel, so images are shifted
     to [-1, 1] first, which changes only that one entry. The transform keeps white noise white, so diffusion here
     is diffusion on the complex image.
     """
@@ -90,13 +90,13 @@ def _missing_share(kspace: Any) -> float:
 def _without_kspace(file: Any) -> str:
     if "dataset/xml" in file:
         return "it is raw ISMRMRD. With the ismrmrd package, put its lines into 'kspace', as slices x coils x H x W"
-    return f"it has no 'kspace', only {list(file)[:5]}. If those are pictures, save them with numpy.savez"
+    return f"it has no 'kspace', only {list(file)[:5]}. If those are images, save them with numpy.savez"
 
 
 class Slices(Data):
     """Little of each file is read at the start. No file stays open, so workers share nothing."""
 
-    noun, holds_pictures = "MRI slices", False
+    noun, holds_images = "MRI slices", False
 
     def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
         super().__init__()
@@ -140,7 +140,7 @@ class Slices(Data):
             coils = files.retried(_read_slice, path, path, index)
         except (OSError, KeyError) as error:
             raise Unreadable(f"{path} slice {index}", reason_for(error)) from None
-        # Crop the picture to the wanted aspect, which drops the oversampled readout; then resize it in k-space.
+        # Crop the image to the wanted aspect, which drops the oversampled readout; then resize it in k-space.
         scale = min(height / self._size[0], width / self._size[1])
         view = (max(1, round(self._size[0] * scale)), max(1, round(self._size[1] * scale)))
         coils = _fit(_transform(coils.reshape(-1, *coils.shape[-2:]), np.fft.ifft2), view)

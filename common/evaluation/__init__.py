@@ -1,1 +1,1 @@
-"""Scores for pictures: the networks that give features, the formulas, and the pipeline that joins them."""
+"""Scores for images: the networks that give features, the formulas, and the pipeline that joins them."""

@@ -1,7 +1,7 @@
-"""Whether samples are copies of real pictures. FID rewards a model that has memorised its data.
+"""Whether samples are copies of real images. FID rewards a model that has memorised its data.
 
-Pictures are compared as thumbnails, mirrored too. A sample's ratio is its distance to the nearest real picture, over
-that to the 32nd nearest. It is a copy if that is lower than for nearly any real picture among the others.
+Images are compared as thumbnails, mirrored too. A sample's ratio is its distance to the nearest real image, over
+that to the 32nd nearest. It is a copy if that is lower than for nearly any real image among the others.
 """
 
 from collections.abc import Iterable
@@ -16,13 +16,13 @@ from common.data.base import Data
 from common.errors import progress
 from common.generate.sampling import captioned
 from common.logs import grid
-from common.rng import part
+from common.rng import random_subset
 
-MOST = 100_000  # real pictures that are searched, as a random part
+MOST = 100_000  # real images that are searched, as a random part
 CANDIDATES, _SHOWN, _NEIGHBOURS = 256, 16, 5  # of --nearest
 _SIDE, _FAR = 16, 32
-_TESTED, _CALIBRATING, _QUANTILE = 2000, 1000, 0.0125  # samples; real pictures; their share below the limit
-_DUPLICATE = 0.1  # a ratio below which two real pictures are the same one
+_TESTED, _CALIBRATING, _QUANTILE = 2000, 1000, 0.0125  # samples; real images; their share below the limit
+_DUPLICATE = 0.1  # a ratio below which two real images are the same one
 
 
 def thumbnails(images: Tensor) -> Tensor:
@@ -35,7 +35,10 @@ def _pictures(data: Data, batch_size: int) -> Iterable[tuple[Tensor, Tensor]]:
     """This process's share, with their positions."""
     for rows, batch in data.shares(batch_size, min(MOST, data.size or MOST), spread=True):
         if batch is not None:
-            yield torch.tensor(rows), batch.x if batch.x.dtype == torch.uint8 else data.space.codec.draw(*batch[::2])
+            yield (
+                torch.tensor(rows),
+                batch.x if batch.x.dtype == torch.uint8 else data.space.codec.to_uint8(*batch[::2]),
+            )
 
 
 def real_thumbnails(data: Data, batch_size: int) -> dict[str, Tensor]:
@@ -74,7 +77,7 @@ def _nearest(queries: Tensor, real: Tensor, count: int) -> tuple[Tensor, Tensor]
 
 
 def _ratios(queries: Tensor, real: Tensor, among_them: bool = False) -> Tensor:
-    """Real pictures that are `among_them` are compared with neither themselves nor their duplicates."""
+    """Real images that are `among_them` are compared with neither themselves nor their duplicates."""
     distances = _nearest(queries, real, _FAR + among_them)[0]
     ratios = distances / distances[:, -1:].clamp_min(1)
     return (ratios.where(ratios > _DUPLICATE, 1.0) if among_them else ratios).amin(dim=1)
@@ -82,8 +85,8 @@ def _ratios(queries: Tensor, real: Tensor, among_them: bool = False) -> Tensor:
 
 def copy_rate(samples: Tensor, real: Tensor) -> float:
     """The share of copies. Both are thumbnails."""
-    limit = _ratios(real[part(len(real), _CALIBRATING)], real, among_them=True).quantile(_QUANTILE)
-    return float((_ratios(samples[part(len(samples), _TESTED)], real) < limit).double().mean())
+    limit = _ratios(real[random_subset(len(real), _CALIBRATING)], real, among_them=True).quantile(_QUANTILE)
+    return float((_ratios(samples[random_subset(len(samples), _TESTED)], real) < limit).double().mean())
 
 
 def write_nearest(samples: Tensor, data: Data, batch_size: int, output: files.Output) -> None:
@@ -101,4 +104,4 @@ def write_nearest(samples: Tensor, data: Data, batch_size: int, output: files.Ou
     for sample, row, gaps in zip(worst, positions.tolist(), distances.tolist(), strict=True):
         cells += [each.expand(3, -1, -1) for each in (sample, *map(found.__getitem__, row))]
         captions += ["sample", *(f"distance {gap:.1f}" for gap in gaps)]
-    backend.on_main(lambda: output.save_picture(grid(captioned(torch.stack(cells), captions), 1 + positions.shape[1])))
+    backend.on_main(lambda: output.save_image(grid(captioned(torch.stack(cells), captions), 1 + positions.shape[1])))

@@ -15,23 +15,25 @@ import torch.nn.functional as F
 from accelerate import PartialState
 from torch import Tensor, nn
 
-from common import backend, files, pretrained
+from common import files, pretrained
 from common.backend import resizing_on_device
 from common.checkpoint import is_ours
 from common.errors import UserError, brief, notice, require
+from common.interfaces import Input
 
 # JOINED What a feature network offers, and the two kinds that can be any model: a classifier run, and a Hub vision m
 
 
 class Features(nn.Module):
-    """Maps pictures in [-1, 1], of any size, gray or colour, to features and class logits if there are any.
+    """Maps images in [-1, 1], of any size, gray or colour, to features and class logits if there are any.
 
-    `forward` passes gradients, so that it can serve in a loss. `measure` takes uint8 pictures, for scores.
+    `forward` passes gradients, so that it can serve in a loss. `measure` takes uint8 images, for scores.
     """
 
     name: str
     fingerprint: str  # follows the weights and the preprocessing
-    weights: str  # follows the weights alone
+    weights_digest: str  # follows the weights alone
+    weights: Input  # both, and where it came from: what `Run` takes as `trained_against`
     classes: tuple[str, ...] = ()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -41,22 +43,22 @@ class Features(nn.Module):
         return self(images.to(PartialState().device) / 127.5 - 1)
 
     def refuse_among(self, trained_against: list[str]) -> None:
-        if self.weights in trained_against:
+        if self.weights_digest in trained_against:
             raise UserError(
                 f"--features {self.name} is the network that this model's loss uses, so the score would flatter it. "
                 "Choose another."
             )
 
     def patches(self, images: Tensor) -> Tensor:
-        """The last features that still have a place in the picture: (B, features, rows, columns)."""
+        """The last features that still have a place in the image: (B, features, rows, columns)."""
         raise UserError(f"{self.name} has no features for each patch. Use a Hub vision model or a classifier run.")
 
     def stages(self, images: Tensor) -> list[Tensor]:
-        """As `patches`, at up to four depths from the last, of pictures that have the `stage_size`."""
+        """As `patches`, at up to four depths from the last, of images that have the `stage_size`."""
         return [self.patches(images)]
 
     def stage_size(self, size: Sequence[int]) -> Sequence[int]:
-        """The height and width that `stages` should be given, for pictures of that size."""
+        """The height and width that `stages` should be given, for images of that size."""
         return size
 
 
@@ -90,7 +92,7 @@ class Classifier(Features):
         if not hasattr(loaded.model, "features"):
             raise UserError(f"{flag} {folder} is no classifier. Give a run of examples/train_classifier.py.")
         self.network, self.shape, self.classes = loaded.model, loaded.space.shape, tuple(loaded.space.classes)
-        self.fingerprint = self.weights = loaded.fingerprint()
+        self.fingerprint = self.weights_digest = loaded.fingerprint()
 
     def _pixels(self, images: Tensor) -> Tensor:
         if images.shape[1] > self.shape[0]:
@@ -122,7 +124,7 @@ class Classifier(Features):
 
 
 class VisionModel(Features):
-    """A transformers or timm model. Whole pictures are resized to its input size, bicubically and without a crop."""
+    """A transformers or timm model. Whole images are resized to its input size, bicubically and without a crop."""
 
     mean: Tensor
     deviation: Tensor
@@ -154,8 +156,8 @@ class VisionModel(Features):
         self.any_size = not (timm.get("fixed_input_size") if timm else hasattr(self.network.config, "patch_size"))
         self.register_buffer("mean", torch.tensor(processor.get("image_mean", [0.5])).reshape(-1, 1, 1))
         self.register_buffer("deviation", torch.tensor(processor.get("image_std", [0.5])).reshape(-1, 1, 1))
-        self.weights = files.digest_contents(weights)
-        self.fingerprint = files.digest(self.weights, processor)
+        self.weights_digest = files.digest_contents(weights)
+        self.fingerprint = files.digest(self.weights_digest, processor)
 
     def follow_edm2(self) -> None:
         """FD-DINOv2 as published: no clamp, and Meta's way of shrinking the position table, not transformers'."""
@@ -178,7 +180,7 @@ class VisionModel(Features):
         return _on_a_grid(_run(body, self._pixels(images)).last_hidden_state)
 
     def stage_size(self, size: Sequence[int]) -> Sequence[int]:
-        """A convolutional network sees enough of a small picture at twice its size, for far less work."""
+        """A convolutional network sees enough of a small image at twice its size, for far less work."""
         return [min(self.size, max(64, 2 * max(size))) if self.any_size else self.size] * 2
 
     def stages(self, images: Tensor) -> list[Tensor]:
@@ -227,8 +229,8 @@ class Inception(Features):
                 self.network = wrapper(folder, download=False, resize_inside=not clean)
             except (RuntimeError, ValueError, AttributeError) as error:
                 raise UserError(f"{path} is truncated or is not Inception ({brief(error)}). Replace it.") from None
-        self.clean, self.weights = clean, files.digest_contents([path])
-        self.fingerprint = files.digest(self.weights, clean)
+        self.clean, self.weights_digest = clean, files.digest_contents([path])
+        self.fingerprint = files.digest(self.weights_digest, clean)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to` calls. TorchScript's weights are plain tensors, which torch's own way cannot move to a TPU."""
@@ -285,8 +287,8 @@ class Spatial(Features):
         layers = inception.network.layers
         before = itertools.takewhile(lambda each: each[0] != "mixed_6", layers.named_children())
         self.layers = nn.Sequential(*(layer for _, layer in before), layers.mixed_6.conv)  # TorchScript takes no hooks
-        self.name, self.weights = inception.name, inception.weights
-        self.fingerprint = files.digest(self.weights, "spatial")
+        self.name, self.weights_digest = inception.name, inception.weights_digest
+        self.fingerprint = files.digest(self.weights_digest, "spatial")
 
     @classmethod
     def of(cls, network: Features) -> "Spatial | None":
@@ -309,15 +311,15 @@ _NAMED = {"dinov2": "facebook/dinov2-large"}
 
 def load_features(name: str, inception_file: str = "", flag: str = "--features") -> Features:
     network: Features
+    folder = None
     if name in ("inception", "inception-clean", "inception-tf"):
         network = Inception(inception_file, clean=name != "inception-tf")
     else:
         try:
-            folder = pretrained.locate(_NAMED.get(name, name), flag, keep=True)
+            folder = pretrained.locate(_NAMED.get(name, name), flag, kept=True)
         except UserError as error:
             raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {OFFLINE}") from None
         network = Classifier(folder, flag) if is_ours(folder) else VisionModel(folder, flag)
     network.name = name
-    backend.declare(flag.strip("-"), network.weights)
-    backend.declare(f"{flag.strip('-')} settings", network.fingerprint)
+    network.weights = Input(flag.strip("-"), network.weights_digest, network.fingerprint, name, folder)
     return network.to(PartialState().device).eval().requires_grad_(False)

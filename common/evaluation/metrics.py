@@ -20,7 +20,7 @@ class Statistics:
     kept: Tensor | None = None  # a uniform sample of the vectors
     others: dict[str, "Statistics"] = field(default_factory=dict)  # in other features, by the name of their figure
     made_by: tuple[str, str] | None = None  # of a file: the network's name and fingerprint, if it says
-    has_pictures: bool = False  # of a file: it has `arr_0` too, as ADM's do
+    has_images: bool = False  # of a file: it has `arr_0` too, as ADM's do
     layout: str = ""  # of a file: the protocol that it plainly belongs to
 
 

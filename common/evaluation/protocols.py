@@ -34,7 +34,7 @@ def _other_network(protocol: Protocol, features: Features, reference: Data | Sta
 def make_scorer(protocol: Protocol, features: Features, reference: Data | Statistics, name: str, batch: int) -> Scorer:
     other = _other_network(protocol, features, reference, name)
     scorer = Scorer(features, reference, name, SAMPLES, batch, protocol, {protocol.second: other} if other else {})
-    if protocol.name == "adm" and scorer.reference.has_pictures:  # the reference of precision and recall
+    if protocol.name == "adm" and scorer.reference.has_images:  # the reference of precision and recall
         pictures = open_data(DataConfig(data=name, conditional=False, image_column="arr_0"), train=False, flag="--ref")
         scorer.reference.kept = Scorer(features, pictures, name, SAMPLES, batch).reference.kept
     return scorer
@@ -47,6 +47,6 @@ def departures(scorer: Scorer, count: int) -> list[str]:
     found = {
         f"--features {network}, not {protocol.features}": network not in allowed,
         f"--num {count}, not {SAMPLES}": count != SAMPLES,
-        "a --ref that is not one of ADM's files": protocol.name == "adm" and not scorer.reference.has_pictures,
+        "a --ref that is not one of ADM's files": protocol.name == "adm" and not scorer.reference.has_images,
     }
     return [text for text, departs in found.items() if departs]

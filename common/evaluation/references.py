@@ -105,7 +105,7 @@ def _read_npz(path: Path) -> Statistics | None:
         for figure, suffix in _SUFFIXES.items():
             if f"mu{suffix}" in arrays and f"sigma{suffix}" in arrays:
                 statistics.others[figure] = _gaussian(path, arrays[f"mu{suffix}"], arrays[f"sigma{suffix}"])
-        statistics.has_pictures = "arr_0" in arrays
+        statistics.has_images = "arr_0" in arrays
         statistics.layout = "adm" if "arr_0" in arrays or "mu_s" in arrays else ""
         if "fingerprint" in arrays and "format_version" in arrays:
             files.check_version(int(arrays["format_version"]), FORMAT_VERSION, path)

@@ -1,4 +1,4 @@
-"""From pictures to scores, on all processes. `common.eval_fid` and --fid_every both come here."""
+"""From images to scores, on all processes. `common.eval_fid` and --fid_every both come here."""
 
 import dataclasses
 from collections import defaultdict
@@ -21,7 +21,7 @@ from common.evaluation.features import Features, is_dinov2, load_features
 from common.evaluation.metrics import Statistics
 from common.evaluation.references import PROTOCOLS, Protocol, read_statistics
 from common.generate.journal import Journal, Round, resumable
-from common.interfaces import Request, Space
+from common.interfaces import Input, Request, Space
 from common.logs import exact_mean
 
 FORMAT_VERSION = 1  # of cached statistics
@@ -33,14 +33,15 @@ def default_count() -> int:
 
 
 class Scorer:
-    """A feature network and a reference, against which pictures are scored.
+    """A feature network and a reference, against which images are scored.
 
     `others` are further networks, each for the Fréchet distance of that name. A score with `keys`, which stand for
-    its pictures, can be killed and taken up again. Its work stays on disk until `forget`.
+    its images, can be killed and taken up again. Its work stays on disk until `forget`.
     """
 
     thorough = False  # with the FID's spread and the copy rate, which can take longer than the FID itself
     training: Data | None = None  # the images that the copy rate searches
+    inputs: Sequence[Input] = ()  # in training: what the run's scores depend on
 
     def __init__(
         self,
@@ -98,7 +99,7 @@ class Scorer:
             name in ("inception", "inception-clean") or (is_dinov2(self.features) and self.features.clamps)
         ):
             raise UserError(
-                f"{self.name} has the layout of --protocol {file.layout}, whose pictures are resized in another way. "
+                f"{self.name} has the layout of --protocol {file.layout}, whose images are resized in another way. "
                 "Give that flag, or in training, --features inception-tf."
             )
         if name == "inception" and not self.protocol.name:
@@ -115,9 +116,15 @@ class Scorer:
         if (num := cfg.fid_num or default_count()) < 2:
             raise UserError("--fid_num must be at least 2.")
         reference = read_statistics(cfg.fid_ref or "") or source_data(space, cfg.fid_ref, "--fid_ref")
-        backend.declare("fid_ref", reference if isinstance(reference, Data) else files.checksum({"mu": reference.mean}))
         features = load_features(cfg.features, cfg.inception_file)
-        return cls(features, reference, reference.name if isinstance(reference, Data) else str(cfg.fid_ref), num)
+        if isinstance(reference, Data):
+            scorer = cls(features, reference, reference.name, num)
+            fingerprint = backend.on_main(reference.digest)
+        else:
+            scorer = cls(features, reference, str(cfg.fid_ref), num)
+            fingerprint = files.checksum({"mu": reference.mean})
+        scorer.inputs = [Input("fid_ref", fingerprint), features.weights]
+        return scorer
 
     def of_data(self, data: Data) -> dict[str, Any]:
         known = backend.on_main(data.cache_key)
@@ -129,7 +136,9 @@ class Scorer:
         if request.labels is None and not generator.reads_data:
             request = dataclasses.replace(request, labels=space.labels_at((torch.arange(total) + 0.5) / total))
         comparable = bool(space.classes) and self.features.classes == tuple(space.classes)
-        paired = generator.reads_data or bool(space.partner and data and data.conditions)  # batch.x is the truth
+        paired = generator.reads_data or bool(
+            space.condition_shape and data and data.conditions
+        )  # batch.x is the truth
         if data and paired:
             total = min(total, data.size or total)
         request = dataclasses.replace(request, num=total, spread=True)
@@ -140,9 +149,11 @@ class Scorer:
                     yield None
                     continue
                 x, batch = made
-                own = {"images": generate.draw(space, x, batch)} | ({"asked": batch.labels.cpu()} if comparable else {})
+                own = {"images": generate.to_uint8(space, x, batch)} | (
+                    {"asked": batch.labels.cpu()} if comparable else {}
+                )
                 if paired:
-                    difference = own["images"].double() - generate.draw(space, batch.x, batch)
+                    difference = own["images"].double() - generate.to_uint8(space, batch.x, batch)
                     own["errors"] = (difference / 127.5).square().flatten(1).mean(dim=1)
                 yield own
 
@@ -187,13 +198,13 @@ class Scorer:
     def _read(self, data: Data, limit: int | None) -> Work:
         def work(begin: int) -> Iterator[Round | None]:
             for _, batch in data.shares(self.batch_size, limit, spread=True, begin=begin):
-                drawn = batch and (batch.x if batch.x.dtype == torch.uint8 else data.space.codec.draw(*batch[::2]))
+                drawn = batch and (batch.x if batch.x.dtype == torch.uint8 else data.space.codec.to_uint8(*batch[::2]))
                 yield None if drawn is None else {"images": drawn}
 
         return work
 
     def _measure(self, own: Round, of_samples: bool) -> Round:
-        """With features in the place of the pictures."""
+        """With features in the place of the images."""
         images = own.pop("images")
         if of_samples and self.thorough and self.training:
             own["thumbnails"] = copies.thumbnails(images)

@@ -18,7 +18,7 @@ from common.data.base import encode_condition
 from common.data.decoding import LABELS, coloured
 from common.errors import UserError, brief, notice
 from common.export.graphs import Graph, sample
-from common.interfaces import Batch, Condition, Point, Sampling, Space
+from common.interfaces import Batch, Condition, Denoiser, FlowSampler, Point, Sampling, Space
 from common.rng import Rng
 from common.schedulers import DryRun
 
@@ -64,7 +64,7 @@ class _Supplied(Rng):
 
 
 class Export:
-    """A generator of pictures as `parts`, with the `notes` that `graphs.sample` needs beside them.
+    """A generator of images as `parts`, with the `notes` that `graphs.sample` needs beside them.
 
     A diffusion model is a denoiser and one step of its sampler, which serve any number of steps and any guidance. If
     those do not give what its `generate` gives, and for any other model, a part has the whole of `generate`.
@@ -80,7 +80,7 @@ class Export:
         self.conditions = {"labels": torch.arange(BATCH) % max(1, space.num_classes)}
         self._add_conditions()
         self.sampling: Sampling = model.defaults
-        if hasattr(model, "denoise"):
+        if isinstance(model, Denoiser):
             self._add_denoiser()
             if why := self._add_step():
                 notice(
@@ -94,19 +94,19 @@ class Export:
 
     def _add_conditions(self) -> None:
         space, text = self.space, self.space.text
-        kind = (space.source or {}).get("condition_kind", "picture")
-        self.notes |= {"caption_length": text.length if text else 0, "image_shape": list(space.partner)}
+        kind = space.source.condition_kind if space.source else "picture"
+        self.notes |= {"caption_length": text.length if text else 0, "image_shape": list(space.condition_shape)}
         if text:
             ids, counts = self.rng.integers(4, text.length), torch.arange(BATCH).flip(0) % (text.length + 1)
             self.parts["text"] = Part(text.of_tokens, "text", [text.model], ids=ids, counts=counts)
             self.conditions["text"] = text.of_tokens(ids, counts)
-        if space.partner:
+        if space.condition_shape:
             plain = dataclasses.replace(space, text=None)
 
             def encode(pixels: Tensor) -> Tensor:
                 return encode_condition(Condition(None, pixels, pixels), plain, pixels.device).partner
 
-            pixels = self.rng.integers(256, *space.partner).to(torch.uint8)
+            pixels = self.rng.integers(256, *space.condition_shape).to(torch.uint8)
             self.parts["image"] = Part(encode, "image", self._autoencoder, pixels=pixels)
             self.conditions["image"] = encode(pixels)
             self.notes["image_kind"] = kind
@@ -114,7 +114,7 @@ class Export:
 
     def _batch(self, like: Tensor, labels: Tensor, *given: Tensor) -> Batch:
         nothing = like.new_zeros(like.shape[0], 0)
-        text, image = given[0] if self.space.text else nothing, given[-1] if self.space.partner else nothing
+        text, image = given[0] if self.space.text else nothing, given[-1] if self.space.condition_shape else nothing
         return Batch(like, labels, Condition(text, image, nothing) if given else nothing)
 
     def _decode(self, x: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class Export:
     def _add_step(self) -> str:
         """Or else say why not."""
         model, steps = self.model, range(1, max(_MOST_STEPS, self.model.defaults.steps or 1) + 1)
-        if hasattr(model, "advance"):
+        if isinstance(model, FlowSampler):
             sampling = model.defaults
             times = {str(count): model.times(dataclasses.replace(sampling, steps=count)) for count in steps}
             advance = functools.partial(_flow_step, model)

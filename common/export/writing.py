@@ -19,13 +19,13 @@ from common.errors import UserError, brief, require
 from common.export import graphs, pipeline
 from common.export.graphs import Graph
 from common.export.parts import BATCH, TOLERANCE, Export, Part, halves
-from common.interfaces import Denoiser, Sampling
+from common.interfaces import Autoencoder, Denoiser, FlowSampler, Sampling
 from common.pretrained import Pretrained
 
 
 def noise_levels(model: Any) -> dict[str, list[float]]:
     """Each (alpha, sigma) of a plain first-order sampler, from noise to the clean sample."""
-    if hasattr(model, "times"):
+    if isinstance(model, FlowSampler):
         plain = model.defaults.sampler != "whitened"  # whose few steps suffice only in its own frame
         t = torch.tensor(model.times(model.defaults if plain else Sampling(20, sampler="shifted")))
         alpha, sigma = (part / torch.hypot(1 - t, t) for part in (1 - t, t))
@@ -90,7 +90,7 @@ def _require_close(error: float) -> None:
 
 def _export_of(loaded: Pretrained) -> Export:
     if loaded.space.kind != "pictures" or loaded.generator().reads_data:
-        raise UserError(f"{loaded.path} does not make pictures from noise, so it cannot be exported in this way.")
+        raise UserError(f"{loaded.path} does not make images from noise, so it cannot be exported in this way.")
     return Export(loaded.model, loaded.space)
 
 
@@ -100,7 +100,7 @@ def write_files(loaded: Pretrained, out: Path) -> list[Path]:
     model, space, output = loaded.generator(), loaded.space, files.Output(out, "export")
     if not files.can_write(out.parent):
         raise UserError(f"--out: {out.parent} cannot be written.")
-    export = None if hasattr(model, "encode") and space.kind == "pictures" else _export_of(loaded)
+    export = None if isinstance(model, Autoencoder) and space.kind == "pictures" else _export_of(loaded)
     parts = export.parts if export else halves(model, space)
     main = "denoiser" if "denoiser" in parts else "generate"
     names = {part: out.name if part == main else f"{out.stem}.{part}{out.suffix}" for part in parts}

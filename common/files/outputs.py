@@ -73,7 +73,7 @@ class Output:
             yield partial
             self.check()  # the work may have taken hours
 
-    def save_picture(self, picture: Image.Image) -> None:
+    def save_image(self, picture: Image.Image) -> None:
         notes = PngImagePlugin.PngInfo()
         notes.add_text("Software", self.mark)
         with self.writing() as partial:

@@ -1,4 +1,4 @@
-"""Editing a picture with any denoiser: SDEdit (Meng et al., arXiv 2108.01073), and inpainting.
+"""Editing an image with any denoiser: SDEdit (Meng et al., arXiv 2108.01073), and inpainting.
 
 Levels are a flow's times: z = (1 - t) x + t noise. Under a mask, each estimate of x gets the known part put back, and
 each step is taken several times, going back in between, so that the rest comes to fit it (RePaint, arXiv 2201.09865).
@@ -22,7 +22,7 @@ from common.data.base import Data, Unreadable, collate
 from common.data.decoding import Decoder, probe
 from common.data.recorded import source_data
 from common.errors import UserError
-from common.interfaces import Batch, Denoiser, Generator, Point, Request, Sampling, Space
+from common.interfaces import Batch, Denoiser, FlowSampler, Generator, Point, Request, Sampling, Space
 from common.rng import Rng
 from common.schedulers import nearest_timestep
 
@@ -39,7 +39,7 @@ class Editor(nn.Module, Generator):
 
     def levels(self, sampling: Sampling) -> list[float]:
         """From the strength down to 0: as a flow spaces its own, or else evenly, moved to the model's timesteps."""
-        if hasattr(self.model, "advance"):
+        if isinstance(self.model, FlowSampler):
             return [self.strength * t for t in self.model.times(sampling)]
         steps = sampling.steps or 1
         signal, t = self.model.signal.cpu(), torch.linspace(min(self.strength, 0.99), 0, steps + 1)[:-1]
@@ -48,7 +48,7 @@ class Editor(nn.Module, Generator):
 
     def advance(self, now: Point, before: Point | None, t_next: float, rng: Rng, sampling: Sampling) -> Tensor:
         """A flow's own step, or else DDIM's. The last goes to the estimate of the clean sample."""
-        if hasattr(self.model, "advance") and t_next > 0:
+        if isinstance(self.model, FlowSampler) and t_next > 0:
             return self.model.advance(now, before, t_next, rng, sampling)
         return now.z + (t_next - now.t) * now.v
 
@@ -101,19 +101,19 @@ def edit(request: Request, image: str | None, strength: float | None, mask: str 
     """The request that these flags make of `request`. Without an `image`, it stays as it is."""
     if not image:
         if strength is not None or mask:
-            raise UserError("--strength and --mask apply to a picture that is edited. Name it with --init_image.")
+            raise UserError("--strength and --mask apply to an image that is edited. Name it with --init_image.")
         return request
     model, space = request.generator, request.space
     if not isinstance(model, Denoiser) or model.reads_data:
-        raise UserError("--init_image needs a diffusion model of pictures. For a student, use its teacher.")
+        raise UserError("--init_image needs a diffusion model of images. For a student, use its teacher.")
     strength = (1.0 if mask else 0.6) if strength is None else strength
     if not 0 <= strength <= 1:
-        raise UserError(f"--strength {strength} must be from 0, which returns the picture, to 1, which ignores it.")
+        raise UserError(f"--strength {strength} must be from 0, which returns the image, to 1, which ignores it.")
     if request.sampling.sampler != model.defaults.sampler:
         raise UserError("--sampler does not apply to --init_image, which takes the model's own. Leave it out.")
     originals = source_data(space, image, "--init_image")
-    if originals.is_stream or not (originals.holds_pictures or space.kind == "arrays"):
-        raise UserError(f"--init_image {image} must be a picture, or a folder of them.")
+    if originals.is_stream or not (originals.holds_images or space.kind == "arrays"):
+        raise UserError(f"--init_image {image} must be an image, or a folder of them.")
     free = read_mask(mask, originals, space.codec.image_shape) if mask else None
     outer = dataclasses.replace(space, codec=outer_codec(space.codec))
     return dataclasses.replace(request, generator=Editor(model, space, originals, strength, free), space=outer)
@@ -140,11 +140,11 @@ def read_mask(name: str, originals: Data, shape: tuple[int, ...]) -> Tensor:
     """(1, H, W), cropped as the originals are. A pixel is free if any of it is marked, so no thin stroke is lost."""
     try:
         probe(path := os.path.expanduser(name), name)
-        sizes = {probe(*originals.picture(index))[1:3] for index in originals.records() if originals.holds_pictures}
+        sizes = {probe(*originals.stored_image(index))[1:3] for index in originals.records() if originals.holds_images}
         with Image.open(path) as image:
             marked = torch.from_numpy(_marked(ImageOps.exif_transpose(image), name))
     except (Unreadable, OSError) as error:
-        raise UserError(f"--mask {name}, or a picture that it is for, cannot be read ({error.args[-1]}).") from None
+        raise UserError(f"--mask {name}, or an image that it is for, cannot be read ({error.args[-1]}).") from None
     height, width = marked.shape
     if misfit := [f"{rows}x{columns}" for rows, columns in sizes if abs(rows * width / columns / height - 1) > 0.02]:
         raise UserError(f"--mask {name} is {height}x{width}, and --init_image {misfit[0]}. Give them one shape.")

@@ -1,4 +1,4 @@
-"""Samples laid out for the eye: grids, walks between seeds, and a sampler's way from noise to a picture."""
+"""Samples laid out for the eye: grids, walks between seeds, and a sampler's way from noise to an image."""
 
 import dataclasses
 import math
@@ -13,12 +13,12 @@ from common import backend
 from common.config import PositiveInt
 from common.errors import UserError, progress
 from common.generate.editing import Editor
-from common.generate.sampling import captioned, draw, join, pictures, samples
+from common.generate.sampling import captioned, image_batches, join, samples, to_uint8
 from common.interfaces import Request
 from common.logs import grid
 
 ANIMATIONS = (".gif", ".webp")
-MOST_PICTURES, MOST_PIXELS = 4096, 2**30
+MOST_IMAGES, MOST_PIXELS = 4096, 2**30
 _LONGEST_SIDE = {".gif": 65_535, ".webp": 16_383}  # in pixels
 
 
@@ -27,7 +27,7 @@ class FigureFlags:
     columns: PositiveInt | None = None
     """Of the grid. Unset, one for each class if there are up to 16, and otherwise about as many as rows."""
     scale: PositiveInt = 1
-    """Enlarge each picture this many times, with sharp pixels."""
+    """Enlarge each image this many times, with sharp pixels."""
     interpolate: PositiveInt | None = None
     """Walk in this many frames from each sample of --seed to that of the next seed: a strip, or a .gif or .webp."""
     trajectory: bool = False
@@ -46,9 +46,9 @@ class FigureFlags:
             raise UserError("--trajectory does not apply to --init_image. Leave it out.")
         frames = max(each.sampling.steps or 1 for each in requests) if self.trajectory else self.interpolate or 1
         total, (_, height, width) = frames * len(requests) * requests[0].num, requests[0].space.codec.image_shape
-        if total > MOST_PICTURES:
+        if total > MOST_IMAGES:
             raise UserError(
-                f"{total:,} pictures are too many for a grid ({MOST_PICTURES} at most). Lower --num, or write an .npz "
+                f"{total:,} images are too many for a grid ({MOST_IMAGES} at most). Lower --num, or write an .npz "
                 "or a folder."
             )
         if total * height * width * self.scale**2 > MOST_PIXELS:
@@ -78,14 +78,14 @@ class FigureFlags:
 
     def _walk(self, request: Request, batch_size: int) -> Tensor:
         shares = torch.linspace(0, 1, self.interpolate or 1, dtype=torch.float64).tolist()
-        rounds = (pictures(dataclasses.replace(request, towards_next=share), batch_size) for share in shares)
+        rounds = (image_batches(dataclasses.replace(request, towards_next=share), batch_size) for share in shares)
         return torch.stack([torch.cat([images for images, _ in each]) for each in rounds], dim=1)
 
     def enlarged(self, images: Tensor) -> Tensor:
         return images.repeat_interleave(self.scale, dim=-2).repeat_interleave(self.scale, dim=-1)
 
     def lay_out(self, frames: Tensor, classes: int, prompts: Sequence[str], animated: bool) -> list[Image.Image]:
-        """One picture, or each of an animation's. `classes` is how many the samples cycle through."""
+        """One image, or each of an animation's. `classes` is how many the samples cycle through."""
         rows, num, count = frames.shape[:3]
         frames = self.enlarged(frames)
         if prompts:
@@ -110,14 +110,12 @@ def has_class_columns(classes: int) -> bool:
 
 def _trajectory(request: Request, batch_size: int) -> Tensor:
     """(samples, steps, C, H, W). The last is the sample itself."""
-    estimates: list[Tensor] = []
     rounds = []
-    backend.job.estimates = estimates
-    backend.at_exit(lambda: setattr(backend.job, "estimates", None))
-    for made in samples(request, batch_size):
-        steps = made and [draw(request.space, x.float(), made[1]) for x in (*estimates[:-1], made[0])]
-        rounds.append(join({"frames": torch.stack(steps, dim=1)} if steps else None)["frames"])
-        estimates.clear()
+    with backend.tracing() as estimates:
+        for made in samples(request, batch_size):
+            steps = made and [to_uint8(request.space, x.float(), made[1]) for x in (*estimates[:-1], made[0])]
+            rounds.append(join({"frames": torch.stack(steps, dim=1)} if steps else None)["frames"])
+            estimates.clear()
     if (frames := torch.cat(rounds)).shape[1] == 1:
         raise UserError(
             "--trajectory needs a sampler of several steps that shows its estimates. In a copy of a script, call "

@@ -60,7 +60,7 @@ class SamplingFlags:
         refuse_unusable(folder, space)
         if not (prompts or folder):
             return None
-        if (space.text and not prompts) or (space.partner and not folder):
+        if (space.text and not prompts) or (space.condition_shape and not folder):
             raise UserError("This model takes both --prompts and --condition_data. Give both, or neither.")
         if space.text:
             refuse_misread(prompts, space.text, self.cut_prompts)
@@ -84,17 +84,17 @@ class SamplingFlags:
 
 
 @dataclass(kw_only=True)
-class PictureFlags(SamplingFlags):
+class ImageFlags(SamplingFlags):
     num: PositiveInt | None = None
     """How many samples. Unset, 64; or one for each input in a folder; or 1 with --beatmap."""
     init_image: str | None = None
-    """For a diffusion model: a picture to edit, or a folder of them. It is cropped and resized to the model's size."""
+    """For a diffusion model: an image to edit, or a folder of them. It is cropped and resized to the model's size."""
     strength: float | None = None
-    """0 returns that picture and 1 ignores it. Unset, 0.6, or 1 with --mask."""
+    """0 returns that image and 1 ignores it. Unset, 0.6, or 1 with --mask."""
     mask: str | None = None
-    """A picture that is white, or transparent, where --init_image is repainted. The rest comes back unchanged."""
+    """An image that is white, or transparent, where --init_image is repainted. The rest comes back unchanged."""
 
-    def pictures(self, generator: Generator, space: Space) -> Request:
+    def image_request(self, generator: Generator, space: Space) -> Request:
         """With the inputs that the model needs, and any editing."""
         request = edit(self.request(generator, space, 0), self.init_image, self.strength, self.mask)
         inputs = self.own_inputs(space) or self._recorded_inputs(generator, space)
@@ -139,11 +139,10 @@ def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
         raise UserError("--steps must be at least 1." if defaults.steps else "This model has no --steps to set.")
     if asked.sampler is not None and asked.sampler not in generator.samplers:
         raise UserError(f"--sampler {asked.sampler}: this model has {', '.join(generator.samplers) or 'no choice'}.")
-    if steps := getattr(generator, "usual_steps", {}).get(asked.sampler):  # another sampler may need more
+    if asked.sampler and (steps := generator.usual_steps.get(asked.sampler)):  # another sampler may need more
         defaults = dataclasses.replace(defaults, steps=steps)
     sampling = dataclasses.replace(defaults, **{name: v for name, v in vars(asked).items() if v is not None})
-    if check := getattr(generator, "check_sampling", None):
-        check(sampling)
+    generator.check_sampling(sampling)
     return sampling
 
 

@@ -59,11 +59,11 @@ def _finite(x: Tensor) -> Tensor:
     return x
 
 
-def draw(space: Space, x: Tensor, batch: Batch) -> Tensor:
+def to_uint8(space: Space, x: Tensor, batch: Batch) -> Tensor:
     with backend.inference():
         if isinstance(codec := space.codec, Latents):  # its decoder can overflow too
             x, codec = codec.decode(x), codec.outer
-        return codec.draw(_finite(x), batch.context)
+        return codec.to_uint8(_finite(x), batch.context)
 
 
 def in_units(space: Space, x: Tensor, batch: Batch) -> Tensor:
@@ -80,10 +80,10 @@ def join(own: dict[str, Tensor] | None) -> dict[str, Tensor]:
     return {name: torch.cat([torch.from_numpy(part[name]) for part in parts]) for name in parts[0]} if parts else {}
 
 
-def pictures(request: Request, batch_size: int = 64) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each round's uint8 pictures and labels from all processes, in order."""
+def image_batches(request: Request, batch_size: int = 64) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each round's uint8 images and labels from all processes, in order."""
     for made in samples(request, batch_size):
-        if each := join(made and {"images": draw(request.space, *made), "labels": made[1].labels.cpu()}):
+        if each := join(made and {"images": to_uint8(request.space, *made), "labels": made[1].labels.cpu()}):
             yield each["images"], each["labels"]
 
 
@@ -104,19 +104,19 @@ class _Originals(Generator):
 def preview(
     generators: Sequence[Generator | tuple[Generator, Sampling]], space: Space, data: Data | None, batch_size: int
 ) -> tuple[Tensor, int]:
-    """Pictures for a grid, and its number of columns. Each generator has a panel, after the originals if it has any."""
+    """Images for a grid, and its number of columns. Each generator has a panel, after the originals if it has any."""
     small = max(space.codec.image_shape[1:]) <= 64
     columns = space.num_classes if small and 4 <= space.num_classes <= 16 else 8 if small else 4
-    columns = 4 if space.partner or space.kind == "arrays" else columns  # their panels are many, or wide
+    columns = 4 if space.condition_shape or space.kind == "arrays" else columns  # their panels are many, or wide
     num = columns * (6 if small else 3)
     share = math.ceil(num / PartialState().num_processes)
     batch_size = math.ceil(share / math.ceil(share / batch_size))  # equal batches, so that no process waits for a round
     jobs = [each if isinstance(each, tuple) else (each, _quick(each)) for each in generators]
-    if jobs[0][0].reads_data or space.partner:
+    if jobs[0][0].reads_data or space.condition_shape:
         jobs.insert(0, (_Originals(), Sampling()))
     panels = []
     for generator, sampling in jobs:
-        rounds = pictures(Request(generator, space, sampling, num, inputs=data, spread=True), batch_size)
+        rounds = image_batches(Request(generator, space, sampling, num, inputs=data, spread=True), batch_size)
         panels.append(torch.cat([images for images, _ in rounds]))
     if data and space.conditioned:
         own = [
@@ -125,7 +125,7 @@ def preview(
         ]
         shares = [share for round_ in zip(*backend.gather(own), strict=True) for share in round_ if share]
         captions, partners = (np.concatenate(side) for side in zip(*shares, strict=True))
-        if space.partner:
+        if space.condition_shape:
             panels = [panel.expand(-1, 3, -1, -1) for panel in (torch.from_numpy(partners), *panels)]
         if space.text:
             panels = [captioned(panel, captions.tolist()) for panel in panels]

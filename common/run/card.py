@@ -56,7 +56,7 @@ def usage(space: Space, files: Iterable[str], reads_data: bool) -> str:
     """How to sample from a checkpoint that holds those files."""
     own = [f"CHECKPOINT/{name}" for name in files if name.endswith(".py") and PurePosixPath(name).name not in SHIPPED]
     words = ["python", "-m", "common.sample", "CHECKPOINT", *(["--script", *own] if own else [])]
-    words += ["--prompts", "PROMPT"] * bool(space.text) + ["--condition_data", "IMAGES"] * bool(space.partner)
+    words += ["--prompts", "PROMPT"] * bool(space.text) + ["--condition_data", "IMAGES"] * bool(space.condition_shape)
     words += ["--data", "DATA"] * (reads_data and not space.conditioned)
     command = shlex.join([*words, "--out", "samples.png"])
     what = "this folder. `--script` runs a file of it, so read that first" if own else "this folder or its Hub id"

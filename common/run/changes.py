@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +13,36 @@ from common.codecs import Fields
 from common.config import LAUNCH, RunConfig, former
 from common.data.base import Data
 from common.errors import UserError
-from common.interfaces import Space
+from common.interfaces import Input, Space
 
 REPORTED = ("val_data", "fid_ref", "features")  # these decide a run's scores, and not its weights
 
 
 class Provenance:
-    """Gathers all that `backend.declare` was told. `described` goes into each checkpoint."""
+    """What a run is made from: its space, any real data, and its inputs. `described` goes into each checkpoint."""
 
-    def __init__(self, space: Space) -> None:
-        declared = dict(backend.job.identities)
-        self.space, self.data = space, declared.pop("data", None)
+    def __init__(self, space: Space, data: Data | None, inputs: Sequence[Input]) -> None:
+        self.space = space
+        self.data = data
+        self.inputs = inputs
+        fingerprints = {each.flag: each.fingerprint for each in inputs if each.fingerprint}
+        fingerprints |= {f"{each.flag} settings": each.settings for each in inputs if each.settings}
         if space.text:
-            declared["text_encoder settings"] = space.text.settings_digest()
-        fingerprints = backend.on_main(lambda: {name: _fingerprint(each) for name, each in declared.items()})
-        self.reported = {name: fingerprints.pop(name) for name in declared if name.split()[0] in REPORTED}
+            fingerprints["text_encoder settings"] = space.text.settings_digest()
+        self.reported = {name: fingerprints.pop(name) for name in list(fingerprints) if name.split()[0] in REPORTED}
         self.described: dict[str, Any] = {"identity": fingerprints}
-        if self.data:
-            contents = backend.on_main(self.data.annotated).contents
-            self.described["data"] = {"size": self.data.size, "fingerprint": contents}
-            if source := self.data.space.source:  # a student's may be other data than its teacher's
-                self.space = dataclasses.replace(space, source=source | {"fingerprint": contents.get("samples")})
+        if data:
+            contents = backend.on_main(data.annotated).contents
+            self.described["data"] = {"size": data.size, "fingerprint": contents}
+            if data.space.source:  # a student's may be other data than its teacher's
+                source = dataclasses.replace(data.space.source, fingerprint=contents.get("samples"))
+                self.space = dataclasses.replace(space, source=source)
         self.described["space"] = checkpoint.describe_space(self.space)
 
 
-def _fingerprint(declared: str | Data) -> str:
-    return declared if isinstance(declared, str) else files.digest(declared.annotated().contents)
+def is_branching() -> bool:
+    """Whether this command starts a run from --branch_from."""
+    return backend.job.run.past != backend.job.run.path
 
 
 # A change to one of these leaves a finished run's weights what they would have been.
@@ -54,7 +58,7 @@ PLACES = {
 
 
 def refusal(saved: Checkpoint, change: str, remedy: str = "") -> UserError:
-    if backend.job.branch:
+    if is_branching():
         return UserError(
             f"Cannot branch from {saved.path}, because this has changed: {change}. {remedy}Undo the change, or "
             "fine-tune its weights with --init_from."
@@ -98,7 +102,7 @@ def check(cfg: RunConfig, provenance: Provenance, script: Path, saved: Checkpoin
         raise refusal(saved, "; ".join(refused))
     if "branch_from" in changed and _is_same_place(before["branch_from"], cfg.branch_from):
         del changed["branch_from"]
-    elif "branch_from" in cfg.typed and not backend.job.branch:
+    elif "branch_from" in cfg.typed and not is_branching():
         raise UserError(f"--branch_from starts a new run, and {cfg.output_dir} holds one. Give another --output_dir.")
 
     other_data = _other_data(provenance, saved, changed) if provenance.data else ""

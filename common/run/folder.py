@@ -1,13 +1,14 @@
 """The run folder: who may use it, and clearing it for a start."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from common import backend, checkpoint, files, migration, privacy
+from common import backend, checkpoint, files, migration, pretrained, privacy
 from common.checkpoint import Checkpoint, is_ours
 from common.errors import UserError, brief
+from common.interfaces import Input
 from common.run.changes import decisive
 
 _WRITTEN = ("config.json", "checkpoints", "log.jsonl", "loss.png", "samples", privacy.PATHS)
@@ -83,9 +84,13 @@ def tidy(folder: Path, resumed: Checkpoint | None) -> None:
         checkpoint.link_folder(resumed.path, checkpoint.step_folder(folder, resumed.step))
 
 
-def copy_inputs() -> None:
-    """Make the copies that `pretrained.locate` will look for."""
-    for copy, folder in backend.job.inputs.items():
+def copy_inputs(run: Path, inputs: Iterable[Input]) -> None:
+    """Keep a copy of each that is one of our checkpoints, where `pretrained.locate` will look for it."""
+    for each in inputs:
+        folder = each.folder
+        copy = run / pretrained.copy_name(each.flag, each.name)
+        if not folder or folder == copy or not is_ours(folder):
+            continue
         source = Checkpoint(folder)
         nested = [name for name in source.config["files"] if "/" in name or name.endswith(".py")]
         with files.atomic(copy, replaces_folder=True) as partial:

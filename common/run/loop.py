@@ -19,9 +19,10 @@ from common.data.base import Data
 from common.data.loader import Loader
 from common.errors import UserError, notice
 from common.generate import preview, side_by_side
-from common.interfaces import Batch, Generator, Request, Sampling, Space
+from common.interfaces import Batch, Generator, Input, Request, Sampling, Space
 from common.optim import EMA
 from common.rng import Rng, mix
+from common.run.changes import Provenance
 from common.run.parts import Parts, Updater, bare
 from common.run.reporting import Reporter
 from common.run.saving import Saver
@@ -35,9 +36,11 @@ class Run:
     """Resumes from `cfg.output_dir` if it can. Each of `parts` is saved under its keyword.
 
     `data` is the training data, or just its space for a method that needs none. `flops` is the work per training
-    sample. `carry` maps paths inside each checkpoint to files to put there. A resume must find every input
-    unchanged: `identity` maps flags to the fingerprints of those that the script opens without `common`.
-    `trained_against` is the fingerprint of each feature network in the loss, which is then refused for scores.
+    sample. `carry` maps paths inside each checkpoint to files to put there.
+
+    A resume must find every input unchanged. Those that `common` has opened for the space come with it, as its
+    `inputs`. `trained_against` takes the `weights` of each feature network in the loss, which is then refused for
+    scores. `identity` maps the flags of any other inputs to their fingerprints.
     """
 
     def __init__(
@@ -49,7 +52,7 @@ class Run:
         flops: float = 0,
         carry: Mapping[str, Path] | None = None,
         identity: Mapping[str, str] | None = None,
-        trained_against: str | Sequence[str] = "",
+        trained_against: Input | str | Sequence[Input | str] = (),
         **parts: nn.Module | EMA | Optimizer,
     ) -> None:
         self.cfg, self.accelerator, self.folder = cfg, accelerator, Path(cfg.output_dir)
@@ -68,23 +71,26 @@ class Run:
             from common.run.reporting import check_trackers
 
             check_trackers(cfg.log_with)
-        for flag, each in {**(identity or {}), **({"data": data} if self._data else {})}.items():
-            backend.declare(flag, each)
-        real = backend.job.identities.get("data")  # a student may have some too
+        real = self._data or self.space.real_data
         self._has_real_data = real is not None
+        networks = [trained_against] if isinstance(trained_against, Input | str) else trained_against
+        inputs = [*self.space.inputs, *(each for each in networks if isinstance(each, Input))]
+        inputs += [Input(flag, fingerprint) for flag, fingerprint in (identity or {}).items()]
         self._scorer = None
         if cfg.fid_every:
             from common.evaluation.scoring import Scorer
 
             source = real.space.source if real else self.space.source
             self._scorer = Scorer.for_training(cfg, dataclasses.replace(self.space, source=source))
+            inputs += self._scorer.inputs
 
         self._parts = Parts(parts, accelerator)
-        self._saver = Saver(cfg, accelerator, self.space, self._parts)
-        self.step, state = self._saver.resume(), self._saver.state
-        networks = [trained_against] if isinstance(trained_against, str) else trained_against
-        inherited = [*self.space.trained_against, *getattr(self.space.codec, "trained_against", ())]  # as of a teacher
-        state["trained_against"] = sorted({*state["trained_against"], *networks, *inherited} - {""})
+        self._saver = Saver(cfg, accelerator, Provenance(self.space, real, inputs), self._parts)
+        self.step = self._saver.resume()
+        state = self._saver.state
+        own = [each.fingerprint if isinstance(each, Input) else each for each in networks]
+        inherited = [*self.space.trained_against, *self.space.codec.trained_against]  # as of a teacher
+        state["trained_against"] = sorted({*state["trained_against"], *own, *inherited} - {""})
         if self._scorer:
             self._scorer.features.refuse_among(state["trained_against"])
         for module in self._parts.modules.values():
@@ -156,7 +162,7 @@ class Run:
         self._signals.waiting(False)
         for index, rng in enumerate(self.rngs()):
             rows = slice(index * len(rng), (index + 1) * len(rng))
-            drawing = [rng.at("posterior", self.step)] if data.draws else []
+            drawing = [rng.at("posterior", self.step)] if data.samples_posterior else []
             yield data.prepare(share.map(operator.itemgetter(rows)), self.accelerator.device, *drawing), rng
 
     def update(self, optimizer: Optimizer, lr: float) -> None:
@@ -230,13 +236,13 @@ class Run:
                 self._saver.state["best"] = {"step": self.step, "measure": measure, "value": value}
 
     def log_images(self, images: Tensor, columns: int = 8) -> None:
-        """Save uint8 (N, C, H, W) pictures as this step's grid. Every process must call it."""
-        self._reporter.add_picture(self.step, images, columns, public=not self._has_real_data)
+        """Save uint8 (N, C, H, W) images as this step's grid. Every process must call it."""
+        self._reporter.add_grid(self.step, images, columns, public=not self._has_real_data)
 
     def log_panels(self, *panels: Tensor) -> None:
         """Save batches in the model's space, side by side, as this step's grid. Every process must call it."""
         with backend.inference():
-            pictures = [self.space.codec.draw(x, x.new_zeros(len(x), 0)) for x in panels]
+            pictures = [self.space.codec.to_uint8(x, x.new_zeros(len(x), 0)) for x in panels]
         self.log_images(*side_by_side(pictures, 8))
 
     def preview(self, *generators: Generator | tuple[Generator, Sampling], data: Data | None = None) -> None:
@@ -246,7 +252,7 @@ class Run:
         began = time.perf_counter()
         images, columns = preview(generators, self.space, data or self._data, self.inference_batch)
         reads_data = any((each[0] if isinstance(each, tuple) else each).reads_data for each in generators)
-        self._reporter.add_picture(self.step, images, columns, public=not (reads_data or self.space.conditioned))
+        self._reporter.add_grid(self.step, images, columns, public=not (reads_data or self.space.conditioned))
         self._reporter.pending["sampling_seconds"] = time.perf_counter() - began
 
     def score(self, generator: Generator, data: Data | None = None) -> None:
@@ -289,7 +295,7 @@ class Run:
         backend.on_main(lambda: self._saver.check(wait=saving and not signalled))  # one snapshot in memory at a time
         if saving:  # while updates fail, the weights just saved may be the cause, so the way back is kept
             self._saver.note_save(self.step, self._is_in_series())
-            snapshot = self._saver.snapshot(self.step, reporter.picture, reporter.is_public)
+            snapshot = self._saver.snapshot(self.step, reporter.grid_file, reporter.is_public)
             self._saved_step = self.step
             prune = not failing
             if last:
@@ -343,7 +349,7 @@ class Run:
                 self._reporter.collect_alone()
                 if not signals.heard:
                     self._saver.outlast()
-                if snapshot := self._saver.snapshot(step, self._reporter.picture, self._reporter.is_public):
+                if snapshot := self._saver.snapshot(step, self._reporter.grid_file, self._reporter.is_public):
                     self._saver.write(snapshot, prune=False, hurried=bool(signals.heard))
                 notice(f"Step {step:,} is saved in {self.folder}. To go on, run the same command again.")
             except UserError as error:

@@ -1,4 +1,4 @@
-"""What a run tells its user: log lines, scores and pictures. Every process calls these, and the main one writes."""
+"""What a run tells its user: log lines, scores and images. Every process calls these, and the main one writes."""
 
 import math
 import shlex
@@ -30,8 +30,8 @@ class Reporter:
         self.cfg, self.accelerator, self.state, self.flops = cfg, accelerator, state, flops
         self.meters = logs.Meters(state["meters"])
         self.pending: dict[str, Any] = {}  # host values for this step's log line
-        self.picture: Path | None = None
-        self.is_public = False  # that picture shows nothing of the data
+        self.grid_file: Path | None = None
+        self.is_public = False  # that image shows nothing of the data
         self._clock, self._clock_step, self._plotted = time.perf_counter(), step, -math.inf
         self._logs: logs.Logs | None = None
         self._trackers: Any = None
@@ -66,11 +66,11 @@ class Reporter:
         self.state["scores"] |= scores
         notice(f"step {step}: " + ", ".join(f"{k} {v:.4g}" for k, v in scores.items() if v is not None))
 
-    def add_picture(self, step: int, images: Tensor, columns: int, public: bool) -> None:
-        self.picture = backend.on_main(lambda: self._writer.write_picture(logs.grid(images, columns), step))
+    def add_grid(self, step: int, images: Tensor, columns: int, public: bool) -> None:
+        self.grid_file = backend.on_main(lambda: self._writer.write_grid(logs.grid(images, columns), step))
         self.is_public = public
         if self._trackers:
-            self._trackers.write_picture(logs.grid(images, columns), step)
+            self._trackers.write_grid(logs.grid(images, columns), step)
 
     def collect(self, step: int) -> float:
         """Bring the meters and the time up to this step, and return the steps per second since the last call."""
@@ -123,16 +123,16 @@ class Reporter:
         self._logs.plot()
         folder = Path(self.cfg.output_dir)
         print(f"Step {step:,} of {self.cfg.max_steps:,} is in {checkpoint.step_folder(folder, step)}.")
-        if self.picture:
-            print(f"Pictures: {self.picture}")
+        if self.grid_file:
+            print(f"Images: {self.grid_file}")
         if not complete:
             print("To go on, run the same command again" + ("." if interrupted else " without --stop_at."))
-        elif self.picture:
+        elif self.grid_file:
             print(f"Next: python -m common.sample {shlex.quote(str(folder))} --out samples.png")
             print(f"      python -m common.eval_fid {shlex.quote(str(folder))}")
 
 
-# JOINED --log_with: a run's numbers and pictures, sent to Accelerate's trackers too.
+# JOINED --log_with: a run's numbers and images, sent to Accelerate's trackers too.
 
 
 def check_trackers(names: tuple[str, ...]) -> None:
@@ -174,7 +174,7 @@ class Trackers:
             else:
                 tracker.log(values, step=record["step"])
 
-    def write_picture(self, picture: Image.Image, step: int) -> None:
+    def write_grid(self, picture: Image.Image, step: int) -> None:
         for tracker in self._trackers:
             if tracker.name == "tensorboard":
                 tracker.log_images({"samples": np.array(picture)[None]}, step=step, dataformats="NHWC")

@@ -14,10 +14,9 @@ from common.backend.sharding import whole
 from common.checkpoint import Snapshot, scripts
 from common.config import RunConfig, from_dict, publishable
 from common.errors import UserError, notice
-from common.interfaces import Space
 from common.optim import learning_rate
 from common.run import card, folder
-from common.run.changes import Provenance, check, settings_of
+from common.run.changes import Provenance, check, is_branching, settings_of
 from common.run.parts import Parts
 from common.run.restoring import initialize, restore_modules, restore_optimizers
 
@@ -25,17 +24,17 @@ from common.run.restoring import initialize, restore_modules, restore_optimizers
 class Saver:
     """`state` is the run's own record in each checkpoint: its time, scores, best step and loss scale."""
 
-    def __init__(self, cfg: RunConfig, accelerator: Accelerator, space: Space, parts: Parts) -> None:
+    def __init__(self, cfg: RunConfig, accelerator: Accelerator, provenance: Provenance, parts: Parts) -> None:
         self.cfg, self.accelerator, self.parts = cfg, accelerator, parts
         self.folder, self._script = Path(cfg.output_dir), Path(inspect.getfile(type(cfg)))
         self._script_name, self._script_text = scripts.recorded_name(self._script), files.read_bytes(self._script)
-        self._provenance, self.has_new_data = Provenance(space), False
+        self._provenance, self.has_new_data = provenance, False
         self.space = self._provenance.space
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
         self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": [], "first_reported": {}}
         self.state["only_best"] = []  # the steps that were saved for their score alone
-        self.state["licences"] = space.licences  # a teacher's
-        self.is_branching = backend.gather(bool(backend.job.branch))[0]
+        self.state["licences"] = self.space.licences  # a teacher's
+        self.is_branching = is_branching()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -115,14 +114,15 @@ class Saver:
         def write() -> dict[str, Path]:
             folder.check_renaming(self.folder)
             files.write_json(self.folder / "config.json", settings)
-            privacy.remember_paths(self.folder, self.state["id"], settings, self.space.source)
+            source = self.space.source.describe() if self.space.source else None
+            privacy.remember_paths(self.folder, self.state["id"], settings, source)
             folder.tidy(self.folder, self._resumed)
-            if self.is_branching and (source := backend.past_run()):
-                folder.take_over(source, self.folder)
+            if self.is_branching and (past := backend.job.run.past):
+                folder.take_over(past, self.folder)
             self._mark_best(self.state)
             with files.atomic(self.folder / self._script.name) as partial:
                 partial.write_bytes(self._script_text)
-            folder.copy_inputs()
+            folder.copy_inputs(self.folder, self._provenance.inputs)
             carrying = {**self.space.files(), **carry}
             carried = files.stage(self.folder, {name: publishable(path) for name, path in carrying.items()})
             if self.parts.frozen:  # checkpoints link to this one copy
