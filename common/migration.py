@@ -184,6 +184,12 @@ def cache_keys(data: Any, first_release: bool = False) -> list[str]:
     return [*keys, files.digest(*plain)] if first_release and not data.decoder.value_range else keys
 
 
+def latent_cache(manifest: Mapping[str, Any], images: Any, is_resuming: bool) -> str | None:
+    """The name of a cache of the same latents, if there is one."""
+    names = (files.digest({**manifest, "data": key}) for key in cache_keys(images, first_release=is_resuming))
+    return next((name for name in names if (files.cache_folder("latents") / name).is_dir()), None)
+
+
 def parsed_beatmaps(names: list[str], paths: list[Path]) -> Any:
     """The tensors and metadata, unless they were made by a reader that skipped maps which today's can read."""
     stored = files.read_tensors(

@@ -74,11 +74,7 @@ class LatentCache:
         cache, name = files.cache_folder("latents"), files.digest(self.manifest)
         if (cache / name).is_dir():
             return name
-        former = (
-            files.digest(self.manifest | {"data": key})
-            for key in migration.cache_keys(self.pictures, backend.is_resuming())
-        )
-        return next((each for each in former if (cache / each).is_dir()), name)
+        return migration.latent_cache(self.manifest, self.pictures, backend.is_resuming()) or name
 
     def complete(self) -> bool:
         """Encode what the cache lacks, or return False if it cannot be written."""
