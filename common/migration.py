@@ -48,6 +48,8 @@ def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings, or the data flags in a space."""
     added = {name: value for known, row in _ADDED.items() if known in stored for name, value in row.items()}
     now = added | {name: value for name, value in stored.items() if name not in ("data_rules", "bf16_stream")}
+    if now.get("augment") and "label_factor" in now:  # the augmentation's embedding had the classes' rate
+        now.setdefault("augment_factor", now["label_factor"])
     if now.get("guidance_interval") == []:
         now["guidance_interval"] = _first_interval(now)
     return now

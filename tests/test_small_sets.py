@@ -30,6 +30,7 @@ from helpers import (
     put,
     refused,
     run,
+    tensors,
     write_folder,
     write_vae,
 )  # fmt: skip
@@ -83,6 +84,14 @@ def test_a_small_set_validates_and_resumes_exactly(kind, teacher, captioned, tmp
     assert_identical(tmp_path / "a", tmp_path / "b")
     assert config(last(tmp_path / "a"))["data"]["size"] == 96
     assert len(log(tmp_path / "a", "val_mse" if kind == "tae" else "val_loss")) == 1
+
+
+def test_augmentation_that_is_turned_on_late_is_learned_at_once(images, tmp_path):
+    """Or samples would show it. Adam's first step changes each value by the learning rate."""
+    flags = (*NANO, "--data", images, "--lr", 1e-4, "--adamw_factor", 1, "--lr_schedule", "constant", "--max_steps", 30)
+    run(*flags, "--augment", 0, "--stop_at", 29, "--output_dir", tmp_path)
+    run(*flags, "--augment", 0.9, "--output_dir", tmp_path)
+    assert tensors(tmp_path)["augmentation/embedding.weight"].abs().max() == pytest.approx(200 * 1e-4, rel=0.02)
 
 
 def test_each_move_is_what_its_name_says():

@@ -27,7 +27,7 @@ TOPICS = {
 # What a conversion or a run records of itself. These are not shown.
 RECORDS = (
     "first_shape", "time_divisor", "time_scale", "guided_channels", "steps", "spacing", "held_out", "warm_again",
-    "chosen",
+    "chosen", "augment_factor",
 )  # fmt: skip
 
 
