@@ -51,7 +51,7 @@ class Config(RunConfig):
     loss: str = "l1"
     """l1, l2, lpips or dists; or a network that --features takes, for l1 plus a distance in its features."""
     iterations: PositiveInt = 2
-    """Of the equilibrium blocks, in training and by default in sampling."""
+    """How often the equilibrium blocks are applied, in training and by default in sampling."""
     start: Literal["injection", "noise"] = "injection"
     """The first state: the injection blocks' output, or unit noise."""
     correction: float = 0.8
@@ -94,39 +94,11 @@ PRESETS = {  # injection depth, width, heads, equilibrium blocks, their MLP rati
 def split_name(model: str) -> tuple[str, int]:
     """The key in PRESETS and the patch size (0 if it is not given) of a name like GET-T, GET-T/2 or GET-B/2+."""
     name, slash, patch = model.removesuffix("+").partition("/")
-    name += "+" * model.endswith("+")
+    if model.endswith("+"):
+        name += "+"
     if name not in PRESETS or (slash and not (patch.isdecimal() and int(patch) > 0)):
         raise UserError(f"--model {model} is unknown. Choose from {', '.join(PRESETS)}, as in GET-T or GET-T/2.")
     return name, int(patch or 0)
-
-
-def preset(model: str) -> dict[str, Any]:
-    """The settings that suit a --model. The dataclass's own suit the small ones."""
-    width = PRESETS[split_name(model)[0]][1]
-    if width <= 128:
-        return {}
-    return dict(
-        lr=1e-3 if width <= 384 else 5e-4 if width <= 768 else 3e-4, warmup_steps=1000, batch_size=128, iterations=6,
-        max_steps=800_000, save_every=10_000, sample_every=10_000, eval_every=10_000,
-    )  # fmt: skip
-
-
-def patch_size(cfg: Config, space: Space) -> int:
-    """Unless told, one that gives 16 tokens, or 64 if each of those would hold more values than the network is wide."""
-    name, given = split_name(cfg.model)
-    width = PRESETS[name][1]
-    patch = layers.suitable_patch(space.shape, width, tokens=16)
-    if space.shape[0] * patch**2 > width:
-        patch = layers.suitable_patch(space.shape, width, tokens=64)
-    return given or patch
-
-
-def check_flags(cfg: Config) -> None:
-    iterates = PRESETS[split_name(cfg.model)[0]][3] > 0
-    unrolled = cfg.solver in ("unroll", "least_residual")
-    cfg.only_with(cfg.teacher or not cfg.pairs, "--teacher", "guidance", "teacher_steps")
-    cfg.only_with(iterates, "equilibrium blocks", "iterations", "start", "correction", "solver")
-    cfg.only_with(unrolled and cfg.iterations > 1, "several unrolled --iterations", "correction")
 
 
 # ------------------------------------------------------------------------------------------------------------- model
@@ -146,7 +118,8 @@ class Block(nn.Module):
 
     def forward(self, z: Tensor, injection: Tensor | None) -> Tensor:
         qkv = self.qkv(self.norm(z))
-        qkv = qkv if injection is None else qkv + injection
+        if injection is not None:
+            qkv = qkv + injection
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
         z = z + self.projection(layers.attention(q, k, v))
         return z + self.mlp(self.mlp_norm(z))
@@ -158,10 +131,12 @@ class GET(nn.Module, Generator):
     def __init__(self, cfg: Config, space: Space) -> None:
         super().__init__()
         depth, width, heads, count, ratio = PRESETS[split_name(cfg.model)[0]]
-        self.cfg, self.shape = cfg, space.shape
+        self.cfg = cfg
+        self.shape = space.shape
         self.patch = patch_size(cfg, space)
         self.defaults = Sampling(steps=cfg.iterations if count else None)
-        values, grid = space.shape[0] * self.patch**2, layers.patch_grid(self.shape, self.patch)
+        values = space.shape[0] * self.patch**2
+        grid = layers.patch_grid(self.shape, self.patch)
 
         self.embedding = nn.Linear(values, width)
         self.positions = nn.Buffer(layers.sincos_positions(grid, width), persistent=False)
@@ -198,12 +173,15 @@ class GET(nn.Module, Generator):
     def forward(self, noise: Tensor, labels: Tensor, start: Tensor | None, iterations: int) -> list[Tensor]:
         """The sample after each iteration in training, and after the last otherwise."""
         h, f = self.inject(noise, labels)
-        states = self.iterate(f, h if start is None else start, iterations) if self.equilibrium_blocks else [h]
+        states = [h]
+        if self.equilibrium_blocks:
+            states = self.iterate(f, h if start is None else start, iterations)
         return [layers.unpatchify(self.decoder(z).float(), self.patch, self.shape) for z in states]
 
     def iterate(self, f: Callable[[Tensor], Tensor], z: Tensor, iterations: int) -> list[Tensor]:
         """Approach the fixed point z* = f(z*), and return the states to decode."""
-        if (solver := self.cfg.solver) not in ("unroll", "least_residual"):
+        solver = self.cfg.solver
+        if solver not in ("unroll", "least_residual"):
             if solver == "anderson":  # it spends two iterations on starting, and until then returns its input
                 iterations = max(3, iterations)
             options = dict(f_solver=solver, f_max_iter=iterations, b_solver=solver, b_max_iter=iterations, ift=True)
@@ -212,17 +190,20 @@ class GET(nn.Module, Generator):
         states = [z]
         for _ in range(iterations):
             states.append(f(states[-1]))
-        if solver == "least_residual" and not self.training:  # as the paper's code samples: the state that moved least
+        if solver == "least_residual" and not self.training:  # as the paper's code samples: the least residual
             path = torch.stack(states, dim=1)
             best = path.diff(dim=1).flatten(2).norm(dim=2).argmin(dim=1)
             return [path.take_along_dim(best[:, None, None, None] + 1, dim=1)[:, 0]]
         return states[1:] if self.training else states[-1:]
 
-    def draw_start(self, rng: Rng) -> Tensor | None:
-        return rng.normal(*self.positions.shape) if self.cfg.start == "noise" and self.equilibrium_blocks else None
+    def sample_start(self, rng: Rng) -> Tensor | None:
+        """The first state, or None to start from the injection."""
+        if self.cfg.start == "noise" and self.equilibrium_blocks:
+            return rng.normal(*self.positions.shape)
+        return None
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        return self(noise, batch.labels, self.draw_start(rng), sampling.steps or 1)[-1]
+        return self(noise, batch.labels, self.sample_start(rng), sampling.steps or 1)[-1]
 
 
 def load(checkpoint: Checkpoint) -> GET:
@@ -254,18 +235,22 @@ class Perceptual:
 
     def __call__(self, samples: Tensor, targets: Tensor) -> Tensor:
         with autocast():
-            images, wanted = self.codec.decode(samples), self.codec.decode(targets)
+            images = self.codec.decode(samples)
+            wanted = self.codec.decode(targets)
             if self.is_piq:
                 images, wanted = (F.interpolate((x + 1) / 2, (224, 224), mode="bilinear") for x in (images, wanted))
                 return self.network(images, wanted).float()
-            made, goal = self.network(images)[0].float(), self.network(wanted)[0].float()
-        relative = (made - goal).abs().mean(dim=1) / (goal.abs().mean(dim=1) + 1e-6)  # so any network's scale will do
-        return relative.mean()
+            features = self.network(images)[0].float()
+            wanted_features = self.network(wanted)[0].float()
+        scale = wanted_features.abs().mean(dim=1) + 1e-6  # so that any network's units will do
+        return ((features - wanted_features).abs().mean(dim=1) / scale).mean()
 
 
 def pair_loss(outputs: list[Tensor], target: Tensor, cfg: Config, perceptual: Perceptual | None) -> Tensor:
-    """Fixed-point correction: the mean of each iteration's distance, weighted by correction^(iterations left)."""
-    distance: Any = perceptual if perceptual and perceptual.is_piq else F.mse_loss if cfg.loss == "l2" else F.l1_loss
+    """Fixed-point correction: sum_k w_k d(output_k, target) / sum_k w_k, with w_k = correction^(iterations left)."""
+    distance: Any = F.mse_loss if cfg.loss == "l2" else F.l1_loss
+    if perceptual and perceptual.is_piq:
+        distance = perceptual
     weights = [cfg.correction**left for left in reversed(range(len(outputs)))]
     terms = [weight * distance(output, target) for weight, output in zip(weights, outputs, strict=True)]
     loss = torch.stack(terms).sum() / sum(weights)
@@ -288,14 +273,18 @@ def teacher_sampling(teacher: Generator) -> Sampling:
 @inference()
 def imitate(model: GET, batch: Batch, positions: Sequence[int]) -> Tensor:
     """The student's samples from the noise of some pairs."""
-    return model.generate(
-        batch.noise, batch, Rng(0, "held out", positions=positions, device=batch.x.device), model.defaults
-    )
+    rng = Rng(0, "held out", positions=positions, device=batch.x.device)
+    return model.generate(batch.noise, batch, rng, model.defaults)
 
 
 def held_out_error(model: GET, pairs: Data, batch_size: int, device: torch.device) -> float:
-    batches = ((rows, pairs.prepare(batch, device)) for rows, batch in pairs.shares(batch_size) if batch)
-    return float(exact_mean((imitate(model, b, rows) - b.x).abs().flatten(1).mean(dim=1) for rows, b in batches))
+    """The mean absolute difference from the teacher's samples."""
+    errors = []
+    for positions, raw in pairs.shares(batch_size):
+        if raw:
+            batch = pairs.prepare(raw, device)
+            errors.append((imitate(model, batch, positions) - batch.x).abs().flatten(1).mean(dim=1))
+    return float(exact_mean(errors))
 
 
 @command
@@ -305,14 +294,19 @@ def main() -> None:
     accelerator = start(cfg)
     device = accelerator.device
     folder = Path(cfg.pairs or f"{cfg.output_dir}/pairs")
-    teacher = common.load_teacher(cfg.teacher or "runs/dit", cfg.script) if cfg.teacher or not cfg.pairs else None
-    space = (teacher or open_pairs(folder, cfg.num_pairs, cfg.script)[0]).space
 
-    # Whatever can be refused comes before the pairs, which can take hours.
-    if teacher:
-        asked, usual = Sampling(cfg.teacher_steps, cfg.guidance), teacher_sampling(teacher.model)
+    # Whatever can be refused comes before the pairs are made, which can take hours.
+    teacher = None
+    if cfg.pairs and not cfg.teacher:
+        space = open_pairs(folder, cfg.num_pairs, cfg.script)[0].space
+    else:
+        teacher = common.load_teacher(cfg.teacher or "runs/dit", cfg.script)
+        space = teacher.space
+        asked = Sampling(cfg.teacher_steps, cfg.guidance)
+        usual = teacher_sampling(teacher.model)
         cfg.guidance = common.check_pairs(teacher, folder, asked, usual)["sampling"]["guidance"]
         notice(f"The teacher's guidance is {cfg.guidance:g}.")
+
     get = GET(cfg, space).to(device)
     perceptual = None if cfg.loss in ("l1", "l2") else Perceptual(cfg, space, device)
     ema = EMA(get, cfg.ema_decay)
@@ -323,7 +317,7 @@ def main() -> None:
     notice(f"{cfg.model}: {flops // 2:,} multiply-adds per sample.")
     tune(get.blocks, cfg)
     model = accelerator.prepare(get)
-    against = perceptual.network.weights if perceptual and not perceptual.is_piq else ""  # which may then not score
+    against = perceptual.network.weights if perceptual and not perceptual.is_piq else ()  # it may then not score
     run = Run(
         cfg, accelerator, space, flops=3 * flops, trained_against=against, model=model, ema=ema, optimizer=optimizer
     )
@@ -335,7 +329,7 @@ def main() -> None:
     for step in run.steps():
         for batch, rng in run.microbatches(data):  # batch.x is the teacher's sample
             with accelerator.accumulate(model):
-                outputs = model(batch.noise, batch.labels, get.draw_start(rng), cfg.iterations)
+                outputs = model(batch.noise, batch.labels, get.sample_start(rng), cfg.iterations)
                 loss = pair_loss(outputs, batch.x, cfg, perceptual)
                 accelerator.backward(loss)
             run.log(loss=loss)
@@ -348,6 +342,42 @@ def main() -> None:
             run.log_panels(shown.x, imitate(ema.model, shown, range(len(shown.x))))  # the teacher on the left
         if run.due(cfg.fid_every):
             run.score(ema.model)
+
+
+# ===================================================================================================================
+# That is all of the method. Below is how its settings follow from the model's size and from the data.
+
+
+def preset(model: str) -> dict[str, Any]:
+    """The settings that suit a --model. Config's own defaults suit the small ones."""
+    width = PRESETS[split_name(model)[0]][1]
+    if width <= 128:
+        return {}
+    lr = 1e-3
+    if width > 384:
+        lr = 5e-4 if width <= 768 else 3e-4
+    return dict(
+        lr=lr, warmup_steps=1000, batch_size=128, iterations=6,
+        max_steps=800_000, save_every=10_000, sample_every=10_000, eval_every=10_000,
+    )  # fmt: skip
+
+
+def patch_size(cfg: Config, space: Space) -> int:
+    """By default, one that gives 16 tokens, or 64 if a token would hold more values than the network is wide."""
+    name, given = split_name(cfg.model)
+    width = PRESETS[name][1]
+    patch = layers.suitable_patch(space.shape, width, tokens=16)
+    if space.shape[0] * patch**2 > width:
+        patch = layers.suitable_patch(space.shape, width, tokens=64)
+    return given or patch
+
+
+def check_flags(cfg: Config) -> None:
+    iterates = PRESETS[split_name(cfg.model)[0]][3] > 0
+    unrolled = cfg.solver in ("unroll", "least_residual")
+    cfg.only_with(cfg.teacher or not cfg.pairs, "--teacher", "guidance", "teacher_steps")
+    cfg.only_with(iterates, "equilibrium blocks", "iterations", "start", "correction", "solver")
+    cfg.only_with(unrolled and cfg.iterations > 1, "several unrolled --iterations", "correction")
 
 
 if __name__ == "__main__":

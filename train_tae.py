@@ -43,7 +43,7 @@ class Config(ValidationConfig, ImageConfig, RunConfig):
     """'local' has rotary positions, and a convolution in each gated MLP. The paper's is the 'plain' ViT."""
 
     loss: Literal["mse_l1", "spectral", "mse"] = "mse_l1"
-    """'mse_l1' adds the absolute error. 'spectral' matches local spectra from halfway. Arrays take 'mse'."""
+    """'mse_l1' is MSE + L1 / 2. 'spectral' adds a loss on local spectra, from halfway. Arrays take 'mse'."""
     perceptual: str = ""
     """From halfway, match this frozen network's features: a Hub vision model or classifier run. It cannot score."""
     perceptual_weight: NonNegativeFloat = 2.0
@@ -83,38 +83,6 @@ PRESETS = {  # depth of each half, width, heads, patch size, values per patch; 0
 }
 
 
-def preset(model: str) -> dict[str, Any]:
-    """The settings that suit a --model. The dataclass's own suit tae_mini."""
-    if model not in PRESETS:
-        raise UserError(f"--model {model} is unknown. Choose from {', '.join(PRESETS)}.")
-    if model == "tae_nano":
-        return dict(lr=3e-3, lr_schedule="wsd", batch_size=64, max_steps=2200, eval_every=500)
-    if not model.endswith("px256"):
-        return {}
-    return dict(
-        resolution="256", channels=3, lr=4e-4 if PRESETS[model][1] <= 1024 else 2e-4, lr_schedule="wsd",
-        warmup_steps=2000, weight_decay=0.05, batch_size=256, max_steps=500_000, save_every=5000, sample_every=5000,
-        eval_every=10_000,
-    )  # fmt: skip
-
-
-def patch_size(cfg: Config, space: Space) -> int:
-    """Unless told, one that gives 16 tokens, or 64 if each of those would hold more values than the network is wide."""
-    _, width, _, of_preset, _ = PRESETS[cfg.model]
-    patch = layers.suitable_patch(space.shape, width, tokens=16)
-    if space.shape[0] * patch**2 > width:
-        patch = layers.suitable_patch(space.shape, width, tokens=64)
-    return cfg.patch_size or of_preset or patch
-
-
-def check_flags(cfg: Config, space: Space) -> None:
-    cfg.only_with(False, "a model that reads labels", "conditional")
-    cfg.only_with(space.codec.bounded or cfg.loss == "mse", "pictures", "loss")
-    cfg.only_with(cfg.perceptual, "--perceptual", "perceptual_weight")
-    if cfg.perceptual and not space.codec.bounded:
-        raise UserError("--perceptual compares images, and does not apply to arrays.")
-
-
 # ------------------------------------------------------------------------------------------------------------- model
 
 
@@ -124,13 +92,15 @@ def in_tiles(function: Callable[[Tensor, int, int], Tensor], x: Tensor, tile: tu
     Attention then never sees more of an image than it saw in training, and its cost grows only with the area.
     """
 
-    def one(part: Tensor) -> Tensor:
-        rows, columns = part.shape[1:3]
-        return function(part.flatten(1, 2), rows, columns).unflatten(1, (rows, columns))
+    def apply(tokens: Tensor) -> Tensor:
+        rows, columns = tokens.shape[1:3]
+        return function(tokens.flatten(1, 2), rows, columns).unflatten(1, (rows, columns))
 
     if x.shape[1:3] == tile:
-        return one(x)
-    strips = [torch.cat([one(part) for part in strip.split(tile[1], dim=2)], dim=2) for strip in x.split(tile[0], 1)]
+        return apply(x)
+    strips = []
+    for strip in x.split(tile[0], dim=1):
+        strips.append(torch.cat([apply(tokens) for tokens in strip.split(tile[1], dim=2)], dim=2))
     return torch.cat(strips, dim=1)
 
 
@@ -139,7 +109,8 @@ class LocalBlock(nn.Module):
 
     def __init__(self, width: int, heads: int, tile: tuple[int, int]) -> None:
         super().__init__()
-        self.heads, self.tile = heads, tile
+        self.heads = heads
+        self.tile = tile
         hidden = 32 * round(width / 12)  # as many weights as a plain MLP of 4 times the width
         self.norm = nn.LayerNorm(width, eps=1e-6)
         self.mlp_norm = nn.LayerNorm(width, eps=1e-6)
@@ -212,8 +183,9 @@ class TAE(nn.Module, Generator):
         self.bounded = space.codec.bounded  # images are; arrays come standardised
         mean = std = torch.full(self.shape[:1], 0.5)  # of pixels in [0, 1]: this changes nothing
         if cfg.recipe == "paper" and self.bounded:  # ImageNet's
-            mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-        mean, std = (each.reshape(self.shape[0], -1, 1).mean(1, keepdim=True) for each in (mean, std))  # if gray
+            mean = torch.tensor([0.485, 0.456, 0.406])
+            std = torch.tensor([0.229, 0.224, 0.225])
+        mean, std = (x.reshape(self.shape[0], -1, 1).mean(1, keepdim=True) for x in (mean, std))  # gray averages them
         self.pixel_mean = nn.Buffer(2 * mean - 1, persistent=False)
         self.pixel_std = nn.Buffer(2 * std, persistent=False)
         self.latent_mean = nn.Buffer(torch.zeros(self.latent_dim))
@@ -268,14 +240,15 @@ def load(checkpoint: Checkpoint) -> TAE:
 
 
 def feature_loss(network: "common.Features", images: Tensor, targets: Tensor) -> Tensor:
-    """As in ViTok-v2: at each place, one minus the cosine between the two images' features."""
+    """As in ViTok-v2: the mean over positions of 1 - cos(features of the image, features of the target)."""
     with autocast():
-        made, wanted = network.patches(images), network.patches(targets)
-    return 1 - F.cosine_similarity(made.float(), wanted.float(), dim=1).mean()
+        features = network.patches(images)
+        wanted = network.patches(targets)
+    return 1 - F.cosine_similarity(features.float(), wanted.float(), dim=1).mean()
 
 
 def detail_weight(step: int, cfg: Config) -> float:
-    """Of the feature and spectral losses. None for half the run, so that things find their places first."""
+    """The weight of the feature and spectral losses. It is 0 for half the run, so that the layout is learned first."""
     return min(1.0, max(0.0, (step - cfg.max_steps / 2) / 1000))
 
 
@@ -291,7 +264,8 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
     """Each image's structural similarity (Wang et al., 2004), in Gaussian windows of 11 pixels."""
     side = min(11, *x.shape[2:])
     bell = torch.softmax(-((torch.arange(side, device=x.device) - (side - 1) / 2) ** 2) / (2 * 1.5**2), dim=0)
-    x, y = (x + 1) / 2, (y + 1) / 2
+    x = (x + 1) / 2
+    y = (y + 1) / 2
     with torch.autocast(x.device.type, enabled=False):  # a variance is a small difference of large numbers
         mx, my, squares, product = (each_channel(t, torch.outer(bell, bell)[None]) for t in (x, y, x**2 + y**2, x * y))
     brightness = (2 * mx * my + 0.01**2) / (mx**2 + my**2 + 0.01**2)
@@ -304,7 +278,9 @@ def compare(tae: TAE, data: Data, batch_size: int) -> tuple[float, float]:
     """The mean squared error in [-1, 1] and the SSIM, with every image counted once at any process count."""
 
     def scores(x: Tensor) -> Tensor:
-        y = tae(x).clamp(-1, 1) if tae.bounded else tae(x)
+        y = tae(x)
+        if tae.bounded:
+            y = y.clamp(-1, 1)
         return torch.stack([(y - x).square().flatten(1).mean(dim=1), ssim(y, x)], dim=1)
 
     means = common.exact_mean(scores(batch.x) for batch in data.batches(batch_size))
@@ -314,7 +290,7 @@ def compare(tae: TAE, data: Data, batch_size: int) -> tuple[float, float]:
 
 @inference()
 def measure_latents(tae: TAE, data: Data, batch_size: int) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and deviation, over up to 2,048 images."""
+    """Each channel's mean and std, over up to 2,048 images."""
     latents = (tae.to_latents(batch.x) for batch in data.batches(batch_size, 2048, spread=True))
     mean, square = common.exact_mean(torch.stack([z.mean(dim=1), z.square().mean(dim=1)], dim=1) for z in latents)
     return mean.float(), (square - mean**2).clamp_min(1e-8).sqrt().float()
@@ -326,13 +302,15 @@ def main() -> None:
     accelerator = start(cfg)
     data = open_data(cfg, arrays=True)
     data, validation = common.hold_out(cfg, data)
-    space, device = data.space, accelerator.device
+    space = data.space
+    device = accelerator.device
     check_flags(cfg, space)
     network = common.load_features(cfg.perceptual, flag="--perceptual") if cfg.perceptual else None
     spectral = SpectralLoss(space.shape).to(device) if cfg.loss == "spectral" and space.codec.bounded else None
 
     tae = TAE(cfg, space).to(device)
-    cfg.patch_size, cfg.latent_dim = tae.patch, tae.latent_dim
+    cfg.patch_size = tae.patch
+    cfg.latent_dim = tae.latent_dim
     ema = EMA(tae, cfg.ema_decay)
     optimizer = make_optimizer(tae, cfg, muon=[p for block in tae.blocks for p in block.parameters() if p.ndim == 2])
     flops = 3 * layers.count_flops(lambda: ema.model(space.blank(1, device).x))
@@ -340,7 +318,7 @@ def main() -> None:
     model = accelerator.prepare(tae)
     run = Run(  # resumes if it can
         cfg, accelerator, data, flops=flops, model=model, ema=ema, optimizer=optimizer,
-        trained_against=network.weights if network else "",
+        trained_against=network.weights if network else (),
     )  # fmt: skip
 
     for step in run.steps():
@@ -351,7 +329,8 @@ def main() -> None:
                 noise = None
                 if cfg.latent_noise:
                     noise = cfg.latent_noise * rng.uniform(1, 1) * rng.normal(math.prod(tae.grid), tae.latent_dim)
-                x, y = batch.x, model(batch.x, noise)
+                x = batch.x
+                y = model(x, noise)
                 loss = F.mse_loss(y / tae.pixel_std, x / tae.pixel_std)
                 run.log(loss=loss)
                 if cfg.loss == "mse_l1" and tae.bounded:
@@ -369,9 +348,9 @@ def main() -> None:
         ema.update(step)
         if run.save_due() or run.due(cfg.eval_every):  # a validation may make this the best checkpoint
             mean, std = measure_latents(ema.model, data, run.inference_batch)
-            for each in (tae, ema.model):
-                each.latent_mean.copy_(mean)
-                each.latent_std.copy_(std)
+            for autoencoder in (tae, ema.model):
+                autoencoder.latent_mean.copy_(mean)
+                autoencoder.latent_std.copy_(std)
         if validation and run.due(cfg.eval_every):
             error, similarity = compare(ema.model, validation, run.inference_batch)
             if tae.bounded:  # the MSE of pixels in [0, 1]
@@ -385,7 +364,39 @@ def main() -> None:
 
 
 # ===================================================================================================================
-# That is all of the default method. Below are the paper's network, and the spectral loss.
+# That is all of the default method. Below are the settings that were left unset, the paper's ViT and the spectral loss.
+
+
+def preset(model: str) -> dict[str, Any]:
+    """The settings that suit a --model. Config's own defaults suit tae_mini."""
+    if model not in PRESETS:
+        raise UserError(f"--model {model} is unknown. Choose from {', '.join(PRESETS)}.")
+    if model == "tae_nano":
+        return dict(lr=3e-3, lr_schedule="wsd", batch_size=64, max_steps=2200, eval_every=500)
+    if not model.endswith("px256"):
+        return {}
+    return dict(
+        resolution="256", channels=3, lr=4e-4 if PRESETS[model][1] <= 1024 else 2e-4, lr_schedule="wsd",
+        warmup_steps=2000, weight_decay=0.05, batch_size=256, max_steps=500_000, save_every=5000, sample_every=5000,
+        eval_every=10_000,
+    )  # fmt: skip
+
+
+def patch_size(cfg: Config, space: Space) -> int:
+    """By default, one that gives 16 tokens, or 64 if a token would hold more values than the network is wide."""
+    _, width, _, of_preset, _ = PRESETS[cfg.model]
+    patch = layers.suitable_patch(space.shape, width, tokens=16)
+    if space.shape[0] * patch**2 > width:
+        patch = layers.suitable_patch(space.shape, width, tokens=64)
+    return cfg.patch_size or of_preset or patch
+
+
+def check_flags(cfg: Config, space: Space) -> None:
+    cfg.only_with(False, "a model that reads labels", "conditional")
+    cfg.only_with(space.codec.bounded or cfg.loss == "mse", "pictures", "loss")
+    cfg.only_with(cfg.perceptual, "--perceptual", "perceptual_weight")
+    if cfg.perceptual and not space.codec.bounded:
+        raise UserError("--perceptual compares images, and does not apply to arrays.")
 
 
 class Block(nn.Module):
@@ -425,7 +436,7 @@ class ViT(nn.Module):
     def tiled(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         """On (B, rows, columns, inputs) of any size. Each tile of the training `grid` is an image of its own."""
         table = self.positions.unflatten(0, grid)
-        return in_tiles(lambda part, rows, columns: self(part, table[:rows, :columns].flatten(0, 1)), x, grid)
+        return in_tiles(lambda tile, rows, columns: self(tile, table[:rows, :columns].flatten(0, 1)), x, grid)
 
 
 class SpectralLoss(nn.Module):

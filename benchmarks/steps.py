@@ -177,14 +177,14 @@ def speedup(on_cpu: bool, turns: int) -> Iterator[Row]:
         sampler = train_speedup.LayeredSampler(copy.deepcopy(denoiser), cfg, run.space).to(device).requires_grad_()
         fresh = dataclasses.replace(cfg, critic_steps=1)  # a new chain at each call
         method, calls = train_speedup.HSIVI(fresh, run.space, sampler, denoiser, None), [0, 0]
-        critic: Any = method.critic
+        critic: Any = method.fake_score
 
         def loss(function: Any, network: nn.Module) -> Tensor:
             calls[0] += 1
             return function(network, calls[0], Rng(0, calls[0], positions=range(batch), device=device))
 
         adam = functools.partial(torch.optim.Adam, amsgrad=True)
-        train_critic = _stepper(run, lambda: loss(method.critic_loss, critic), adam(critic.parameters(), 1e-5))
+        train_critic = _stepper(run, lambda: loss(method.fake_score_loss, critic), adam(critic.parameters(), 1e-5))
         train_sampler = _stepper(run, lambda: loss(method.sampler_loss, sampler), adam(sampler.parameters(), 1e-6))
 
         def step() -> None:

@@ -61,7 +61,7 @@ def test_attention_has_the_jvp_that_finite_differences_give():
 EDITS = {  # a case, and a change to its script's text
     "the views of --match": ("match", "amplified(images, 20), 8", "amplified(images, 20), 2"),
     "the fine-tuning rate": ("fine-tune", 'Config.lr) / 3, "label', 'Config.lr) / 30, "label'),
-    "GET's feature loss": ("features", "(made - goal).abs()", "(made - goal).square()"),
+    "GET's feature loss": ("features", "(features - wanted_features).abs()", "(features - wanted_features).square()"),
     "the patch embedding": ("dit", "return self.linear(patches) +", "return self.linear(patches).tanh() +"),
 }
 
@@ -98,7 +98,7 @@ FLOW_SAMPLERS = {"halves": Sampler(halves_step),"""
 
 def test_a_copy_with_dropout_and_a_torch_optimizer_resumes_exactly(images, tmp_path):
     edited = SCRIPT.replace("tokens = block(tokens,", "tokens = block(F.dropout(tokens, 0.3, self.training),")
-    edited = edited.replace("make_optimizer_for(nn.ModuleDict(trained), cfg)", "torch.optim.NAdam(model.parameters())")
+    edited = edited.replace("make_optimizer_for(trained, cfg)", "torch.optim.NAdam(model.parameters())")
     assert "F.dropout" in edited and "NAdam" in edited
     flags = (put(tmp_path / "my_idea.py", edited.encode()), *NANO[1:], "--data", images, "--max_steps", 6)
     run(*flags, "--output_dir", tmp_path / "a")

@@ -10,7 +10,7 @@ from common.codecs import Pixels
 from common.evaluation.features import Features
 from common.interfaces import Batch, Space
 from common.rng import Rng
-from train_speedup import Moments, Views
+from train_speedup import FeatureMaps, Moments
 
 from helpers import (
     NANO,
@@ -107,7 +107,7 @@ def test_a_timm_model_gives_timm_s_own_features_and_stages(tmp_path):
 
 
 def test_the_views_reach_every_pixel_and_a_picture_s_do_not_depend_on_its_batch(classifier):
-    see, images = Views(load_features(str(classifier)), 1, CPU), torch.rand(3, 1, 8, 8, requires_grad=True)
+    see, images = FeatureMaps(load_features(str(classifier)), 1, CPU), torch.rand(3, 1, 8, 8, requires_grad=True)
     views = see(images, Rng(0, positions=range(3)))
     for together, alone in zip(views, see(images[2:], Rng(0, positions=range(2, 3))), strict=True):
         assert torch.allclose(together[2:], alone, atol=1e-4)
@@ -121,7 +121,7 @@ def test_the_views_see_brightness_and_grain_to_which_a_network_is_blind():
 
     flat, signs = torch.zeros(16, 16), (-1) ** torch.arange(16)
     images = torch.stack([flat, flat + 0.2, 0.05 * signs.outer(signs)])[:, None].requires_grad_()
-    thumbnail, *others = Views(Blind(), 1, CPU)(images, Rng(0, positions=range(3)))
+    thumbnail, *others = FeatureMaps(Blind(), 1, CPU)(images, Rng(0, positions=range(3)))
     assert torch.allclose(thumbnail, torch.tensor([0, 0.2, 0])[:, None, None].expand(3, 1, 64))
     assert torch.allclose(torch.autograd.grad(thumbnail.sum(), images)[0], torch.tensor(20 / 4))
     assert max((view[2] - view[0]).abs().mean() for view in others) > 0.02  # the grain is 0.05

@@ -53,7 +53,7 @@ def test_the_critic_reaches_the_known_score_and_the_sampler_beats_ddim():
     torch.manual_seed(0)
     cfg = Config(nfe=3, eta=0.8, grid="quadratic", critic_steps=3, guidance=1)
     method = HSIVI(cfg, SPACE, sampler := LayeredSampler(Mixture(), cfg, SPACE), Mixture(), None)
-    critic = method.critic
+    critic = method.fake_score
     optimizer, sampler_optimizer = (
         torch.optim.Adam(critic.parameters(), 5e-3),
         torch.optim.Adam(sampler.parameters(), 2e-3),
@@ -63,7 +63,7 @@ def test_the_critic_reaches_the_known_score_and_the_sampler_beats_ddim():
         for step in steps:
             rng = Rng(0, step, positions=range(512))
             optimizer.zero_grad()
-            method.critic_loss(critic, step, rng).backward()
+            method.fake_score_loss(critic, step, rng).backward()
             optimizer.step()
             if move_sampler and step % 3 == 0:
                 sampler_optimizer.param_groups[0]["lr"] = 2e-3 * (1501 - step) / 900  # or the two would circle for ever
@@ -95,9 +95,9 @@ def test_sid_turns_a_blurred_first_guess_into_the_known_mixture():
     torch.manual_seed(0)
     sampler = FewStepSampler(Mixture(), cfg := Config(nfe=2, guidance=1))
     method, before = SiD(cfg, Space(Pixels((16,))), sampler, Mixture(), None), error(sampler)
-    critic = method.critic
+    critic = method.fake_score
     turns = [
-        (torch.optim.Adam(critic.parameters(), betas=(0.0, 0.999)), 9e-3, partial(method.critic_loss, critic)),
+        (torch.optim.Adam(critic.parameters(), betas=(0.0, 0.999)), 9e-3, partial(method.fake_score_loss, critic)),
         (torch.optim.Adam(sampler.parameters(), betas=(0.0, 0.999)), 3e-3, partial(method.sampler_loss, sampler)),
     ]
     for step in range(400):

@@ -92,7 +92,7 @@ def are_images(kind: np.dtype, shape: Sequence[int]) -> bool:
 
 # JOINED IDX files, as MNIST has them.
 
-BUNDLED = Path(__file__).parents[1] / "fashion_mnist"
+BUNDLED = Path(__file__).parent / "fashion_mnist"
 IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$", re.IGNORECASE)
 
 
