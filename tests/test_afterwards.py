@@ -67,7 +67,7 @@ def test_a_yaml_file_acts_as_typed_flags_and_yields_to_them(teacher, tmp_path, m
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.stem)
-def test_each_recipe_starts_at_a_small_size(recipe, images, teacher, tmp_path):
+def test_each_recipe_starts_at_a_small_size(recipe, images, teacher, captioned, tmp_path):
     script, text = recipe.stem.partition("_")[0], recipe.read_text()
     smaller = {
         "dit": ("--model", "DiT-Nano", "--data", images, "--resolution", 8),
@@ -75,6 +75,8 @@ def test_each_recipe_starts_at_a_small_size(recipe, images, teacher, tmp_path):
         "speedup": ("--teacher", teacher),
         "get": ("--model", "GET-Nano", "--teacher", teacher, "--num_pairs", 12, "--teacher_steps", 1),
     }[script]
+    if "\ntext_encoder:" in text:
+        smaller += ("--data", captioned / "images", "--text_encoder", captioned / "encoder")
     if "\nvae:" in text:
         write_vae(tmp_path / "vae")
         smaller += ("--vae", tmp_path / "vae")

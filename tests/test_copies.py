@@ -17,12 +17,13 @@ SCRIPT = (ROOT / "train_dit.py").read_text()
 TRAP = b"open('ran', 'w')\n"
 
 
-@pytest.mark.parametrize("index, processes", [(0, 1), (1, 1), (2, 1), (2, 2)])
+@pytest.mark.parametrize("index, processes", [(0, 1), (1, 1), (2, 1), (3, 1), (3, 2)])
 def test_each_worked_edit_applies_as_printed_trains_samples_scores_and_resumes(
     index, processes, images, classifier, tmp_path
 ):
-    diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL)
-    assert len(diffs) == 3
+    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/experiments.md").read_text()
+    diffs = re.findall(r"```diff\n(.*?)```", pages, re.DOTALL)
+    assert len(diffs) == 4
     (tmp_path / "my_idea.py").write_text(SCRIPT)
     subprocess.run(
         ["git", "apply"],

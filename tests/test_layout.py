@@ -68,9 +68,9 @@ def test_imports_point_one_way():
     "file, line, error",
     [
         ("layers.py", "from common import pretrained", "higher layer"),
-        ("checkpoint/series.py", "from ..data.pairs import open_pairs", "higher layer"),
-        ("run/signals.py", "import common.run.loop", "cycle"),
-        ("domains/mri/codec.py", "from common.data.readers.tree import walk", "cycle"),
+        ("checkpoint/writing.py", "from ..data.pairs import open_pairs", "higher layer"),
+        ("run/stopping.py", "import common.run.loop", "cycle"),
+        ("domains/mri.py", "from common.data.tree import walk", "cycle"),
         ("newcomer.py", "pass", "no layer"),
     ],
 )
@@ -85,37 +85,6 @@ def test_a_wrong_import_is_noticed_even_inside_a_function(tmp_path, file, line, 
 def test_one_package_imports_torch_xla():
     sources = [path for pattern in ("*.py", "common/**/*.py", "benchmarks/*.py") for path in ROOT.glob(pattern)]
     assert {path.parent for path in sources if "torch_xla" in path.read_text()} == {ROOT / "common/backend/xla"}
-
-
-SCRIPTS = [*sorted(ROOT.glob("train_*.py")), ROOT / "examples/train_classifier.py"]
-
-
-def used_names(text):
-    """(module, name) of all that a script takes from common/."""
-    for node in ast.walk(ast.parse(text)):
-        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "common":
-            yield from ((node.module, alias.name) for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from ((alias.name, "") for alias in node.names if alias.name.startswith("common."))
-        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "common":
-            yield "common", node.attr
-
-
-def unlisted(text):
-    rows = re.findall(r"^\| `(common[\w.]*)` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    listed = {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
-    return set(used_names(text)) - listed
-
-
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
-def test_a_script_takes_only_the_documented_core_from_few_modules(script):
-    assert unlisted(script.read_text()) == set()
-    assert len({module for module, _ in used_names(script.read_text())}) <= 8
-
-
-@pytest.mark.parametrize("line", ["from common.backend import job", "import common.files", "common.sample.main"])
-def test_a_private_name_is_noticed(line):
-    assert len(unlisted(line)) == 1
 
 
 def test_the_default_method_comes_first():

@@ -24,15 +24,16 @@ TINY = {
 
 
 def test_the_readme_s_chain_and_its_python_run_as_printed(tmp_path, monkeypatch):
-    chain = re.search(r"## The chain.*?```bash\n(.*?)```", README, re.DOTALL)[1]
-    for line in chain.splitlines():
+    quick_start = re.search(r"&& (accelerate launch .*)", README)[1]
+    chain = re.search(r"## The other scripts.*?```bash\n(.*?)```", README, re.DOTALL)[1]
+    for line in (quick_start, *chain.splitlines()):
         words = shlex.split(re.sub(r"^(accelerate launch|python -m|python) ", "", line), comments=True)
         smaller = (*TINY[words[0]].split(), *QUIET, "--max_steps", 10) if words[0] in TINY else ("--num", 8)
         result = run(*words, *smaller, cwd=tmp_path)
         if words[0] == "common.eval_fid":
             assert re.search(r"^fid +\d", result.out, re.MULTILINE)
     assert {path.name: steps_saved(path) for path in (tmp_path / "runs").iterdir()} == dict.fromkeys(
-        ("tae", "dit", "speedup", "get", "classifier"), [10]
+        ("tae", "dit", "latent", "speedup", "get", "classifier"), [10]
     )
     assert "common.eval_fid" in chain and Image.open(tmp_path / "samples.png").size > (8, 8)
 
