@@ -393,7 +393,7 @@ def patch_size(cfg: Config, space: Space) -> int:
 
 def check_flags(cfg: Config, space: Space) -> None:
     cfg.only_with(False, "a model that reads labels", "conditional")
-    cfg.only_with(space.codec.bounded or cfg.loss == "mse", "pictures", "loss")
+    cfg.only_with(space.codec.bounded or cfg.loss == "mse", "images", "loss")
     cfg.only_with(cfg.perceptual, "--perceptual", "perceptual_weight")
     if cfg.perceptual and not space.codec.bounded:
         raise UserError("--perceptual compares images, and does not apply to arrays.")

@@ -95,10 +95,10 @@ def upscale(data: str, features: str, folder: Path = Path("runs/upscale"), steps
         return image.resize((image.width // 4, image.height // 4), Image.Resampling.BICUBIC)
 
     cfg = DataConfig(data=data)
-    for split, pictures in (("train", open_data(cfg)), ("test", open_held_out(cfg))):
-        assert pictures and pictures.size, f"{data} needs a test split"
-        for row in range(pictures.size if split == "train" else num):
-            large = Image.fromarray(pictures.read(row).x.transpose(1, 2, 0))
+    for split, dataset in (("train", open_data(cfg)), ("test", open_held_out(cfg))):
+        assert dataset and dataset.size, f"{data} needs a test split"
+        for row in range(dataset.size if split == "train" else num):
+            large = Image.fromarray(dataset.read(row).x.transpose(1, 2, 0))
             versions = {f"large/{split}": large, f"small/{split}": shrink(large)}
             if split == "test":
                 versions["bicubic"] = shrink(large).resize(large.size, Image.Resampling.BICUBIC)

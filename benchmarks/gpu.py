@@ -187,9 +187,9 @@ def run_racer(name: str, options: Options) -> str:
         result = eval_fid.evaluate(settings)
         scores[f"{result['sampler']}, {result['steps']}"] = result["fid"]
     best, seconds = min(scores, key=scores.__getitem__), read_log(folder)[-1]["seconds"]
-    picture = f"![{name}]({max(folder.glob('samples/*.png')).relative_to(options.out)})"
+    grid = f"![{name}]({max(folder.glob('samples/*.png')).relative_to(options.out)})"
     figures = f"{steps:,} | {seconds:.0f} | {held_out_error(folder):.4f} | {best} | {scores[best]:.2f}"
-    return f"| {name} | {figures} | {picture} |"
+    return f"| {name} | {figures} | {grid} |"
 
 
 def race_table(workers: dict[str, ProcessPoolExecutor], options: Options) -> list[str]:

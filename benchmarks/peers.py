@@ -167,20 +167,20 @@ def latents(on_cpu: bool, turns: int) -> Iterator[Row]:
     device = backend.connect().device
 
     @backend.inference()
-    def plain_loop(pictures: Path) -> None:
-        vae = AutoencoderKL.from_pretrained(pictures.parent / "vae").to(device)
-        loader = torch.utils.data.DataLoader(datasets.ImageFolder(pictures, transforms.ToTensor()), 32)
+    def plain_loop(images: Path) -> None:
+        vae = AutoencoderKL.from_pretrained(images.parent / "vae").to(device)
+        loader = torch.utils.data.DataLoader(datasets.ImageFolder(images, transforms.ToTensor()), 32)
         encoded = [vae.encode(2 * x.to(device) - 1).latent_dist.mean.float().cpu() for x, _ in loader]
-        np.save(pictures.with_suffix(".npy"), torch.cat(encoded).numpy())
+        np.save(images.with_suffix(".npy"), torch.cat(encoded).numpy())
 
-    def fill(pictures: Path) -> None:
-        encode_data(open_data(DataConfig(data=str(pictures))), str(pictures.parent / "vae"))
+    def fill(images: Path) -> None:
+        encode_data(open_data(DataConfig(data=str(images))), str(images.parent / "vae"))
 
     with tempfile.TemporaryDirectory() as folder:
         _small_vae().save_pretrained((root := Path(folder)) / "vae")
         for count in (32, 600):
-            pictures = _write_images(root / str(count), count, 64)
-            jobs = partial(_with_empty_cache, root, partial(fill, pictures)), partial(plain_loop, pictures)
+            images = _write_images(root / str(count), count, 64)
+            jobs = partial(_with_empty_cache, root, partial(fill, images)), partial(plain_loop, images)
             ours, theirs = in_turns(min(turns, 3), *jobs)
             yield Row(f"the latent cache of {count} images", "a plain loop", ours, theirs)
 

@@ -35,15 +35,15 @@ def train(
 
     The last level but one has attention, or of three levels the last. The precision is the one that our scripts pick.
     """
-    device, pictures = backend.connect("auto", threads).device, open_data(DataConfig(data=data))
-    read = [batch for _, batch in pictures.shares(1000) if batch]
+    device, dataset = backend.connect("auto", threads).device, open_data(DataConfig(data=data))
+    read = [batch for _, batch in dataset.shares(1000) if batch]
     images, labels = torch.cat([batch.x for batch in read]), torch.cat([batch.labels for batch in read])
-    channels, size, _ = pictures.space.shape
+    channels, size, _ = dataset.space.shape
     kinds = ["Attn" if level == max(2, len(widths) - 2) else "" for level in range(len(widths))]
     torch.manual_seed(seed)
     model = UNet2DModel(
         size, channels, channels, block_out_channels=widths, layers_per_block=layers,
-        down_block_types=[f"{kind}DownBlock2D" for kind in kinds], num_class_embeds=pictures.space.num_classes,
+        down_block_types=[f"{kind}DownBlock2D" for kind in kinds], num_class_embeds=dataset.space.num_classes,
         up_block_types=[f"{kind}UpBlock2D" for kind in reversed(kinds)], norm_num_groups=min(32, widths[0] // 2),
     ).to(device)  # fmt: skip
     noising, ema = DDPMScheduler(), EMAModel(model.parameters(), use_ema_warmup=True, power=0.75)
