@@ -58,6 +58,7 @@ COCO = {
 }
 TABLES = {
     "row numbers": ("in/metadata.csv", "id,photo,text\n" + each("{next},{i}.png,{words}")),
+    "another word": ("in/metadata.csv", "picture,text\n" + each("{i}.png,{words}")),
     "pandas' index": ("in/captions.csv", ",Image File,caption\n" + each("{next},{i}.png,{words}")),
     "lists": ("in/metadata.csv", "file,captions\n" + each("{i}.png,\"['{words}', 'other']\"")),
     "arrays": ("in/metadata.csv", "file,captions\n" + each("{i}.png,['{words}' 'other']")),

@@ -35,6 +35,8 @@ def names_in(data):
     [
         ("a.png b.png", "a-masklabel.png a-condlabel.png b-MaskLabel.png"),
         ("s/7_Image.png s/8-rgb.png t/9.png", "s/7_Mask.png s/8-depth.png t/9_cp_masks.png"),
+        ("pictures/a.png pictures/b.png", "masks/a.png masks/b.png"),
+        ("7_picture.png", "7_mask.png"),
         ("gas_img.png ski_masks.png", ""),
     ],
 )

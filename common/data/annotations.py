@@ -35,7 +35,7 @@ _NAME_COLUMNS = (
     "file_name", "filename", "file", "image", "path", "file_path", "filepath", "image_path", "image_name", "image_id",
     "img", "id", "name",
 )  # fmt: skip
-_HEADER = "|".join(_NAME_COLUMNS) + "|(image|img|photo|image)_?(file|file_?name|path|name)?|target"
+_HEADER = "|".join(_NAME_COLUMNS) + "|(image|img|photo|picture)_?(file|file_?name|path|name)?|target"
 _PARTNER = re.compile(r"(conditioning|condition|control|guide|hint|mask|source)(_image)?(_file_name|_path)?")
 
 

@@ -233,7 +233,7 @@ class Shards(Stream):
 
 # JOINED Image folders that are still packed. Read as shards, they would lose their classes and their splits.
 
-_EACH = 'do into=pictures/$(basename "$each" | cut -d. -f1); mkdir -p "$into" && tar -xf "$each" -C "$into"; done'
+_EACH = 'do into=images/$(basename "$each" | cut -d. -f1); mkdir -p "$into" && tar -xf "$each" -C "$into"; done'
 _THEN = "and pass --data images"
 
 
