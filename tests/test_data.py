@@ -40,7 +40,7 @@ from helpers import (
 )  # fmt: skip
 
 PNG = encoded(pictures(1)[0][0])
-LAZY = "import common.data.readers.indexed as images; images._SMALL_COUNT = 0"
+LAZY = "import common.data.images as images; images._SMALL_COUNT = 0"
 
 
 def table(images, labels, image="img", label="fine_label"):

@@ -10,7 +10,7 @@ from accelerate import PartialState
 from torch.utils.data import DataLoader
 
 from common.config import RunConfig
-from common.data import images, images as decoded
+from common.data import images
 from common.data.loader import Loader
 
 from helpers import opened, pictures, write_folder
@@ -49,7 +49,7 @@ def test_after_one_epoch_by_any_workers_no_file_is_needed(large, start, workers,
 
 @pytest.mark.parametrize("fitting", [0, 10, COUNT])
 def test_pictures_beyond_the_budget_are_decoded_each_time(large, fitting, monkeypatch):
-    monkeypatch.setattr(decoded, "_budget", lambda: fitting * (3 * 8 * 8 + 1))
+    monkeypatch.setattr(images, "_budget", lambda: fitting * (3 * 8 * 8 + 1))
     expected, data, reads = batches(opened(large), range(1, 3 * EPOCH + 1)), opened(large, train=True), Counter()
     monkeypatch.setattr(data, "source", lambda index, source=data.source: reads.update([index]) or source(index))
     assert torch.equal(batches(data, range(1, 3 * EPOCH + 1)), expected)
@@ -62,8 +62,8 @@ def test_a_crop_that_moves_is_not_frozen(large):
 
 
 def test_a_row_that_a_full_disk_cut_short_is_not_kept(monkeypatch):
-    kept, write = decoded.Decoded((1, 4, 4)), decoded.os.pwrite
+    kept, write = images.Decoded((1, 4, 4)), images.os.pwrite
     kept.put(1, np.ones((1, 4, 4), np.uint8))
-    monkeypatch.setattr(decoded.os, "pwrite", lambda file, content, at: write(file, content[:5], at))
+    monkeypatch.setattr(images.os, "pwrite", lambda file, content, at: write(file, content[:5], at))
     kept.put(0, np.ones((1, 4, 4), np.uint8))
     assert kept.get(0) is None and kept.get(1).sum() == 16

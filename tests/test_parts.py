@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from scipy import stats
 
-from common.data import images as survey, stream, stream as census
+from common.data import images as image_sets, stream
 from common.rng import random_subset
 
 from helpers import (
@@ -41,7 +41,7 @@ def test_a_part_has_each_class_as_often_as_chance_gives(order, count):
 
 @pytest.mark.parametrize("count", [30, 200], ids=["kept", "another pass"])
 def test_a_sorted_stream_gives_a_random_part_and_its_real_shares(count, tmp_path, monkeypatch):
-    monkeypatch.setattr(census, "KEPT", 50), monkeypatch.setattr(stream, "KEPT", 50)
+    monkeypatch.setattr(stream, "KEPT", 50)
     images, labels = pictures(600)[0], np.repeat([0, 1, 2], [400, 150, 50])
     for index in range(6):
         write_shard(tmp_path / f"{index}.tar", images[100 * index :][:100], labels[100 * index :][:100])
@@ -49,7 +49,7 @@ def test_a_sorted_stream_gives_a_random_part_and_its_real_shares(count, tmp_path
     some = data.head(count, spread=True)
     assert (data.size, data.space.class_counts, len(some.x.unique(dim=0))) == (600, [400, 150, 50], count)
     assert stats.chisquare(np.bincount(some.labels, minlength=3), np.array([400, 150, 50]) * count / 600).pvalue > 0.01
-    monkeypatch.setattr(census.StreamIndex, "of", None)  # the next start does not count again
+    monkeypatch.setattr(stream.StreamIndex, "of", None)  # the next start does not count again
     assert torch.equal(opened(tmp_path).head(count, spread=True).x, some.x)
 
 
@@ -81,7 +81,7 @@ def test_an_autoencoder_is_scored_on_all_classes_that_take_turns(autoencoder, cl
 
 @pytest.mark.parametrize("layout", ["folder", "shard"])
 def test_the_colour_and_the_depth_of_a_few_files_count(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "ALL", 8), monkeypatch.setattr(survey, "SOME", 4)
+    monkeypatch.setattr(image_sets, "ALL", 8), monkeypatch.setattr(image_sets, "SOME", 4)
     rare, ramp = min(set(range(5, 40)) - set(random_subset(40, 4))), np.arange(64, dtype="u2").reshape(8, 8)
     sets = {
         "colour": [pictures(1, channels=3 if row == rare else 1)[0][0] for row in range(40)],

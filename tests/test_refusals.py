@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from common.data import annotations as folder, open_data
+from common.data import annotations, open_data
 from common.errors import UserError
 from common.inspect import Config
 
@@ -94,7 +94,7 @@ def test_much_of_a_set_is_not_skipped_unless_a_flag_allows_it(kind, tmp_path):
         put(data / "labels.csv", b"file,label\n" + "".join(f"{i:04d}.png,{i % 2}\n" for i in range(20)).encode())
     for index in range(20 * (kind not in ("shards", "unlabelled"))):
         put(data / f"x{index}.{'heic' if kind == 'heic' else 'png'}", b"x" if kind == "broken" else PNG[:60])
-    lazy = "import common.data.readers.indexed as images; images._SMALL_COUNT = 0" * (kind == "late")
+    lazy = "import common.data.images as images; images._SMALL_COUNT = 0" * (kind == "late")
     flags = (*NANO, "--network", "plain", "--data", data, "--max_steps", 15, "--output_dir", tmp_path / "run")
     assert "--max_skipped" in refused(*flags, before=lazy)
     run(*flags, "--max_skipped", 0.6, before=lazy)
@@ -219,8 +219,8 @@ def test_a_table_is_matched_to_repeated_names_with_one_comparison_a_row(tmp_path
         put(tmp_path / f"data/images/scene{index}/0.png", PNG)
     rows = [{"file_name": f"scene{index}/0.png", "label": index} for index in range(60)]
     put(tmp_path / "data/metadata.jsonl", "\n".join(map(json.dumps, rows)).encode())
-    calls, compare = [], folder._same_folders
-    monkeypatch.setattr(folder, "_same_folders", lambda *pair: calls.append(pair) or compare(*pair))
+    calls, compare = [], annotations._same_folders
+    monkeypatch.setattr(annotations, "_same_folders", lambda *pair: calls.append(pair) or compare(*pair))
     data = opened(tmp_path / "data")
     assert [data.names(row)[1] for row in np.argsort(contents(data)[1])] == [row["file_name"] for row in rows]
     assert len(calls) <= 2 * len(rows)

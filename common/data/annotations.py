@@ -39,28 +39,6 @@ _HEADER = "|".join(_NAME_COLUMNS) + "|(image|img|photo|picture)_?(file|file_?nam
 _PARTNER = re.compile(r"(conditioning|condition|control|guide|hint|mask|source)(_image)?(_file_name|_path)?")
 
 
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS stores accents apart from letters
-
-
-def _loose(name: str) -> str:
-    return _composed(name).casefold()
-
-
-def _endings(path: str) -> list[str]:
-    """a/b/c, b/c and c."""
-    parts = path.split("/")
-    return ["/".join(parts[first:]) for first in range(len(parts))]
-
-
-def _is_image(cell: Any) -> bool:
-    return isinstance(cell, str) and cell.strip().lower().endswith(EXTENSIONS)
-
-
-def _listed_conditions(row: dict[str, Any]) -> Iterator[str]:
-    return (cell for key, cell in row.items() if _PARTNER.fullmatch(key) and _is_image(cell))
-
-
 class FolderMetadata:
     """`others` are the tree's files that are not `pictures`. A table's file names start from its own folder."""
 
@@ -84,14 +62,14 @@ class FolderMetadata:
         try:
             return (Tree(Path()) if os.path.isabs(name) else self._tree).read(name)
         except (OSError, Unreadable) as error:
-            raise UserError(f"{self._tree.root / name} cannot be read ({error.args[-1]}).") from None
+            raise UserError(f"{self.path(name)} cannot be read ({error.args[-1]}).") from None
 
     @functools.cached_property
     def rows(self) -> dict[str, dict[str, Any]]:
         """By the image that each names. Of several rows for one, the first gives its caption."""
         found: dict[str, dict[str, Any]] = {}
         for table in self.tables:
-            path, lost, keys = self._tree.root / table, [], re.escape(plain(self._cfg.image_column)) or _HEADER
+            path, lost, keys = self.path(table), [], re.escape(plain(self._cfg.image_column)) or _HEADER
             rows = list(read_table(path, self._read(table), keys, 2))
             for number, row in rows:
                 if not (picture := self._find(name := str(row.pop(self._name_column(row, table, number))), table)):
@@ -141,7 +119,7 @@ class FolderMetadata:
         if usual[:1] == ["id"] and not (asked or _is_image(row["id"])):
             usual = [] if any(_loose(str(row[key])) in self._by_ending("") for key in rivals) else usual
         if not usual:
-            where = f"{self._tree.root / table}, line {number}"
+            where = f"{self.path(table)}, line {number}"
             raise UserError(f"{where}, has no sure file_name among {[*row]}. Name the column with --image_column.")
         return usual[0]
 
@@ -181,7 +159,7 @@ class FolderMetadata:
             root = f"{self._tree.root.absolute()}/" if outside else ""
             found = [each for each in dict.fromkeys(found) if _same_folders(root + each, name)]
         if len(found) > 1:
-            raise UserError(f"{name!r} in {self._tree.root / table} could be {found[0]} or {found[1]}. Give its path.")
+            raise UserError(f"{name!r} in {self.path(table)} could be {found[0]} or {found[1]}. Give its path.")
         if not found and _is_image(name):  # it has been converted since
             return self._find(name.rpartition(".")[0], table)
         return found[0] if found else None
@@ -206,7 +184,29 @@ class FolderMetadata:
         if not (text := self._texts.get(posixpath.splitext(name)[0]) or self._texts.get(name)):
             return row
         row = {key: cell for key, cell in row.items() if str(cell).strip()}
-        return row | {"txt": as_text(self._read(text), self._tree.root / text)}
+        return row | {"txt": as_text(self._read(text), self.path(text))}
+
+
+def _is_image(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().lower().endswith(EXTENSIONS)
+
+
+def _listed_conditions(row: dict[str, Any]) -> Iterator[str]:
+    return (cell for key, cell in row.items() if _PARTNER.fullmatch(key) and _is_image(cell))
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores accents apart from letters
+
+
+def _loose(name: str) -> str:
+    return _composed(name).casefold()
+
+
+def _endings(path: str) -> list[str]:
+    """a/b/c, b/c and c."""
+    parts = path.split("/")
+    return ["/".join(parts[first:]) for first in range(len(parts))]
 
 
 def _same_folders(a: str, b: str) -> bool:

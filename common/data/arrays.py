@@ -24,7 +24,9 @@ from common.data.tables import numbered
 from common.errors import UserError, brief
 from common.files import Fingerprint, digest
 
-# JOINED Images that are stored as one array.
+BUNDLED = Path(__file__).parents[1] / "fashion_mnist"
+IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$", re.IGNORECASE)
+_USUAL = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # names of its arrays
 
 
 class Arrays(Images):
@@ -90,22 +92,7 @@ def are_images(kind: np.dtype, shape: Sequence[int]) -> bool:
     return kind.kind in "iuf" and len(shape) in (3, 4)
 
 
-# JOINED IDX files, as MNIST has them.
-
-BUNDLED = Path(__file__).parents[1] / "fashion_mnist"
-IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$", re.IGNORECASE)
-
-
-def _read_idx(path: Path) -> np.ndarray:
-    try:
-        raw = files.read_bytes(path)
-        raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
-        if raw[:3] != b"\0\0\x08":
-            raise ValueError("it does not start as an IDX file of bytes does")
-        shape = struct.unpack_from(f">{raw[3]}I", raw, 4)
-        return np.frombuffer(raw, np.uint8, math.prod(shape), 4 + 4 * len(shape)).reshape(shape)
-    except (OSError, EOFError, ValueError, IndexError, struct.error, zlib.error) as error:
-        raise UserError(f"{path} is truncated or damaged ({brief(error)}). Fetch it again.") from None
+# ------------------------------------------------------------------------------------------------------------ IDX files
 
 
 def open_idx(paths: list[Path], split: str, cfg: ImageConfig, train: bool) -> Arrays | None:
@@ -129,9 +116,19 @@ def open_idx(paths: list[Path], split: str, cfg: ImageConfig, train: bool) -> Ar
     return data
 
 
-# JOINED An .npz file of images, and perhaps their labels and splits.
+def _read_idx(path: Path) -> np.ndarray:
+    try:
+        raw = files.read_bytes(path)
+        raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
+        if raw[:3] != b"\0\0\x08":
+            raise ValueError("it does not start as an IDX file of bytes does")
+        shape = struct.unpack_from(f">{raw[3]}I", raw, 4)
+        return np.frombuffer(raw, np.uint8, math.prod(shape), 4 + 4 * len(shape)).reshape(shape)
+    except (OSError, EOFError, ValueError, IndexError, struct.error, zlib.error) as error:
+        raise UserError(f"{path} is truncated or damaged ({brief(error)}). Fetch it again.") from None
 
-_USUAL = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # names of its arrays
+
+# ----------------------------------------------------------------------------------------------------------- .npz files
 
 
 def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | None:
@@ -167,37 +164,6 @@ def open_npz(path: Path, split: str, cfg: ImageConfig, train: bool) -> Arrays | 
     return data
 
 
-def refuse_flat_rows(paths: Sequence[Path]) -> None:
-    """The downsampled ImageNet has a row for each image. Nothing in a file tells the order of its values."""
-    with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(paths[0]) as archive:
-        (_, values), _ = _header(archive, "data.npy")[1], _header(archive, "labels.npy")
-        if 3 * (side := math.isqrt(values // 3)) ** 2 != values:
-            return
-        program = (
-            "import sys, numpy as np; "
-            "x, y = (np.concatenate([np.load(f)[key] for f in sys.argv[1:]]) for key in ('data', 'labels')); "
-            f"np.savez('pictures.npz', images=x.reshape(-1, 3, {side}, {side}), labels=y - y.min())"
-        )
-        training = [str(path) for path in paths if splits.kind_of(path.name) == splits.kind_of(paths[0].name)]
-        raise UserError(
-            f"{paths[0]} has a flat row for each image. If the colours come one after another, as in ImageNet's, "
-            f'reshape them, and pass --data pictures.npz:\n  python -c "{program}" {shlex.join(training)}'
-        )
-
-
-def _check_values(pixels: np.ndarray, name: str) -> None:
-    """Measurements and latents are often saved as images are."""
-    if broken := [index for index, sample in enumerate(pixels) if not np.isfinite(sample).all()]:
-        raise UserError(
-            f"{len(broken):,} of the {len(pixels):,} samples in {name} hold NaN or infinity, the first at index "
-            f"{broken[0]}. Remove or mend them."
-        )
-    for index, sample in enumerate(pixels):
-        refuse_fill(sample, f"{name}: sample {index}")
-    if pixels.dtype.kind == "f" and pixels.ndim == 4 and min(pixels.shape[1::2]) == 4:
-        raise UserError(f"The fourth channel of {name} would be taken as alpha. Save uint8, or arrays as an .npy.")
-
-
 def _header(archive: zipfile.ZipFile, name: str) -> tuple[np.dtype, tuple[int, ...]]:
     with archive.open(name) as file:
         old = np.lib.format.read_magic(file) == (1, 0)
@@ -215,3 +181,34 @@ def _choose(path: Path, names: Collection[str], fitting: list[str], cfg: ImageCo
     if len(fitting) > 1:
         raise UserError(f"{path} has several arrays that could be its {what}s: {fitting}. Set --{what}_column.")
     return fitting[0] if fitting else None
+
+
+def _check_values(pixels: np.ndarray, name: str) -> None:
+    """Measurements and latents are often saved as images are."""
+    if broken := [index for index, sample in enumerate(pixels) if not np.isfinite(sample).all()]:
+        raise UserError(
+            f"{len(broken):,} of the {len(pixels):,} samples in {name} hold NaN or infinity, the first at index "
+            f"{broken[0]}. Remove or mend them."
+        )
+    for index, sample in enumerate(pixels):
+        refuse_fill(sample, f"{name}: sample {index}")
+    if pixels.dtype.kind == "f" and pixels.ndim == 4 and min(pixels.shape[1::2]) == 4:
+        raise UserError(f"The fourth channel of {name} would be taken as alpha. Save uint8, or arrays as an .npy.")
+
+
+def refuse_flat_rows(paths: Sequence[Path]) -> None:
+    """The downsampled ImageNet has a row for each image. Nothing in a file tells the order of its values."""
+    with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(paths[0]) as archive:
+        (_, values), _ = _header(archive, "data.npy")[1], _header(archive, "labels.npy")
+        if 3 * (side := math.isqrt(values // 3)) ** 2 != values:
+            return
+        program = (
+            "import sys, numpy as np; "
+            "x, y = (np.concatenate([np.load(f)[key] for f in sys.argv[1:]]) for key in ('data', 'labels')); "
+            f"np.savez('pictures.npz', images=x.reshape(-1, 3, {side}, {side}), labels=y - y.min())"
+        )
+        training = [str(path) for path in paths if splits.kind_of(path.name) == splits.kind_of(paths[0].name)]
+        raise UserError(
+            f"{paths[0]} has a flat row for each image. If the colours come one after another, as in ImageNet's, "
+            f'reshape them, and pass --data pictures.npz:\n  python -c "{program}" {shlex.join(training)}'
+        )

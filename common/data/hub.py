@@ -27,17 +27,6 @@ def is_dataset(name: str) -> bool:
     return files.is_hub_id(name) or any(Path(name, mark).is_file() for mark in ("dataset_dict.json", "state.json"))
 
 
-def _parquet_splits(paths: Sequence[Path], cfg: ImageConfig) -> dict[str, list[Path]]:
-    root = Path(os.path.commonpath([path.parent for path in paths]))
-    named = splits.of_files([path.relative_to(root).as_posix() for path in paths], cfg)
-    return {kind: [root / name for name in names] for kind, names in named.items()}
-
-
-def _holds_text(feature: Any) -> bool:
-    """Whether a column has a string in each row, or a list of them."""
-    return "string" in str(getattr(getattr(feature, "feature", feature), "dtype", ""))
-
-
 def open_dataset(
     name: str, parquet: Sequence[Path], split: str, cfg: ImageConfig, train: bool, flag: str
 ) -> Data | None:
@@ -67,18 +56,14 @@ def open_dataset(
     except Exception as error:  # datasets, Arrow and the Hub's client raise unrelated types
         if "config" in str(error).lower() and files.is_hub_id(name):
             raise UserError(f"Choose a configuration of {name} with --data_config. {str(error)[:400]}") from None
-        what = (
-            "cannot be read"
-            if Path(name).exists() or parquet
-            else "is not a path here, nor a dataset that the Hub gave"
-        )
+        is_here = parquet or Path(name).exists()
+        what = "cannot be read" if is_here else "is not a path here, nor a dataset that the Hub gave"
         raise UserError(f"{flag} {name} {what} ({brief(error.__cause__ or error)}).") from None
 
     def is_image(feature: Any) -> bool:
-        plain = isinstance(feature, dict) and "bytes" in feature
-        return (
-            plain or isinstance(feature, datasets.Image) or getattr(feature, "dtype", "") in ("binary", "large_binary")
-        )
+        if isinstance(feature, dict):
+            return "bytes" in feature
+        return isinstance(feature, datasets.Image) or getattr(feature, "dtype", "") in ("binary", "large_binary")
 
     images = [column for column, feature in features.items() if is_image(feature)]
     labels = [column for column, feature in features.items() if isinstance(feature, datasets.ClassLabel)]
@@ -103,6 +88,20 @@ def open_dataset(
     return data
 
 
+def _parquet_splits(paths: Sequence[Path], cfg: ImageConfig) -> dict[str, list[Path]]:
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    named = splits.of_files([path.relative_to(root).as_posix() for path in paths], cfg)
+    return {kind: [root / name for name in names] for kind, names in named.items()}
+
+
+def _holds_text(feature: Any) -> bool:
+    """Whether a column has a string in each row, or a list of them."""
+    return "string" in str(getattr(getattr(feature, "feature", feature), "dtype", ""))
+
+
+# -------------------------------------------------------------------------------------------------------------- readers
+
+
 class _Split(NamedTuple):
     name: str
     rows: Any
@@ -110,16 +109,6 @@ class _Split(NamedTuple):
     label: str
     classes: list[str]
     paths: list[Path]
-
-
-def _source(cell: Any) -> str | bytes:
-    if isinstance(cell, dict):
-        return cell.get("bytes") or cell.get("path") or b""
-    return cell or b""
-
-
-def _path(cell: Any) -> str:
-    return (cell.get("path") if isinstance(cell, dict) else None) or ""
 
 
 class _Rows(Data):
@@ -195,3 +184,13 @@ class _Streamed(_Rows, Stream):
                     )
                 label = label if label is not None and label >= 0 else None
                 yield Record(_source(cell), f"{self.name} {_path(cell) or 'row'}", label, _path(cell), row)
+
+
+def _source(cell: Any) -> str | bytes:
+    if isinstance(cell, dict):
+        return cell.get("bytes") or cell.get("path") or b""
+    return cell or b""
+
+
+def _path(cell: Any) -> str:
+    return (cell.get("path") if isinstance(cell, dict) else None) or ""

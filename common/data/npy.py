@@ -20,29 +20,6 @@ from common.interfaces import Batch, Space
 _SCANNED = 1 << 27  # values that are read at the start, for each channel's mean and deviation
 
 
-def _map(path: Path) -> np.ndarray:
-    try:
-        return files.retried(lambda: np.load(path, mmap_mode="r", allow_pickle=False), path)
-    except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"{path} cannot be read as an array of numbers: {brief(error)}.") from None
-
-
-def _find_axes(path: Path, shape: tuple[int, ...], channels: int | None) -> str:
-    """The layout of one sample, from the likeliest to the least."""
-    if len(shape) == 3:
-        last = shape[0] == shape[1] != shape[2] or (shape[1] != shape[2] and shape[2] < shape[0])
-        choices = ["hwc", "chw"] if last else ["chw", "hwc"]
-    elif len(shape) == 2:
-        rows = ["cw", "wc"] if shape[0] <= shape[1] else ["wc", "cw"]
-        choices = [*rows, "hw"] if min(shape) <= 16 and max(shape) >= 4 * min(shape) else ["hw", *rows]
-    else:
-        choices = ["w"]
-    for axes in choices:
-        if channels in (None, shape[axes.index("c")] if "c" in axes else 1):
-            return axes
-    raise UserError(f"--channels {channels}: the samples in {path} are {shape}, with no such axis.")
-
-
 def open_npy(path: Path, cfg: ImageConfig, train: bool) -> Data:
     """Bytes in the shape of gray or colour images are images. Anything else is a set of fields."""
     array = _map(path)
@@ -119,3 +96,26 @@ class FieldSet(Data):
 
     def files(self) -> list[Path]:
         return [self.path]
+
+
+def _map(path: Path) -> np.ndarray:
+    try:
+        return files.retried(lambda: np.load(path, mmap_mode="r", allow_pickle=False), path)
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"{path} cannot be read as an array of numbers: {brief(error)}.") from None
+
+
+def _find_axes(path: Path, shape: tuple[int, ...], channels: int | None) -> str:
+    """The layout of one sample, from the likeliest to the least."""
+    if len(shape) == 3:
+        last = shape[0] == shape[1] != shape[2] or (shape[1] != shape[2] and shape[2] < shape[0])
+        choices = ["hwc", "chw"] if last else ["chw", "hwc"]
+    elif len(shape) == 2:
+        rows = ["cw", "wc"] if shape[0] <= shape[1] else ["wc", "cw"]
+        choices = [*rows, "hw"] if min(shape) <= 16 and max(shape) >= 4 * min(shape) else ["hw", *rows]
+    else:
+        choices = ["w"]
+    for axes in choices:
+        if channels in (None, shape[axes.index("c")] if "c" in axes else 1):
+            return axes
+    raise UserError(f"--channels {channels}: the samples in {path} are {shape}, with no such axis.")

@@ -22,98 +22,14 @@ from common.data.base import Unreadable, reason_for
 from common.data.decoding import EXTENSIONS
 from common.data.stream import Record, Stream
 from common.data.tables import as_text, label_in
-from common.data.tree import expand_braces
 from common.errors import UserError, brief, printable, redact, require
 from common.files import Fingerprint, digest
 from common.rng import random_subset
 
 _BESIDE = (".cls", ".json", ".txt", ".caption")
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
-
-
-def _is_http(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
-
-
-def _file_system(url: str, **options: Any) -> Any:
-    try:
-        return fsspec.filesystem(url.partition("://")[0].lower(), **options)
-    except (ImportError, ValueError) as error:  # fsspec says what to install
-        raise UserError(f"{url} cannot be opened: {brief(error)}.") from None
-
-
-def list_remote(url: str, flag: str) -> list[str]:
-    """The shards that a URL with braces names. Unless it is HTTP, it may be a folder or have wildcards."""
-    found = []
-    for each in expand_braces(url):
-        if _is_http(each) or (each.lower().endswith(SUFFIXES) and "*" not in each):
-            found.append(each)
-            continue
-        system = _file_system(each)
-        try:
-            paths = files.retried(system.glob if "*" in each else system.find, each, each)
-        except UserError:
-            raise
-        except Exception as error:  # each file system raises its own types
-            raise UserError(f"{flag} {each} cannot be listed ({brief(error)}).") from None
-        found += [system.unstrip_protocol(path) for path in sorted(paths) if path.lower().endswith(SUFFIXES)]
-    if not found:
-        raise UserError(f"{flag} {url} holds no .tar shards, and nothing else is read from a URL. Copy or mount it.")
-    return found
-
-
-def _system_of(shard: str) -> Any:
-    if not _is_http(shard):
-        return _file_system(shard)
-    timeout = require("aiohttp", "Reading over HTTP").ClientTimeout(sock_connect=60, sock_read=60)  # and no total
-    client = {"timeout": timeout, "trust_env": True, "raise_for_status": True}
-    return _file_system(shard, client_kwargs=client, encoded=True)
-
-
-def _open(shard: str) -> Any:
-    if not files.is_url(shard):
-        return open(shard, "rb")  # noqa: SIM115
-    options = {"block_size": 0} if _is_http(shard) else {}  # as one stream, since not every server gives ranges
-    return _system_of(shard).open(shard, "rb", **options)
-
-
-def _remote_state(shard: str) -> dict[str, Any]:
-    """Its size, and whatever else its server tells of its version."""
-    with contextlib.suppress(OSError):  # the reader reports one that is gone
-        state = files.retried(_system_of(shard).info, shard, shard)
-        return {key: value for key, value in state.items() if key not in ("name", "url")}
-    return {}
-
-
-def _notes(fields: dict[str, bytes], name: str) -> dict[str, Any]:
-    notes: dict[str, Any] = {}
-    try:
-        for kind in sorted(fields.keys() & {".caption", ".txt", ".json"}):
-            text = as_text(fields[kind], name + kind)
-            notes |= {} if kind == ".json" else {"txt": text}
-    except Unreadable as error:
-        notes["txt"] = error
-    with contextlib.suppress(ValueError, TypeError):
-        listed = json.loads(fields.get(".json", b"{}"), parse_constant=lambda _: None)
-        notes = ({"label": listed} if isinstance(listed, int) else listed) | notes
-    return notes
-
-
-class _Tail:
-    """A stream that remembers how it ended: a whole tar file ends in zeros, and Python's reader does not check."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream, self.head, self.tail = stream, b"", b""
-
-    def read(self, size: int) -> bytes:
-        chunk = self.stream.read(size)
-        self.head, self.tail = self.head or chunk[:2], (self.tail + chunk[-1024:])[-1024:]
-        return chunk
-
-    def ended_well(self) -> bool:
-        while self.read(1 << 16):
-            pass
-        return self.head == b"\x1f\x8b" or self.tail == bytes(1024)
+_EACH = 'do into=images/$(basename "$each" | cut -d. -f1); mkdir -p "$into" && tar -xf "$each" -C "$into"; done'
+_THEN = "and pass --data images"
 
 
 class Shards(Stream):
@@ -138,25 +54,18 @@ class Shards(Stream):
         with ThreadPoolExecutor(16) as pool:
             states = list(pool.map(_remote_state, self.shards))
         names = [posixpath.basename(shard.partition("?")[0]) for shard in self.shards]
-        firsts = (
-            record
-            for shard in random_subset(self.num_shards, 16)
-            for record in itertools.islice(self.read_shard(shard), 2)
-        )
-        pictures = [xxhash.xxh3_64_hexdigest(bytes(record.source)) for record in firsts]  # type: ignore[arg-type]
-        return Fingerprint(
-            {"samples": digest(names, [state.get("size") for state in states], pictures)}, digest(states)
-        )
+        shards = random_subset(self.num_shards, 16)
+        firsts = (record for shard in shards for record in itertools.islice(self.read_shard(shard), 2))
+        hashes = [xxhash.xxh3_64_hexdigest(bytes(record.source)) for record in firsts]  # type: ignore[arg-type]
+        return Fingerprint({"samples": digest(names, [state.get("size") for state in states], hashes)}, digest(states))
 
     def read_shard(self, shard: int) -> Iterator[Record]:
-        return self._read_shard(self.shards[shard])
-
-    def _read_shard(self, shard: str) -> Iterator[Record]:
+        path = self.shards[shard]
         try:
-            yield from files.resumed(lambda: self._read_once(shard), redact(shard))
+            yield from files.resumed(lambda: self._read_once(path), redact(path))
         except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
             words = brief(cause := error.__cause__ or error).partition(" @ ")[0]
-            self.skip(redact(shard), reason_for(cause, f"the rest of this shard cannot be read ({words})"))
+            self.skip(redact(path), reason_for(cause, f"the rest of this shard cannot be read ({words})"))
 
     def _read_once(self, shard: str) -> Iterator[Record]:
         from webdataset.tariterators import tar_file_iterator
@@ -231,28 +140,102 @@ class Shards(Stream):
         return text
 
 
-# JOINED Image folders that are still packed. Read as shards, they would lose their classes and their splits.
+def _notes(fields: dict[str, bytes], name: str) -> dict[str, Any]:
+    notes: dict[str, Any] = {}
+    try:
+        for kind in sorted(fields.keys() & {".caption", ".txt", ".json"}):
+            text = as_text(fields[kind], name + kind)
+            notes |= {} if kind == ".json" else {"txt": text}
+    except Unreadable as error:
+        notes["txt"] = error
+    with contextlib.suppress(ValueError, TypeError):
+        listed = json.loads(fields.get(".json", b"{}"), parse_constant=lambda _: None)
+        notes = ({"label": listed} if isinstance(listed, int) else listed) | notes
+    return notes
 
-_EACH = 'do into=images/$(basename "$each" | cut -d. -f1); mkdir -p "$into" && tar -xf "$each" -C "$into"; done'
-_THEN = "and pass --data images"
+
+class _Tail:
+    """A stream that remembers how it ended: a whole tar file ends in zeros, and Python's reader does not check."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream, self.head, self.tail = stream, b"", b""
+
+    def read(self, size: int) -> bytes:
+        chunk = self.stream.read(size)
+        self.head, self.tail = self.head or chunk[:2], (self.tail + chunk[-1024:])[-1024:]
+        return chunk
+
+    def ended_well(self) -> bool:
+        while self.read(1 << 16):
+            pass
+        return self.head == b"\x1f\x8b" or self.tail == bytes(1024)
 
 
-def _quoted(shard: str) -> str:
-    return shlex.quote(printable(redact(shard)))
+# --------------------------------------------------------------------------------------------------------- remote files
 
 
-def _words(names: Iterable[str]) -> set[str]:
-    """The different ones among these, but for their numbers. A synset's number is its name."""
-    return {name if re.fullmatch(r"n\d{8}", name) else re.sub(r"\d", "", name) for name in names}
+def list_remote(url: str, flag: str) -> list[str]:
+    """The shards that a URL with braces names. Unless it is HTTP, it may be a folder or have wildcards."""
+    found = []
+    for each in tree.expand_braces(url):
+        if _is_http(each) or (each.lower().endswith(SUFFIXES) and "*" not in each):
+            found.append(each)
+            continue
+        system = _file_system(each)
+        try:
+            paths = files.retried(system.glob if "*" in each else system.find, each, each)
+        except UserError:
+            raise
+        except Exception as error:  # each file system raises its own types
+            raise UserError(f"{flag} {each} cannot be listed ({brief(error)}).") from None
+        found += [system.unstrip_protocol(path) for path in sorted(paths) if path.lower().endswith(SUFFIXES)]
+    if not found:
+        raise UserError(f"{flag} {url} holds no .tar shards, and nothing else is read from a URL. Copy or mount it.")
+    return found
 
 
-def tar_of_tars(shard: str) -> UserError:
-    command = f"mkdir inner && tar -xf {_quoted(shard)} -C inner && for each in inner/*.tar*; {_EACH}"
-    return UserError(f"{redact(shard)} holds more tars, as ImageNet's does. Unpack it twice, {_THEN}:\n  {command}")
+def _open(shard: str) -> Any:
+    if not files.is_url(shard):
+        return open(shard, "rb")  # noqa: SIM115
+    options = {"block_size": 0} if _is_http(shard) else {}  # as one stream, since not every server gives ranges
+    return _system_of(shard).open(shard, "rb", **options)
+
+
+def _remote_state(shard: str) -> dict[str, Any]:
+    """Its size, and whatever else its server tells of its version."""
+    with contextlib.suppress(OSError):  # the reader reports one that is gone
+        state = files.retried(_system_of(shard).info, shard, shard)
+        return {key: value for key, value in state.items() if key not in ("name", "url")}
+    return {}
+
+
+def _system_of(shard: str) -> Any:
+    if not _is_http(shard):
+        return _file_system(shard)
+    timeout = require("aiohttp", "Reading over HTTP").ClientTimeout(sock_connect=60, sock_read=60)  # and no total
+    client = {"timeout": timeout, "trust_env": True, "raise_for_status": True}
+    return _file_system(shard, client_kwargs=client, encoded=True)
+
+
+def _file_system(url: str, **options: Any) -> Any:
+    try:
+        return fsspec.filesystem(url.partition("://")[0].lower(), **options)
+    except (ImportError, ValueError) as error:  # fsspec says what to install
+        raise UserError(f"{url} cannot be opened: {brief(error)}.") from None
+
+
+def _is_http(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+# ---------------------------------------------------------------------------------- image folders that are still packed
 
 
 def refuse_folders(name: str, shards: Sequence[str], records: Sequence[Record], wants_classes: bool) -> None:
-    """`records` are a random part of the shards, whose samples have no labels if it `wants_classes`."""
+    """Refuse an image folder that is still packed. Read as shards, it would lose its classes and its splits.
+
+    `records` are a random subset of the samples. `wants_classes` says that labels are wanted, and that none were found.
+    """
     paths = sorted(record.path for record in records)
     listed = _quoted(shards[0]) if len(shards) == 1 else _quoted(posixpath.commonpath(shards)) + "/*.t*[rz]"
     unpack = f'mkdir images && for each in {listed}; do tar -xf "$each" -C images; done'
@@ -273,3 +256,17 @@ def refuse_folders(name: str, shards: Sequence[str], records: Sequence[Record], 
             f"The samples of {name} have no labels, and its folders, such as {printable(max(folders))}, could be "
             f"classes. Unpack it {_THEN}, {or_else}:\n  {unpack}"
         )
+
+
+def tar_of_tars(shard: str) -> UserError:
+    command = f"mkdir inner && tar -xf {_quoted(shard)} -C inner && for each in inner/*.tar*; {_EACH}"
+    return UserError(f"{redact(shard)} holds more tars, as ImageNet's does. Unpack it twice, {_THEN}:\n  {command}")
+
+
+def _quoted(shard: str) -> str:
+    return shlex.quote(printable(redact(shard)))
+
+
+def _words(names: Iterable[str]) -> set[str]:
+    """The different ones among these, but for their numbers. A synset's number is its name."""
+    return {name if re.fullmatch(r"n\d{8}", name) else re.sub(r"\d", "", name) for name in names}

@@ -27,40 +27,6 @@ class _Named(NamedTuple):
     config: str  # the rest of the name, which a configuration's splits share
 
 
-def _words_apart(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
-
-
-def _read(path: str, is_file: bool = False) -> _Named | None:
-    """By the first word in a path that names a split. In a file's name, what follows that word only numbers it."""
-    path = _words_apart(path).lower()
-    if not (word := _WORD.search(path)):
-        return None
-    before, (after, is_folder, _) = path[: word.start()], path[word.end() :].partition("/")
-    if is_file and not is_folder:
-        before, after = re.sub(r"(^|/)[\d_.-]+$", "", before), ""
-    rest = before + re.sub(r"^[_ -]?\d{1,3}$", "", after).strip("_- ")
-    return _Named(str(word.lastgroup), rest.strip("/_-. "))
-
-
-@functools.lru_cache(maxsize=1024)
-def kind_of(name: str) -> str | None:
-    return named.kind if (named := _read(name)) else None
-
-
-def without_kind(name: str) -> str:
-    """A for trainA, and cat for cat_test."""
-    return "_".join(part.strip("_-. ") for part in _WORD.sub("/", _words_apart(name), 1).split("/")).strip("_")
-
-
-def by_kind(names: Iterable[str]) -> dict[str, str]:
-    """A data set's own splits, by our names. Of two of a kind, the one with the shorter name stands for it."""
-    found: dict[str, str] = {}
-    for name in sorted(names, key=lambda name: len(name) if kind_of(name) else 0):
-        found[kind if (kind := kind_of(name)) and kind not in found else name] = name
-    return found
-
-
 def pick(available: Collection[str], split: str) -> str | None:
     """Which of those serves as `split`. For 'val' that may be 'test'."""
     training = "train" if "train" in available else min(available, key=lambda name: (name in _KINDS, name != "val"))
@@ -129,9 +95,46 @@ def _one_configuration(groups: dict[_Named, list[str]], cfg: ImageConfig) -> Spl
     return {kind: sorted(names) for kind, names in splits.items()}
 
 
+def by_kind(names: Iterable[str]) -> dict[str, str]:
+    """A data set's own splits, by our names. Of two of a kind, the one with the shorter name stands for it."""
+    found: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: len(name) if kind_of(name) else 0):
+        found[kind if (kind := kind_of(name)) and kind not in found else name] = name
+    return found
+
+
 def enter(root: Path, names: list[str]) -> tuple[Path, list[str]]:
     """Step into a split's folder, if all its files are in one."""
     shared = posixpath.commonpath([posixpath.dirname(name) for name in (names[0], names[-1])]).split("/")
     depth = next((index + 1 for index, part in enumerate(shared) if kind_of(part)), 0)
     prefix = "".join(f"{part}/" for part in shared[:depth])
     return root / prefix, [name[len(prefix) :] for name in names] if prefix else names
+
+
+# ---------------------------------------------------------------------------------------------- words that name a split
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of(name: str) -> str | None:
+    return named.kind if (named := _read(name)) else None
+
+
+def without_kind(name: str) -> str:
+    """A for trainA, and cat for cat_test."""
+    return "_".join(part.strip("_-. ") for part in _WORD.sub("/", _words_apart(name), 1).split("/")).strip("_")
+
+
+def _read(path: str, is_file: bool = False) -> _Named | None:
+    """By the first word in a path that names a split. In a file's name, what follows that word only numbers it."""
+    path = _words_apart(path).lower()
+    if not (word := _WORD.search(path)):
+        return None
+    before, (after, is_folder, _) = path[: word.start()], path[word.end() :].partition("/")
+    if is_file and not is_folder:
+        before, after = re.sub(r"(^|/)[\d_.-]+$", "", before), ""
+    rest = before + re.sub(r"^[_ -]?\d{1,3}$", "", after).strip("_- ")
+    return _Named(str(word.lastgroup), rest.strip("/_-. "))
+
+
+def _words_apart(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)

@@ -20,69 +20,43 @@ from common import files
 from common.data.base import Unreadable
 from common.errors import UserError, brief, require
 
-# JOINED A sample's label and caption among its columns, and from labels to class names and numbers.
-
 LABEL_COLUMNS = ("label", "labels", "cls", "class", "class_name", "class_id", "category", "target")
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
 UNLABELLED = "They have no label. --no_conditional takes all images, without classes"
-
-
-@functools.lru_cache(maxsize=1024)
-def plain(column: str) -> str:
-    """A column's name, whatever its case and spacing."""
-    return "_".join(column.lower().replace("-", " ").split())
-
-
-def caption_in(notes: Mapping[str, Any], column: str = "") -> str | None:
-    """The caption among a sample's notes, on one line, or None if it has none. Of several, the first is taken."""
-    notes = {plain(name): value for name, value in notes.items()}
-    for name in (plain(column),) if column else CAPTION_COLUMNS:
-        value = notes.get(name)
-        value = value[0] if isinstance(value, list) and value else value
-        if isinstance(value, Unreadable):  # a shard's text, which matters only now
-            raise value
-        if isinstance(value, str | int | float):
-            return " ".join(str(value).encode(errors="ignore").decode().split())  # JSON may hold half an emoji
-    return None
-
-
-def in_order(names: Iterable[str], known: Sequence[str]) -> list[str]:
-    """That of a model which has just these classes. Or else by name, with numbers as numbers, so 9 is before 10."""
-
-    def key(name: str) -> tuple[list[Any], str]:
-        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
-
-    names = set(names)
-    return list(known) if names == set(known) and len(names) == len(known) else sorted(names, key=key)
-
-
-def label_in(notes: Mapping[str, Any], column: str, where: str) -> str | None:
-    """The label among a sample's notes, as text. A spreadsheet's 3.0 is 3."""
-    notes = {plain(name): value for name, value in notes.items()}
-    name = plain(column) if column else next((name for name in LABEL_COLUMNS if name in notes), "")
-    value = notes.get(name)
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if isinstance(value, list | dict):
-        raise UserError(f"'{name}' of {where} is not one class: {value!r:.60}. Set --label_column or --no_conditional.")
-    text = "" if value is None else " ".join(unicodedata.normalize("NFKC", str(value)).split())
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) or None
-
-
-def numbered(labels: Sequence[str | None], known: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """Each label's class, or -1 if it has none, and the classes. Spellings that differ only in case are one."""
-    spellings: dict[str, str] = {}
-    for label, _ in Counter(filter(None, labels)).most_common():
-        spellings.setdefault(label.casefold(), label)
-    classes = in_order(spellings.values(), known)
-    numbers = {name.casefold(): number for number, name in enumerate(classes)}
-    return np.array([numbers[label.casefold()] if label else -1 for label in labels], np.int64), classes
-
-
-# JOINED The one reader of tables, for labels, captions, conditioning images and prompts: CSV, JSON, JSON lines or Pa
-
 Rows = Iterable[tuple[int, dict[str, Any]]]  # each with its line, or its place in a list
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 _LATER_ROW = re.compile(r"\n(.*[,;\t|])?\S+\.(png|jpe?g|webp|tiff?|bmp)([,;\t|]|\r?$)", re.IGNORECASE)
+
+
+def read_table(path: Path, content: bytes, keys: str, least: int) -> Rows:
+    """Each row's cells by their plain column. `keys` is a pattern for the columns of which a CSV must have one."""
+    try:
+        if (kind := path.suffix.lower()) == ".parquet":
+            parquet = require("pyarrow.parquet", str(path), "pyarrow")
+            rows: Rows = enumerate(parquet.read_table(io.BytesIO(content)).to_pylist(), 1)
+        elif kind not in (".json", ".jsonl"):
+            rows = _csv_rows(as_text(content, path), keys, least)
+        else:  # ControlNet's prompt.json has lines too
+            lines = re.match(r"\s*\{.*\}\s*\n\s*\{", text := as_text(content, path)) or kind == ".jsonl"
+            rows = _json_lines(text) if lines else enumerate(_json_list(json.loads(text)), 1)
+        rows = [(n, {plain(key): _meant(cell) for key, cell in row.items()}) for n, row in rows]
+    except (ValueError, TypeError, LookupError, OSError, csv.Error, Unreadable) as error:
+        raise UserError(f"{path} cannot be read as a table: {error.args[-1]}.") from None
+    for column in LABEL_COLUMNS:
+        if all(_is_one_hot(row.get(column)) for _, row in rows):  # among other lists, [0, 1] names two classes
+            rows = [(n, row | {column: row[column].index(1)}) for n, row in rows]
+    return rows
+
+
+def read_prompts(path: Path) -> list[str | None]:
+    """From a table's column, or from the lines of any other file."""
+    try:
+        content = files.read_bytes(path)
+        if path.suffix.lower() not in SUFFIXES:
+            return [line.strip() for line in as_text(content, path).splitlines()]
+    except (OSError, Unreadable) as error:
+        raise UserError(f"--prompt_file {path}: {error.args[-1] if path.exists() else 'it does not exist'}.") from None
+    return [caption_in(row) for _, row in read_table(path, content, "|".join(CAPTION_COLUMNS), 1)]
 
 
 def as_text(content: bytes, name: object) -> str:
@@ -147,32 +121,55 @@ def _is_one_hot(cell: Any) -> bool:
     return isinstance(cell, list) and cell.count(1) == 1 and cell.count(0) == len(cell) - 1 > 0
 
 
-def read_table(path: Path, content: bytes, keys: str, least: int) -> Rows:
-    """Each row's cells by their plain column. `keys` is a pattern for the columns of which a CSV must have one."""
-    try:
-        if (kind := path.suffix.lower()) == ".parquet":
-            parquet = require("pyarrow.parquet", str(path), "pyarrow")
-            rows: Rows = enumerate(parquet.read_table(io.BytesIO(content)).to_pylist(), 1)
-        elif kind not in (".json", ".jsonl"):
-            rows = _csv_rows(as_text(content, path), keys, least)
-        else:  # ControlNet's prompt.json has lines too
-            lines = re.match(r"\s*\{.*\}\s*\n\s*\{", text := as_text(content, path)) or kind == ".jsonl"
-            rows = _json_lines(text) if lines else enumerate(_json_list(json.loads(text)), 1)
-        rows = [(n, {plain(key): _meant(cell) for key, cell in row.items()}) for n, row in rows]
-    except (ValueError, TypeError, LookupError, OSError, csv.Error, Unreadable) as error:
-        raise UserError(f"{path} cannot be read as a table: {error.args[-1]}.") from None
-    for column in LABEL_COLUMNS:
-        if all(_is_one_hot(row.get(column)) for _, row in rows):  # among other lists, [0, 1] names two classes
-            rows = [(n, row | {column: row[column].index(1)}) for n, row in rows]
-    return rows
+# -------------------------------------------------------------------------------------------------- labels and captions
 
 
-def read_prompts(path: Path) -> list[str | None]:
-    """From a table's column, or from the lines of any other file."""
-    try:
-        content = files.read_bytes(path)
-        if path.suffix.lower() not in SUFFIXES:
-            return [line.strip() for line in as_text(content, path).splitlines()]
-    except (OSError, Unreadable) as error:
-        raise UserError(f"--prompt_file {path}: {error.args[-1] if path.exists() else 'it does not exist'}.") from None
-    return [caption_in(row) for _, row in read_table(path, content, "|".join(CAPTION_COLUMNS), 1)]
+@functools.lru_cache(maxsize=1024)
+def plain(column: str) -> str:
+    """A column's name, whatever its case and spacing."""
+    return "_".join(column.lower().replace("-", " ").split())
+
+
+def caption_in(notes: Mapping[str, Any], column: str = "") -> str | None:
+    """The caption among a sample's notes, on one line, or None if it has none. Of several, the first is taken."""
+    notes = {plain(name): value for name, value in notes.items()}
+    for name in (plain(column),) if column else CAPTION_COLUMNS:
+        value = notes.get(name)
+        value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, Unreadable):  # a shard's text, which matters only now
+            raise value
+        if isinstance(value, str | int | float):
+            return " ".join(str(value).encode(errors="ignore").decode().split())  # JSON may hold half an emoji
+    return None
+
+
+def label_in(notes: Mapping[str, Any], column: str, where: str) -> str | None:
+    """The label among a sample's notes, as text. A spreadsheet's 3.0 is 3."""
+    notes = {plain(name): value for name, value in notes.items()}
+    name = plain(column) if column else next((name for name in LABEL_COLUMNS if name in notes), "")
+    value = notes.get(name)
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(value, list | dict):
+        raise UserError(f"'{name}' of {where} is not one class: {value!r:.60}. Set --label_column or --no_conditional.")
+    text = "" if value is None else " ".join(unicodedata.normalize("NFKC", str(value)).split())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) or None
+
+
+def in_order(names: Iterable[str], known: Sequence[str]) -> list[str]:
+    """That of a model which has just these classes. Or else by name, with numbers as numbers, so 9 is before 10."""
+
+    def key(name: str) -> tuple[list[Any], str]:
+        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+    names = set(names)
+    return list(known) if names == set(known) and len(names) == len(known) else sorted(names, key=key)
+
+
+def numbered(labels: Sequence[str | None], known: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Each label's class, or -1 if it has none, and the classes. Spellings that differ only in case are one."""
+    spellings: dict[str, str] = {}
+    for label, _ in Counter(filter(None, labels)).most_common():
+        spellings.setdefault(label.casefold(), label)
+    classes = in_order(spellings.values(), known)
+    numbers = {name.casefold(): number for number, name in enumerate(classes)}
+    return np.array([numbers[label.casefold()] if label else -1 for label in labels], np.int64), classes

@@ -1,4 +1,7 @@
-"""The files in a folder, a zip or a pattern, and why some that look like data are not read."""
+"""Listing the files in a folder, a zip or a pattern.
+
+Some files look like data and are not read. Each of those is counted, with advice on what to do about it.
+"""
 
 import functools
 import glob
@@ -17,11 +20,33 @@ from common import backend, files
 from common.data.base import Unreadable
 from common.data.images import ALL, SOME
 from common.errors import UserError, brief, require
-from common.files import outputs
-
-# JOINED The files in a folder, a zip or a pattern.
 
 _CLUTTER = ("__MACOSX", "@eaDir", "__pycache__")
+_REMEDIES = {
+    "heic heif jxl jp2 psd svg tga exr hdr": "cannot be decoded. Convert them to PNG, as ImageMagick's mogrify does",
+    "cr2 cr3 nef arw dng raf orf rw2": "are raw photographs. Develop them to PNG or TIFF",
+    "dcm nii nii.gz mha nrrd fits": "are scans. Save their slices as 16-bit PNG, or as one .npy",
+    "mp4 mov avi mkv webm": "are videos. Save their frames as PNG, as ffmpeg does",
+    "pkl pickle pt pth": "are pickles, which can run code. If you trust them, load them and save an .npz",
+    "h5 hdf5 mat mrd tfrecord mdb": "are read only as fastMRI's k-space. Save their images as an .npz of uint8",
+    "npy npz": "are read only when --data names one. Stack them into one, of all the samples. Latents "
+    "made elsewhere are not read: give their images and --vae, which encodes them once and caches them",
+    "zip": "are read only when --data names one. Name it, or unpack them",
+    "rar 7z tar.xz tar.bz2 tar.zst": "are archives. Unpack them",
+}
+_REASONS = {
+    f".{kind}": f"{kind.upper()} files {remedy}" for kinds, remedy in _REMEDIES.items() for kind in kinds.split()
+}
+_IMAGES = tuple(f".{kind}" for kinds in list(_REMEDIES)[:3] for kind in kinds.split())  # the first three rows
+_CIFAR = re.compile(r"(data_batch_\d|test_batch)(\.bin)?|train|test")
+_MASK = r"(?:masks?|labels?|annotations?|seg(?:mentations?)?(?:class|object)?|gt|ground_?truths?|trimaps?|depths?)"
+_MASK_FOLDER = re.compile(rf"(?<![a-z]){_MASK}(?![a-z])")
+_IMAGE = r"(?:(?:jpeg|png)?images?|imgs?|photos?|pictures?|rgb|inputs?|frames?)"
+_IMAGE_FOLDER = re.compile(rf"(?<![a-z]){_IMAGE}(?![a-z])")
+_MASK_FILE = re.compile(rf"[_.-](?:{_MASK}|masklabel|condlabel|cp_masks)$", re.IGNORECASE)  # OneTrainer's, Cellpose's
+_IMAGE_FILE = re.compile(rf"[_.-]{_IMAGE}$", re.IGNORECASE)
+MASKS = "they look like masks of the other images. To train on them, name them as --data or --condition_data"
+OUTPUTS = "they are grids, plots or animations that our commands wrote. `common.sample --out FOLDER/` writes data"
 
 
 class Tree:
@@ -148,11 +173,6 @@ def walk(root: Path) -> list[str]:
     return files.retried(_walk, root, root)
 
 
-def _raise_faults(error: OSError) -> None:
-    if not isinstance(error, PermissionError | FileNotFoundError):  # os.walk would leave the folder out in silence
-        raise error
-
-
 def _walk(root: Path) -> list[str]:
     found, seen = [], set()
     for folder, subfolders, names in os.walk(root, onerror=_raise_faults, followlinks=True):
@@ -168,6 +188,11 @@ def _walk(root: Path) -> list[str]:
     return sorted(found)
 
 
+def _raise_faults(error: OSError) -> None:
+    if not isinstance(error, PermissionError | FileNotFoundError):  # os.walk would leave the folder out in silence
+        raise error
+
+
 def top_folders(names: list[str]) -> set[str]:
     """The first part of each path; '' for a file at the top."""
     return {name.partition("/")[0] if "/" in name else "" for name in names}
@@ -180,43 +205,7 @@ def unwrap(root: Path, names: list[str]) -> tuple[Path, list[str]]:
     return root, names
 
 
-# JOINED Files that look like data, and are not read: each is counted, with what to do about it.
-
-_REMEDIES = {
-    "heic heif jxl jp2 psd svg tga exr hdr": "cannot be decoded. Convert them to PNG, as ImageMagick's mogrify does",
-    "cr2 cr3 nef arw dng raf orf rw2": "are raw photographs. Develop them to PNG or TIFF",
-    "dcm nii nii.gz mha nrrd fits": "are scans. Save their slices as 16-bit PNG, or as one .npy",
-    "mp4 mov avi mkv webm": "are videos. Save their frames as PNG, as ffmpeg does",
-    "pkl pickle pt pth": "are pickles, which can run code. If you trust them, load them and save an .npz",
-    "h5 hdf5 mat mrd tfrecord mdb": "are read only as fastMRI's k-space. Save their images as an .npz of uint8",
-    "npy npz": "are read only when --data names one. Stack them into one, of all the samples. Latents "
-    "made elsewhere are not read: give their images and --vae, which encodes them once and caches them",
-    "zip": "are read only when --data names one. Name it, or unpack them",
-    "rar 7z tar.xz tar.bz2 tar.zst": "are archives. Unpack them",
-}
-_REASONS = {
-    f".{kind}": f"{kind.upper()} files {remedy}" for kinds, remedy in _REMEDIES.items() for kind in kinds.split()
-}
-_IMAGES = tuple(f".{kind}" for kinds in list(_REMEDIES)[:3] for kind in kinds.split())  # the first three rows
-_CIFAR = re.compile(r"(data_batch_\d|test_batch)(\.bin)?|train|test")
-_MASK = r"(?:masks?|labels?|annotations?|seg(?:mentations?)?(?:class|object)?|gt|ground_?truths?|trimaps?|depths?)"
-_MASK_FOLDER = re.compile(rf"(?<![a-z]){_MASK}(?![a-z])")
-_IMAGE = r"(?:(?:jpeg|png)?images?|imgs?|photos?|pictures?|rgb|inputs?|frames?)"
-_IMAGE_FOLDER = re.compile(rf"(?<![a-z]){_IMAGE}(?![a-z])")
-_MASK_FILE = re.compile(rf"[_.-](?:{_MASK}|masklabel|condlabel|cp_masks)$", re.IGNORECASE)  # OneTrainer's, Cellpose's
-_IMAGE_FILE = re.compile(rf"[_.-]{_IMAGE}$", re.IGNORECASE)
-MASKS = "they look like masks of the other images. To train on them, name them as --data or --condition_data"
-OUTPUTS = "they are grids, plots or animations that our commands wrote. `common.sample --out FOLDER/` writes data"
-
-
-def has_mark(source: str | bytes) -> bool:
-    """Whether the image at that path, or with those contents, has the mark of a `files.Output`."""
-    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb", buffering=0) as file:
-        metadata = file.read(1024)
-        if metadata.startswith(b"RIFF") and len(metadata) == 1024:  # a WebP's is at its end
-            file.seek(-1024, io.SEEK_END)
-            metadata = file.read()
-    return outputs.MARK.encode() in metadata
+# ---------------------------------------------------------------------------------------------- files that are not read
 
 
 def why_unread(name: str) -> str | None:
@@ -226,19 +215,19 @@ def why_unread(name: str) -> str | None:
     return _REASONS.get(posixpath.splitext(stem)[1] + extension) or _REASONS.get(extension)
 
 
-def lost_images(others: Iterable[str], pictures: Iterable[str]) -> list[str]:
-    """Those of `others` that are images of a kind that is not read, and have no readable twin of the same name."""
-    unread = [name for name in others if name.lower().endswith(_IMAGES)]
-    stems = {posixpath.splitext(name)[0] for name in pictures} if unread else set()
-    return [name for name in unread if posixpath.splitext(name)[0] not in stems]
-
-
 def by_reason(names: Iterable[str]) -> dict[str, list[str]]:
     found = defaultdict(list)
     for name in names:
         if reason := why_unread(name):
             found[reason].append(name)
     return found
+
+
+def lost_images(others: Iterable[str], pictures: Iterable[str]) -> list[str]:
+    """Those of `others` that are images of a kind that is not read, and have no readable twin of the same name."""
+    unread = [name for name in others if name.lower().endswith(_IMAGES)]
+    stems = {posixpath.splitext(name)[0] for name in pictures} if unread else set()
+    return [name for name in unread if posixpath.splitext(name)[0] not in stems]
 
 
 def masks_among(pictures: list[str]) -> set[str]:
@@ -258,3 +247,13 @@ def masks_among(pictures: list[str]) -> set[str]:
         stems = {name.rpartition(".")[0] for name in pictures} | {_IMAGE_FILE.sub("", stem) for stem in worded.values()}
         found |= {name for name, stem in suffixed.items() if stem in stems}
     return found
+
+
+def has_mark(source: str | bytes) -> bool:
+    """Whether the image at that path, or with those contents, has the mark of a `files.Output`."""
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb", buffering=0) as file:
+        metadata = file.read(1024)
+        if metadata.startswith(b"RIFF") and len(metadata) == 1024:  # a WebP's is at its end
+            file.seek(-1024, io.SEEK_END)
+            metadata = file.read()
+    return files.outputs.MARK.encode() in metadata

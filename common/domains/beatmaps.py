@@ -20,17 +20,17 @@ from common import backend, files, migration
 from common.config import DataConfig
 from common.data.base import Data, Example, may_pass, reason_for
 from common.domains import osu
-from common.domains.osu import PLACED, PLAYFIELD, Kind, rewrite
+from common.domains.osu import PLACED, PLAYFIELD, Kind
 from common.errors import UserError, brief, notice, progress, require
 from common.interfaces import Batch, Codec, Request, Space
 from common.logs import grid
 from common.rng import Rng, random_subset
 
-# JOINED Between a beatmap's points and the model's tensors, and images of them.
-
 DRAWN = 32  # points in one image
 _MARGIN, _RADIUS = 48, 22
 _COLOURS = ((230, 159, 0), (86, 180, 233), (0, 158, 115), (204, 121, 167))
+FORMAT_VERSION = 1
+_SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
 
 
 class Playfield(Codec):
@@ -55,9 +55,12 @@ class Playfield(Codec):
     def to_uint8(self, x: Tensor, context: Tensor) -> Tensor:
         positions = self.decode(x.float().cpu()[..., :DRAWN]).mT.clamp(-2000, 2000).numpy()
         kinds = context.cpu()[:, :DRAWN, 2:].argmax(dim=-1).numpy()
-        return torch.from_numpy(np.stack([_draw(*each) for each in zip(positions, kinds, strict=True)])).permute(
-            0, 3, 1, 2
-        )
+        images = np.stack([_draw(*sample) for sample in zip(positions, kinds, strict=True)])
+        return torch.from_numpy(images).permute(0, 3, 1, 2)
+
+
+def make_codec(shape: Sequence[int]) -> Playfield:
+    return Playfield(shape[1])
 
 
 def features(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -85,83 +88,14 @@ def _draw(positions: np.ndarray, kinds: np.ndarray) -> np.ndarray:
             controls = np.repeat(positions[first : ends[0]], 1 + (own == Kind.RED), axis=0)
             line = osu.polyline("P" if Kind.PERFECT in own else "C" if Kind.CATMULL in own else "B", controls)
             length = osu.length_to(line, positions[ends[0]], 0.0)
+            darker = tuple(value // 2 for value in colour)
             for along in np.linspace(0, length, min(int(length / 4), 300) + 2):
-                pen.circle(
-                    tuple(osu.position_at(line, along)), _RADIUS * 0.7, fill=tuple(value // 2 for value in colour)
-                )
+                pen.circle(tuple(osu.position_at(line, along)), _RADIUS * 0.7, fill=darker)
         pen.circle(tuple(positions[first]), _RADIUS, fill=colour, outline="white", width=3)
     return np.asarray(picture.reduce(2))
 
 
-# JOINED A tree of beatmaps as training windows, parsed once into a cache.
-
-FORMAT_VERSION = 1
-_SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
-
-
-def _read_file(path: Path, name: str) -> list[tuple[str, np.ndarray | str]]:
-    """The name and points of each map in an .osu file or an archive, or the reason why it has none."""
-
-    def contents() -> Iterator[tuple[str, bytes]]:
-        if path.suffix.lower() == ".osu":
-            with open(path, "rb") as file:
-                yield name, file.read(_SIZE_LIMIT + 1)
-            return
-        with zipfile.ZipFile(path) as archive:
-            for member in sorted(archive.namelist()):
-                if member.lower().endswith(".osu") and not Path(member).name.startswith("."):
-                    yield f"{name}/{member}", archive.open(member).read(_SIZE_LIMIT + 1)
-
-    results: list[tuple[str, np.ndarray | str]] = []
-    try:
-        for member, content in files.resumed(contents, path):
-            try:
-                if len(content) > _SIZE_LIMIT:
-                    raise ValueError(f"it is larger than the limit of {_SIZE_LIMIT:,} bytes")
-                results.append((member, osu.parse(content).points.astype(np.float32)))
-            except ValueError as error:
-                results.append((member, str(error)))
-    except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        results.append((name, reason_for(error)))
-    return results
-
-
-def _in_tracks(names: list[str], tracks: str) -> list[str]:
-    if not (limits := re.fullmatch(r"(\d+)(?:\s*[-:]\s*(\d+))?", tracks.strip())):
-        raise UserError(f"--tracks {tracks} must be FIRST-LAST, such as 0-999.")
-    wanted = range(int(limits[1]), int(limits[2] or limits[1]) + 1)
-    chosen = [name for name in names if (track := re.search(r"(?:^|/)Track(\d+)/", name)) and int(track[1]) in wanted]
-    if not chosen:
-        raise UserError(f"--tracks {tracks}: no map lies in a TrackNNNNN folder of that range.")
-    return chosen
-
-
-def _parse(root: Path, names: list[str], fingerprint: files.Fingerprint) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """All maps' points and bounds, and the names of the maps and of the skipped files, as the cache holds them."""
-    paths = [root / name for name in names]
-    key = files.digest(FORMAT_VERSION, names, fingerprint)
-    cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
-    if stored := files.read_tensors(cache) or migration.parsed_beatmaps(names, paths):
-        return stored
-    maps: dict[str, np.ndarray] = {}
-    skipped: dict[str, str] = {}
-    with ProcessPoolExecutor(backend.cores_per_process()) as pool, progress("parsing", len(names), "files") as bar:
-        apply: Any = functools.partial(pool.map, chunksize=4) if len(names) > 16 else map
-        for results in apply(_read_file, paths, names):
-            maps |= {name: result for name, result in results if not isinstance(result, str)}
-            skipped |= {name: result for name, result in results if isinstance(result, str)}
-            bar.update()
-    tensors = {
-        "points": torch.from_numpy(np.concatenate([np.zeros((0, 5), np.float32), *maps.values()])),
-        "bounds": torch.from_numpy(np.cumsum([0, *map(len, maps.values())])),
-    }
-    metadata = {"format_version": str(FORMAT_VERSION), "maps": json.dumps(list(maps)), "skipped": json.dumps(skipped)}
-    if not may_pass(skipped.values()):
-        try:
-            files.write_tensors(cache, tensors, **metadata)
-        except UserError as error:
-            notice(f"warning: the parsed beatmaps are not cached. {error}")
-    return tensors, metadata
+# ----------------------------------------------------------------------------------------------------- training windows
 
 
 class Windows(Data):
@@ -216,22 +150,75 @@ class Windows(Data):
         return Example(x, style if self.space.classes else 0, context)
 
 
-# JOINED Placing the objects of whole maps, for `common.sample` and `common.eval_fid`.
+Reader = Windows
 
 
-def _place(request: Request, source: np.ndarray, index: int) -> Tensor:
-    """Sample number `index` for a map's points, as (1, 2, points). Without labels it takes no style, if it can."""
-    generator, space, labels = request.generator, request.space, request.labels
-    label = space.num_classes if generator.defaults.guidance else index % max(1, space.num_classes)
-    label = label if labels is None else int(labels[index % len(labels)])
-    device, context = backend.device_of(generator), torch.from_numpy(features(source)[1])[None]
-    batch = Batch(*(part.to(device) for part in (torch.zeros(1, 2, len(source)), torch.tensor([label]), context)))
-    rng = Rng(request.seed, "sample", positions=[index], device=device)
-    with backend.inference():
-        x = generator.generate(rng.normal(2, len(source)), batch, rng, request.sampling).float().cpu()
-    if not x.isfinite().all():
-        raise UserError("The model's samples are not finite. Try --mixed_precision no, or less guidance.")
-    return x
+def _in_tracks(names: list[str], tracks: str) -> list[str]:
+    if not (limits := re.fullmatch(r"(\d+)(?:\s*[-:]\s*(\d+))?", tracks.strip())):
+        raise UserError(f"--tracks {tracks} must be FIRST-LAST, such as 0-999.")
+    wanted = range(int(limits[1]), int(limits[2] or limits[1]) + 1)
+    chosen = [name for name in names if (track := re.search(r"(?:^|/)Track(\d+)/", name)) and int(track[1]) in wanted]
+    if not chosen:
+        raise UserError(f"--tracks {tracks}: no map lies in a TrackNNNNN folder of that range.")
+    return chosen
+
+
+def _parse(root: Path, names: list[str], fingerprint: files.Fingerprint) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """All maps' points and bounds, and the names of the maps and of the skipped files, as the cache holds them."""
+    paths = [root / name for name in names]
+    key = files.digest(FORMAT_VERSION, names, fingerprint)
+    cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
+    if stored := files.read_tensors(cache) or migration.parsed_beatmaps(names, paths):
+        return stored
+    maps: dict[str, np.ndarray] = {}
+    skipped: dict[str, str] = {}
+    with ProcessPoolExecutor(backend.cores_per_process()) as pool, progress("parsing", len(names), "files") as bar:
+        apply: Any = functools.partial(pool.map, chunksize=4) if len(names) > 16 else map
+        for results in apply(_read_file, paths, names):
+            maps |= {name: result for name, result in results if not isinstance(result, str)}
+            skipped |= {name: result for name, result in results if isinstance(result, str)}
+            bar.update()
+    tensors = {
+        "points": torch.from_numpy(np.concatenate([np.zeros((0, 5), np.float32), *maps.values()])),
+        "bounds": torch.from_numpy(np.cumsum([0, *map(len, maps.values())])),
+    }
+    metadata = {"format_version": str(FORMAT_VERSION), "maps": json.dumps(list(maps)), "skipped": json.dumps(skipped)}
+    if not may_pass(skipped.values()):
+        try:
+            files.write_tensors(cache, tensors, **metadata)
+        except UserError as error:
+            notice(f"warning: the parsed beatmaps are not cached. {error}")
+    return tensors, metadata
+
+
+def _read_file(path: Path, name: str) -> list[tuple[str, np.ndarray | str]]:
+    """The name and points of each map in an .osu file or an archive, or the reason why it has none."""
+
+    def contents() -> Iterator[tuple[str, bytes]]:
+        if path.suffix.lower() == ".osu":
+            with open(path, "rb") as file:
+                yield name, file.read(_SIZE_LIMIT + 1)
+            return
+        with zipfile.ZipFile(path) as archive:
+            for member in sorted(archive.namelist()):
+                if member.lower().endswith(".osu") and not Path(member).name.startswith("."):
+                    yield f"{name}/{member}", archive.open(member).read(_SIZE_LIMIT + 1)
+
+    results: list[tuple[str, np.ndarray | str]] = []
+    try:
+        for member, content in files.resumed(contents, path):
+            try:
+                if len(content) > _SIZE_LIMIT:
+                    raise ValueError(f"it is larger than the limit of {_SIZE_LIMIT:,} bytes")
+                results.append((member, osu.parse(content).points.astype(np.float32)))
+            except ValueError as error:
+                results.append((member, str(error)))
+    except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        results.append((name, reason_for(error)))
+    return results
+
+
+# ----------------------------------------------------------------------------------------------------------- whole maps
 
 
 def sample_maps(request: Request, file: str, output: files.Output) -> None:
@@ -242,7 +229,7 @@ def sample_maps(request: Request, file: str, output: files.Output) -> None:
         beatmap = osu.parse(Path(file).expanduser().read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"--beatmap {file} cannot be used: {brief(error)}.") from None
-    context, placed = torch.from_numpy(features(beatmap.points)[1])[None], np.isin(beatmap.points[:, 4], osu.PLACED)
+    context, placed = torch.from_numpy(features(beatmap.points)[1])[None], np.isin(beatmap.points[:, 4], PLACED)
     pictures: list[Tensor] = []
 
     def keep(index: int, x: Tensor) -> None:
@@ -251,13 +238,13 @@ def sample_maps(request: Request, file: str, output: files.Output) -> None:
             pictures.extend(codec.to_uint8(x[..., i : i + DRAWN], context[:, i : i + DRAWN]) for i in firsts)
             return
         positions = codec.decode(x)[0].T.double().clamp(-2000, 2000).numpy()
-        positions[placed] = positions[placed].clip(0, osu.PLAYFIELD)
+        positions[placed] = positions[placed].clip(0, PLAYFIELD)
         suffix = f"DiT {request.seed}-{index}"
         version = f"{beatmap.setting('Metadata', 'Version')} {suffix}".strip()
         stem = re.sub(r"\s*\[[^\[\]]*\]$", "", Path(file).stem)
         name = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", f"{stem[:100]} [{version[-60:]}].osu")
         with files.atomic(out / name) as partial:
-            partial.write_bytes(rewrite(beatmap, positions, version))
+            partial.write_bytes(osu.rewrite(beatmap, positions, version))
 
     with progress("sampling", num, "maps") as bar:
         for rows in backend.shares(num, 1):
@@ -268,14 +255,6 @@ def sample_maps(request: Request, file: str, output: files.Output) -> None:
     if pictures:
         output.save_image(grid(torch.cat(pictures), 4))
     notice(f"Wrote {num:,} map(s) to {out}.")
-
-
-def measure(source: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Sums over a map: the spacing error, the same for its own positions shuffled, points, stray objects, objects."""
-    shuffled = np.random.default_rng(0).permutation(source[:, :2])
-    errors = [np.abs(osu.spacing(each) - source[:, 3]).sum() for each in (positions, shuffled)]
-    placed = positions[np.isin(source[:, 4], osu.PLACED)].round()
-    return np.array([*errors, len(source), ((placed < 0) | (placed > osu.PLAYFIELD)).any(axis=1).sum(), len(placed)])
 
 
 def score_maps(request: Request, data: Windows, num: int | None) -> dict[str, Any]:
@@ -299,11 +278,24 @@ def score_maps(request: Request, data: Windows, num: int | None) -> dict[str, An
     }  # fmt: skip
 
 
-# JOINED osu! beatmaps as sequences of points. `docs/beatmaps.md` describes the encoding.
+def measure(source: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Sums over a map: the spacing error, the same for its own positions shuffled, points, stray objects, objects."""
+    shuffled = np.random.default_rng(0).permutation(source[:, :2])
+    errors = [np.abs(osu.spacing(each) - source[:, 3]).sum() for each in (positions, shuffled)]
+    placed = positions[np.isin(source[:, 4], PLACED)].round()
+    return np.array([*errors, len(source), ((placed < 0) | (placed > PLAYFIELD)).any(axis=1).sum(), len(placed)])
 
 
-Reader = Windows
-
-
-def make_codec(shape: Sequence[int]) -> Playfield:
-    return Playfield(shape[1])
+def _place(request: Request, source: np.ndarray, index: int) -> Tensor:
+    """Sample number `index` for a map's points, as (1, 2, points). Without labels it takes no style, if it can."""
+    generator, space, labels = request.generator, request.space, request.labels
+    label = space.num_classes if generator.defaults.guidance else index % max(1, space.num_classes)
+    label = label if labels is None else int(labels[index % len(labels)])
+    device, context = backend.device_of(generator), torch.from_numpy(features(source)[1])[None]
+    batch = Batch(*(part.to(device) for part in (torch.zeros(1, 2, len(source)), torch.tensor([label]), context)))
+    rng = Rng(request.seed, "sample", positions=[index], device=device)
+    with backend.inference():
+        x = generator.generate(rng.normal(2, len(source)), batch, rng, request.sampling).float().cpu()
+    if not x.isfinite().all():
+        raise UserError("The model's samples are not finite. Try --mixed_precision no, or less guidance.")
+    return x

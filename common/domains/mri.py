@@ -14,8 +14,6 @@ from common.data.base import Data, Example, Unreadable, choose_size, reason_for
 from common.errors import require
 from common.interfaces import Codec, Space
 
-# JOINED Between an image and its k-space.
-
 
 class KSpace(Codec):
     """The centred orthonormal 2-D Fourier transform, as real and imaginary channels. Magnitudes of 0 to 1 are
@@ -46,51 +44,11 @@ class KSpace(Codec):
         return {"kind": "kspace", "shape": list(self.shape)}
 
 
-# JOINED fastMRI's .h5 files, as slices of k-space of one size and scale.
+def make_codec(shape: Sequence[int]) -> KSpace:
+    return KSpace(shape[1:])
 
 
-def _transform(x: np.ndarray, function: Any) -> np.ndarray:
-    return np.fft.fftshift(function(np.fft.ifftshift(x, axes=(-2, -1)), norm="ortho"), axes=(-2, -1))
-
-
-def _fit(x: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Crop or zero-pad the last two axes, keeping the entry at n // 2 in the centre."""
-    result = np.zeros((*x.shape[:-2], *size), x.dtype)
-    kept = [min(old, new) for old, new in zip(x.shape[-2:], size, strict=True)]
-    source, target = (
-        tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(shape, kept, strict=True))
-        for shape in (x.shape[-2:], size)
-    )
-    result[..., target[0], target[1]] = x[..., source[0], source[1]]
-    return result
-
-
-def _read_slice(path: Path, index: int) -> np.ndarray:
-    import h5py
-
-    with h5py.File(path, "r") as file:
-        return file["kspace"][index].astype(np.complex128)
-
-
-def _missing_share(kspace: Any) -> float:
-    """Of the entries that lie between acquired ones, in the central rows of one coil of the middle slice.
-
-    Zeros further out are padding or partial Fourier, which do not alias.
-    """
-    middle = kspace.shape[-2] // 2
-    plane = (len(kspace) // 2, 0)[: kspace.ndim - 2]
-    acquired = kspace[*plane, max(0, middle - 64) : middle + 64] != 0
-    between = np.zeros_like(acquired)
-    for axis in (0, 1):
-        before = acquired.cumsum(axis)
-        between |= (before > 0) & (before < acquired.sum(axis, keepdims=True))
-    return (between & ~acquired).sum() / max(1, (between | acquired).sum())
-
-
-def _without_kspace(file: Any) -> str:
-    if "dataset/xml" in file:
-        return "it is raw ISMRMRD. With the ismrmrd package, put its lines into 'kspace', as slices x coils x H x W"
-    return f"it has no 'kspace', only {list(file)[:5]}. If those are images, save them with numpy.savez"
+# ------------------------------------------------------------------------------------------------------ fastMRI's files
 
 
 class Slices(Data):
@@ -154,11 +112,48 @@ class Slices(Data):
         return [path for path, _ in self.volumes]
 
 
-# JOINED MRI slices in k-space. `docs/mri.md` describes how they are read.
-
-
 Reader = Slices
 
 
-def make_codec(shape: Sequence[int]) -> KSpace:
-    return KSpace(shape[1:])
+def _read_slice(path: Path, index: int) -> np.ndarray:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        return file["kspace"][index].astype(np.complex128)
+
+
+def _transform(x: np.ndarray, function: Any) -> np.ndarray:
+    return np.fft.fftshift(function(np.fft.ifftshift(x, axes=(-2, -1)), norm="ortho"), axes=(-2, -1))
+
+
+def _fit(x: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Crop or zero-pad the last two axes, keeping the entry at n // 2 in the centre."""
+    result = np.zeros((*x.shape[:-2], *size), x.dtype)
+    kept = [min(old, new) for old, new in zip(x.shape[-2:], size, strict=True)]
+    source, target = (
+        tuple(slice(n // 2 - k // 2, n // 2 - k // 2 + k) for n, k in zip(shape, kept, strict=True))
+        for shape in (x.shape[-2:], size)
+    )
+    result[..., *target] = x[..., *source]
+    return result
+
+
+def _missing_share(kspace: Any) -> float:
+    """Of the entries that lie between acquired ones, in the central rows of one coil of the middle slice.
+
+    Zeros further out are padding or partial Fourier, which do not alias.
+    """
+    middle = kspace.shape[-2] // 2
+    plane = (len(kspace) // 2, 0)[: kspace.ndim - 2]
+    acquired = kspace[*plane, max(0, middle - 64) : middle + 64] != 0
+    between = np.zeros_like(acquired)
+    for axis in (0, 1):
+        before = acquired.cumsum(axis)
+        between |= (before > 0) & (before < acquired.sum(axis, keepdims=True))
+    return (between & ~acquired).sum() / max(1, (between | acquired).sum())
+
+
+def _without_kspace(file: Any) -> str:
+    if "dataset/xml" in file:
+        return "it is raw ISMRMRD. With the ismrmrd package, put its lines into 'kspace', as slices x coils x H x W"
+    return f"it has no 'kspace', only {list(file)[:5]}. If those are images, save them with numpy.savez"

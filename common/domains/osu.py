@@ -14,8 +14,6 @@ import numpy as np
 
 from common.errors import brief, require
 
-# JOINED Reading an .osu file as a sequence of points.
-
 OTHER_MODE = "not osu!standard"
 PLAYFIELD = np.array([512.0, 384.0])
 
@@ -42,17 +40,7 @@ class Beatmap:
         return next((value.strip() for name, _, value in pairs if name.strip() == key), default)
 
 
-def fields(line: str) -> list[str]:
-    return [field.strip() for field in line.partition("//")[0].split(",")]
-
-
-def control_slots(controls: list[Any]) -> list[int]:
-    """For each control point, the head included, which of the slider's points it is. A repeat is the same point."""
-    return list(itertools.accumulate((a != b for a, b in itertools.pairwise(controls)), initial=0))
-
-
-def curve_kind(line: str) -> str:
-    return fields(line)[5][:1]
+# -------------------------------------------------------------------------------------------------------------- reading
 
 
 def parse(content: bytes) -> Beatmap:
@@ -109,15 +97,26 @@ def parse(content: bytes) -> Beatmap:
     return beatmap
 
 
-def spacing(positions: np.ndarray) -> np.ndarray:
-    """Each point's distance from the one before; the first's from the centre."""
-    return np.linalg.norm(np.diff(positions, axis=0, prepend=PLAYFIELD[None] / 2), axis=1)
+def _points(item: Any, line: str) -> list[tuple[float, float, float, int]]:
+    (x, y), start, new_combo = item.position, milliseconds(item.time), bool(int(fields(line)[3]) & 4)
+    if not hasattr(item, "end_time"):
+        return [(x, y, start, Kind.CIRCLE + new_combo)]
+    end = milliseconds(item.end_time)
+    if not hasattr(item, "curve"):
+        return [(x, y, start, Kind.SPINNER_START), (x, y, end, Kind.SPINNER_END)]
 
-
-def _whole(text: str, limit: float = 2**31) -> str:
-    if not abs(value := float(text)) <= limit:
-        raise ValueError(f"{text} is out of range")
-    return str(int(value))
+    controls, kind = item.curve.points, curve_kind(line)
+    slots = control_slots(controls)
+    circular = Kind.PERFECT if len(controls) == 3 else Kind.BEZIER
+    plain = {"L": Kind.RED, "C": Kind.CATMULL, "P": circular}.get(kind, Kind.BEZIER)
+    points = [(x, y, start, Kind.HEAD + new_combo)]
+    for slot in range(1, slots[-1] + 1):
+        anchor = Kind.LAST_ANCHOR if slot == slots[-1] else Kind.RED if slots.count(slot) > 1 else plain
+        control = controls[slots.index(slot)]
+        points.append((control.x, control.y, start + (end - start) / item.repeat * slot / slots[-1], anchor))
+    tail = position_at(polyline(kind, np.array(controls)), item.length)
+    spans = Kind.END_1 + item.repeat - 1 if item.repeat <= 3 else Kind.END_EVEN + item.repeat % 2
+    return [*points, (tail[0], tail[1], end, spans)]
 
 
 def _clean_timing(parts: list[str]) -> list[str] | None:
@@ -131,17 +130,6 @@ def _clean_timing(parts: list[str]) -> list[str] | None:
     else:
         parts[1], parts[6] = repr(min(max(beat, 6.0), 60_000.0)), "1"
     return parts[:8]
-
-
-def _with_length(line: str) -> str:
-    """A slider that leaves out its length is as long as its path."""
-    parts = fields(line)
-    if not int(parts[3]) & 2 or int(parts[3]) & 1 or "".join(parts[7:8]):
-        return line
-    kind, *controls = parts[5].split("|")
-    path = polyline(kind, np.array([parts[:2], *(control.split(":") for control in controls)], float))
-    length = np.linalg.norm(np.diff(path, axis=0), axis=1).sum()
-    return ",".join([*parts[:6], "".join(parts[6:7]) or "1", f"{length:.6g}", *parts[8:]])
 
 
 def _clean_object(parts: list[str]) -> list[str]:
@@ -162,34 +150,106 @@ def _clean_object(parts: list[str]) -> list[str]:
     raise ValueError(f"type {parts[3]} is no circle, slider or spinner")
 
 
+def _with_length(line: str) -> str:
+    """A slider that leaves out its length is as long as its path."""
+    parts = fields(line)
+    if not int(parts[3]) & 2 or int(parts[3]) & 1 or "".join(parts[7:8]):
+        return line
+    kind, *controls = parts[5].split("|")
+    path = polyline(kind, np.array([parts[:2], *(control.split(":") for control in controls)], float))
+    length = np.linalg.norm(np.diff(path, axis=0), axis=1).sum()
+    return ",".join([*parts[:6], "".join(parts[6:7]) or "1", f"{length:.6g}", *parts[8:]])
+
+
+def _whole(text: str, limit: float = 2**31) -> str:
+    if not abs(value := float(text)) <= limit:
+        raise ValueError(f"{text} is out of range")
+    return str(int(value))
+
+
+def fields(line: str) -> list[str]:
+    return [field.strip() for field in line.partition("//")[0].split(",")]
+
+
+def curve_kind(line: str) -> str:
+    return fields(line)[5][:1]
+
+
+def control_slots(controls: list[Any]) -> list[int]:
+    """For each control point, the head included, which of the slider's points it is. A repeat is the same point."""
+    return list(itertools.accumulate((a != b for a, b in itertools.pairwise(controls)), initial=0))
+
+
 def milliseconds(time: Any) -> float:
     return round(time.total_seconds() * 1000, 3)
 
 
-def _points(item: Any, line: str) -> list[tuple[float, float, float, int]]:
-    (x, y), start, new_combo = item.position, milliseconds(item.time), bool(int(fields(line)[3]) & 4)
-    if not hasattr(item, "end_time"):
-        return [(x, y, start, Kind.CIRCLE + new_combo)]
-    end = milliseconds(item.end_time)
-    if not hasattr(item, "curve"):
-        return [(x, y, start, Kind.SPINNER_START), (x, y, end, Kind.SPINNER_END)]
-
-    controls, kind = item.curve.points, curve_kind(line)
-    slots = control_slots(controls)
-    plain = {"L": Kind.RED, "C": Kind.CATMULL, "P": Kind.PERFECT if len(controls) == 3 else Kind.BEZIER}.get(
-        kind, Kind.BEZIER
-    )
-    points = [(x, y, start, Kind.HEAD + new_combo)]
-    for slot in range(1, slots[-1] + 1):
-        anchor = Kind.LAST_ANCHOR if slot == slots[-1] else Kind.RED if slots.count(slot) > 1 else plain
-        control = controls[slots.index(slot)]
-        points.append((control.x, control.y, start + (end - start) / item.repeat * slot / slots[-1], anchor))
-    tail = position_at(polyline(kind, np.array(controls)), item.length)
-    spans = Kind.END_1 + item.repeat - 1 if item.repeat <= 3 else Kind.END_EVEN + item.repeat % 2
-    return [*points, (tail[0], tail[1], end, spans)]
+def spacing(positions: np.ndarray) -> np.ndarray:
+    """Each point's distance from the one before; the first's from the centre."""
+    return np.linalg.norm(np.diff(positions, axis=0, prepend=PLAYFIELD[None] / 2), axis=1)
 
 
-# JOINED A slider's path as a polyline, measured by arc length as the game measures it.
+# -------------------------------------------------------------------------------------------------------------- writing
+
+
+def rewrite(beatmap: Beatmap, positions: np.ndarray, version: str) -> bytes:
+    """The map with `positions` for its points, under the difficulty name `version`. Every time stays the same."""
+    lines: list[str | None] = list(beatmap.lines)
+    offsets = [milliseconds(point.offset) for _, point in beatmap.timing]
+    added: dict[int, list[str]] = defaultdict(list)  # timing lines to put after a line
+    last_time, last_timing, in_force = None, None, 1.0
+
+    for number, item, first in beatmap.objects:
+        parts = fields(beatmap.lines[number])
+        if hasattr(item, "curve"):
+            controls = positions[first + np.array(control_slots(item.curve.points))].round().astype(int)
+            kind, time = curve_kind(beatmap.lines[number]), milliseconds(item.time)
+            parts[5] = "|".join([kind, *(f"{x}:{y}" for x, y in controls[1:])])
+            index = bisect.bisect_right(offsets, time) - 1
+            if index >= 0 and item.length > 0:  # before the first timing point, no velocity can be set
+                timing_line, point = beatmap.timing[index]
+                velocity = float(np.clip(-100 / point.ms_per_beat, 0.1, 10)) if point.parent else 1.0
+                in_force = in_force if index == last_timing else velocity
+                end = positions[first + control_slots(item.curve.points)[-1] + 1]
+                length = length_to(polyline(kind, controls), end, item.length)
+                # The velocity that keeps the duration. Where the game forbids it, the length gives way.
+                wanted = velocity if length == item.length else min(max(velocity * length / item.length, 0.1), 10.0)
+                wanted = in_force if time == last_time else wanted
+                if wanted != velocity:
+                    parts[7] = f"{item.length * wanted / velocity:.12g}"
+                if wanted != in_force:
+                    added[timing_line].append(_inherited(fields(beatmap.lines[timing_line]), time, wanted))
+                    if point.parent and offsets[index] == time:
+                        lines[timing_line] = None
+                last_time, last_timing, in_force = time, index, wanted
+        if hasattr(item, "curve") or not hasattr(item, "end_time"):  # spinners stay in the centre
+            parts[:2] = (str(round(value)) for value in positions[first])
+            lines[number] = ",".join(parts)
+
+    named = False
+    for number in beatmap.sections.get("Metadata", []):
+        key = beatmap.lines[number].partition(":")[0].strip()
+        if key == "Version":
+            lines[number], named = f"Version:{version}", True
+        elif key == "BeatmapID":  # or the game would take it for the original
+            lines[number] = "BeatmapID:0"
+    if not named:
+        if metadata := beatmap.sections.get("Metadata"):
+            added[metadata[-1]].append(f"Version:{version}")
+        else:
+            added[beatmap.sections[""][-1]] += ["", "[Metadata]", f"Version:{version}"]
+    merged = (each for number, line in enumerate(lines) for each in (line, *added[number]) if each is not None)
+    return "\r\n".join(merged).encode("utf-8", "surrogateescape")
+
+
+def _inherited(active: list[str], time: float, velocity: float) -> str:
+    """A timing line that sets the velocity, and keeps the sounds and kiai of the `active` one."""
+    defaults = ["4", "0", "0", "100", "1", "0"]
+    meter, sample_set, sample_index, volume, _, effects = active[2:8] + defaults[len(active) - 2 :]
+    return f"{time:.0f},{-100 / velocity:.12g},{meter},{sample_set},{sample_index},{volume},0,{int(effects) & 1}"
+
+
+# ------------------------------------------------------------------------------------------------------ a slider's path
 
 
 def polyline(kind: str, controls: np.ndarray) -> np.ndarray:
@@ -249,66 +309,3 @@ def length_to(line: np.ndarray, target: np.ndarray, usual: float) -> float:
         return usual
     close = lengths[misses <= misses.min() + 0.25]
     return float(close[np.abs(close - usual).argmin()])
-
-
-# JOINED Writing new positions into a map's own text, so that everything else in it stays as it was.
-
-
-def rewrite(beatmap: Beatmap, positions: np.ndarray, version: str) -> bytes:
-    """The map with `positions` for its points, under the difficulty name `version`. Every time stays the same."""
-    lines: list[str | None] = list(beatmap.lines)
-    offsets = [milliseconds(point.offset) for _, point in beatmap.timing]
-    added: dict[int, list[str]] = defaultdict(list)  # timing lines to put after a line
-    last_time, last_timing, in_force = None, None, 1.0
-
-    for number, item, first in beatmap.objects:
-        parts = fields(beatmap.lines[number])
-        if hasattr(item, "curve"):
-            controls = positions[first + np.array(control_slots(item.curve.points))].round().astype(int)
-            kind, time = curve_kind(beatmap.lines[number]), milliseconds(item.time)
-            parts[5] = "|".join([kind, *(f"{x}:{y}" for x, y in controls[1:])])
-            index = bisect.bisect_right(offsets, time) - 1
-            if index >= 0 and item.length > 0:  # before the first timing point, no velocity can be set
-                timing_line, point = beatmap.timing[index]
-                velocity = float(np.clip(-100 / point.ms_per_beat, 0.1, 10)) if point.parent else 1.0
-                in_force = in_force if index == last_timing else velocity
-                end = positions[first + control_slots(item.curve.points)[-1] + 1]
-                length = length_to(polyline(kind, controls), end, item.length)
-                # The velocity that keeps the duration. Where the game forbids it, the length gives way.
-                wanted = velocity if length == item.length else min(max(velocity * length / item.length, 0.1), 10.0)
-                wanted = in_force if time == last_time else wanted
-                if wanted != velocity:
-                    parts[7] = f"{item.length * wanted / velocity:.12g}"
-                if wanted != in_force:
-                    added[timing_line].append(_inherited(fields(beatmap.lines[timing_line]), time, wanted))
-                    if point.parent and offsets[index] == time:
-                        lines[timing_line] = None
-                last_time, last_timing, in_force = time, index, wanted
-        if hasattr(item, "curve") or not hasattr(item, "end_time"):  # spinners stay in the centre
-            parts[:2] = (str(round(value)) for value in positions[first])
-            lines[number] = ",".join(parts)
-
-    named = False
-    for number in beatmap.sections.get("Metadata", []):
-        key = beatmap.lines[number].partition(":")[0].strip()
-        if key == "Version":
-            lines[number], named = f"Version:{version}", True
-        elif key == "BeatmapID":  # or the game would take it for the original
-            lines[number] = "BeatmapID:0"
-    if not named:
-        metadata = beatmap.sections.get("Metadata")
-        added[(metadata or beatmap.sections[""])[-1]] += [
-            *([] if metadata else ["", "[Metadata]"]),
-            f"Version:{version}",
-        ]
-    merged = (each for number, line in enumerate(lines) for each in (line, *added[number]) if each is not None)
-    return "\r\n".join(merged).encode("utf-8", "surrogateescape")
-
-
-def _inherited(active: list[str], time: float, velocity: float) -> str:
-    """A timing line that sets the velocity, and keeps the sounds and kiai of the `active` one."""
-    meter, sample_set, sample_index, volume, _, effects = [
-        *active[2:8],
-        *["4", "0", "0", "100", "1", "0"][len(active) - 2 :],
-    ]
-    return f"{time:.0f},{-100 / velocity:.12g},{meter},{sample_set},{sample_index},{volume},0,{int(effects) & 1}"
