@@ -334,13 +334,13 @@ def test_urls_and_patterns_work_and_never_reach_a_shell(tmp_path, monkeypatch):
     assert not (tmp_path / "hit").exists() and time.monotonic() - began < 30
 
 
-def test_a_class_that_a_huge_stream_s_census_missed_asks_for_num_classes(tmp_path):
+def test_a_class_that_a_huge_stream_s_index_missed_asks_for_num_classes(tmp_path):
     images, labels = pictures(30)
     for index in range(2):  # the one that is counted first has fewer classes
         write_shard(tmp_path / f"data/{index}.tar", images, labels if index else labels // 2)
-    huge = "import common.data.readers.stream as s; s._ENOUGH = 1; s.StreamIndex.is_sorted = False\n"
+    huge = "import common.data.stream as s; s._ENOUGH = 1; s.StreamIndex.is_sorted = False\n"
     huge += "s.Stream.is_local = property(lambda _: False, lambda *_: None); s.Stream.identify = s.Data.identify\n"
-    huge += "import common.data.readers.shards as t; del t.Shards.identify; s.Stream._shuffled = lambda *_: [0, 1]"
+    huge += "import common.data.shards as t; del t.Shards.identify; s.Stream._shard_order = lambda *_: [0, 1]"
     flags = (*NANO, "--data", tmp_path / "data", "--max_steps", 20, "--shuffle_buffer", 30)
     assert "--num_classes" in refused(*flags, "--output_dir", tmp_path / "a", before=huge)
     assert "3 classes" in run(*flags, "--output_dir", tmp_path / "b", "--num_classes", 3, before=huge).err

@@ -115,7 +115,7 @@ def test_gray_images_train_in_k_space_and_come_back_as_pictures(images, tmp_path
         np.allclose(x[:, 0] + 1j * x[:, 1], centred_fft(pictures(20)[0][..., 0] / 127.5 - 1), atol=1e-5)
         and x.abs().max() > 5
     )
-    assert np.array_equal(KSpace((8, 8)).draw(x, torch.zeros(20, 0))[:, 0], pictures(20)[0][..., 0])
+    assert np.array_equal(KSpace((8, 8)).to_uint8(x, torch.zeros(20, 0))[:, 0], pictures(20)[0][..., 0])
     run(
         *NANO,
         "--data",

@@ -25,67 +25,87 @@ from common.data.decoding import Decoder, Source, choose_range, probe
 from common.errors import UserError, progress
 from common.interfaces import Space
 
-ALL, SOME = 10_000, 256  # of a set up to the first size, all headers are read. Of a larger one, a part comes first
-_SMALL_COUNT, _SMALL_BYTES, _SMALL_PIXELS = 10_000, 2**29, 3e9  # such a set is decoded at once, and loses its bad files
+ALL = 10_000  # in a set of up to this many images, all headers are read
+SOME = 256  # in a larger set, this many are read first
+
+# A set within all three limits is decoded at the start, and its bad files are dropped then.
+_SMALL_COUNT = 10_000
+_SMALL_BYTES = 2**29  # once decoded
+_SMALL_PIXELS = 3e9  # as stored
 
 
 class Images(Data):
-    """A subclass gives each image's source and name, then calls `open`."""
+    """A set of images that can be read in any order. A subclass defines `source`, and then calls `open`."""
 
     def source(self, index: int) -> tuple[Source, str]:
+        """Return an image's path, bytes or pixels, and its name in messages."""
         raise NotImplementedError
 
     def open(
         self, count: int, labels: np.ndarray | None, classes: Sequence[str], cfg: ImageConfig, train: bool
     ) -> None:
+        """Learn the images' shape and scale, and decode them all now if the set is small."""
         if labels is None or not cfg.conditional:
-            labels, classes = np.zeros(count, np.int64), []
-        self._labels, self._kept = labels, np.arange(count)  # the index of each record's source
+            labels = np.zeros(count, np.int64)
+            classes = []
+        self._labels = labels
         self._labels_digest = files.checksum({"labels": torch.from_numpy(labels)})
-        self.size, self.max_skipped = count, cfg.max_skipped
-        found = self._scan(cfg)
-        self.decoder = make_decoder(self, found, cfg, train)
-        self._pixels = self._as_stored()
-        small = count <= _SMALL_COUNT and count * math.prod(self.decoder.shape) <= _SMALL_BYTES
-        small = small and count * found.pixels / found.count <= _SMALL_PIXELS
-        if cfg.crop != "center" and train:
-            self._pixels = None
-        elif self._pixels is None and small:
-            self._decode_all(count)
-        reread = train and cfg.crop == "center" and self._pixels is None
-        self._decoded = Decoded(self.decoder.shape) if reread else None
-        self.size, self.in_memory = len(self._labels), self._pixels is not None
+        self._kept = np.arange(count)  # the index of each record's source
+        self.size = count
+        self.max_skipped = cfg.max_skipped
+        seen = self._scan(cfg)
+        self.decoder = make_decoder(self, seen, cfg, train)
+
+        is_small = (
+            count <= _SMALL_COUNT
+            and count * math.prod(self.decoder.shape) <= _SMALL_BYTES
+            and count * seen.pixels / seen.count <= _SMALL_PIXELS
+        )
+        self._pixels: np.ndarray | None = None  # all the images, if they are held decoded
+        self._decoded: Decoded | None = None
+        if cfg.crop == "center" or not train:  # a random crop needs the whole image each time
+            self._pixels = self._as_stored()
+            if self._pixels is None and is_small:
+                self._decode_all(count)
+            elif self._pixels is None and train:
+                self._decoded = Decoded(self.decoder.shape)
+
+        self.size = len(self._labels)
+        self.in_memory = self._pixels is not None
         counts = np.bincount(self._labels, minlength=len(classes)).tolist() if classes else []
         self.space = Space(Pixels(self.decoder.shape), list(classes), counts)
 
     def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         if self._pixels is not None:
             return Example(self.decoder.mirror(self._pixels[record], chance), self._labels[record])
-        if not self._decoded or chance is None:  # a crop that moves, or one pass over the data
+        if not self._decoded or chance is None:  # a random crop, or one pass over the data
             return Example(self.decoder(*self.source(record), chance), self._labels[record])
         if (pixels := self._decoded.get(record)) is None:
-            self._decoded.put(record, pixels := self.decoder(*self.source(record)))
+            pixels = self.decoder(*self.source(record))
+            self._decoded.put(record, pixels)
         return Example(self.decoder.mirror(pixels, chance), self._labels[record])
 
     def index_of(self, record: int) -> int:
+        """Return the index of a record's source. The two differ once unreadable images have been dropped."""
         return int(self._kept[record])
 
     def stored_image(self, record: int) -> tuple[Source, str]:
         return self.source(self.index_of(record))
 
     def labels_digest(self) -> str:
-        """A table can change them, and leave the images as they are."""
+        """The labels have their own digest, since a table can change them and leave the images as they are."""
         return self._labels_digest if self.space.classes else ""
 
     def _as_stored(self) -> np.ndarray | None:
-        """All images as (N, C, H, W), if they are stored just as the decoder would give them."""
+        """Return all images as (N, C, H, W), if they are stored just as the decoder would give them."""
         return None
 
     def _scan(self, cfg: ImageConfig) -> "Scan":
         return scan(self, len(self._kept), cfg)
 
     def _decode_all(self, count: int) -> None:
-        pixels, readable = np.empty((count, *self.decoder.shape), np.uint8), np.ones(count, bool)
+        pixels = np.empty((count, *self.decoder.shape), np.uint8)
+        readable = np.ones(count, bool)
 
         def decode(indices: range) -> dict[int, Unreadable]:
             errors = {}
@@ -108,7 +128,8 @@ class Images(Data):
             raise self.nothing_readable()
         self.refuse_losses(count - int(readable.sum()), count)
         self._pixels = pixels if readable.all() else pixels[readable]
-        self._labels, self._kept = self._labels[readable], self._kept[readable]
+        self._labels = self._labels[readable]
+        self._kept = self._kept[readable]
 
 
 # ------------------------------------------------------------------------------------------------------------- the scan
@@ -116,11 +137,13 @@ class Images(Data):
 
 @dataclass
 class Scan:
+    """What some images' headers say of their size, colour and scale. The fields are the keys of a cached file."""
+
     count: int = 0  # of the images that were looked at
     pixels: int = 0  # of the readable ones together
     channels: int = 0
     sizes: list[list[int]] = field(default_factory=list)  # up to two, which tell whether all share one
-    extremes: list[float] = field(default_factory=list)  # of the deep ones, as `depth.extremes` has them
+    extremes: list[float] = field(default_factory=list)  # of those of high bit depth, as `extremes_of` has them
     kinds: list[str] = field(default_factory=list)  # of those: 'integers', 'floats' or both
     skipped: dict[str, str] = field(default_factory=dict)
 
@@ -142,46 +165,51 @@ class Scan:
 
 
 def scan(data: Data, count: int, cfg: ImageConfig) -> Scan:
-    """A part settles a large set of 8-bit colour. A gray or a deep one could have an exception in any file."""
+    """Scan as many of a set's `count` images as it takes to be sure of their size, colour and scale.
+
+    A random subset settles a large set of 8-bit colour. One that is gray or of high bit depth could have an exception
+    in any file, so all of it is scanned, and the result is cached.
+    """
     measure = not cfg.value_range
-    found = look_at(data.selection(count if count <= ALL else SOME, spread=True), data.stored_image, measure)
-    if found.count < count and (found.extremes or (found.channels == 1 and not cfg.channels)):
+    seen = look_at(data.selection(count if count <= ALL else SOME, spread=True), data.stored_image, measure)
+    if seen.count < count and (seen.extremes or (seen.channels == 1 and not cfg.channels)):
         path = files.cache_folder("surveys") / f"{files.digest(1, data.fingerprint(), count, measure)}.json"
         with contextlib.suppress(UserError, TypeError):
             return Scan(**files.read_json(path))
-        with progress("surveying", count, delay=2) as bar:
+        with progress("scanning", count, delay=2) as bar:
             bar.iterable = data.selection(count, spread=True)
-            found = look_at(bar, data.stored_image, measure)
-        if not may_pass(found.skipped.values()):
+            seen = look_at(bar, data.stored_image, measure)
+        if not may_pass(seen.skipped.values()):
             with contextlib.suppress(UserError):
-                files.write_json(path, vars(found))
-    return found
+                files.write_json(path, vars(seen))
+    return seen
 
 
-def look_at(records: Iterable[Any], picture: Callable[[Any], tuple[Source, str]], measure: bool = True) -> Scan:
-    found = Scan()
+def look_at(records: Iterable[Any], source_of: Callable[[Any], tuple[Source, str]], measure: bool = True) -> Scan:
+    """Scan these records. With `measure`, those of high bit depth are decoded for their extremes."""
+    seen = Scan()
     for record in records:
-        found.count += 1
+        seen.count += 1
         try:
-            found.add(*picture(record), measure)
+            seen.add(*source_of(record), measure)
         except Unreadable as error:
-            found.skipped[error.args[0]] = error.args[1]
-    return found
+            seen.skipped[error.args[0]] = error.args[1]
+    return seen
 
 
-def make_decoder(data: Data, found: Scan, cfg: ImageConfig, train: bool) -> Decoder:
-    """Settle the shape and the scale from the flags, or else from the survey. The scale goes into `cfg`."""
-    for name, reason in found.skipped.items():
+def make_decoder(data: Data, seen: Scan, cfg: ImageConfig, train: bool) -> Decoder:
+    """Settle the shape and the scale from the flags, or else from the scan. The scale goes into `cfg`."""
+    for name, reason in seen.skipped.items():
         data.skip(name, reason)
-    if not found.channels:
+    if not seen.channels:
         raise data.nothing_readable()
-    data.refuse_losses(len(found.skipped), found.count)
-    size = choose_size(cfg.resolution, {(height, width) for height, width in found.sizes}, train)
+    data.refuse_losses(len(seen.skipped), seen.count)
+    size = choose_size(cfg.resolution, {(height, width) for height, width in seen.sizes}, train)
     if cfg.channels not in (None, 1, 3):
         raise UserError(f"--channels {cfg.channels}: images have 1 or 3.")
-    if found.extremes:
-        cfg.value_range = choose_range(found.extremes, found.kinds, data.name, stretch=train)
-    shape = (cfg.channels or found.channels, *size)
+    if seen.extremes:
+        cfg.value_range = choose_range(seen.extremes, seen.kinds, data.name, stretch=train)
+    shape = (cfg.channels or seen.channels, *size)
     decoder = Decoder(shape, cfg.crop, cfg.flip, train, cfg.value_range, only_gray=shape[0] == 1 and not cfg.channels)
     if (train or data.size != 1) and _is_blank(data, decoder):  # one blank image may be a canvas to edit
         raise UserError(
@@ -197,7 +225,8 @@ def _is_blank(data: Data, decoder: Decoder) -> bool:
     for record in data.selection(SOME, spread=True):
         with contextlib.suppress(Unreadable):
             pixels = decoder(*data.stored_image(record))
-            colour = pixels[:, :1, :1] if colour is None else colour
+            if colour is None:
+                colour = pixels[:, :1, :1]
             if (pixels != colour).any():
                 return False
     return colour is not None
@@ -207,13 +236,16 @@ def _is_blank(data: Data, decoder: Decoder) -> bool:
 
 
 class Decoded:
-    """A nameless file, with a row for each image that fits the budget: one byte that marks it as kept, then pixels.
+    """Images that are decoded once, when training first reads them, and then shared by a process and its workers.
 
-    The system holds the file in memory, once for all workers. Unlike shared memory, it can give way if memory runs out.
+    They are in a nameless file, with a row for each image that fits the budget: one byte that marks it as kept, then
+    its pixels. The system holds the file in memory, once for all workers. Unlike shared memory, it can give way if
+    memory runs out.
     """
 
     def __init__(self, shape: tuple[int, ...], rows: int | None = None, descriptor: Any = None) -> None:
-        self.shape, self.row_bytes = shape, 1 + math.prod(shape)
+        self.shape = shape
+        self.row_bytes = 1 + math.prod(shape)
         self.rows = _budget() // self.row_bytes if rows is None else rows
         with open(descriptor.detach()) if descriptor else tempfile.TemporaryFile() as file:
             self.descriptor = os.dup(file.fileno())
@@ -231,7 +263,7 @@ class Decoded:
 
 
 # A worker that is spawned, and not forked, is handed the same file.
-ForkingPickler.register(Decoded, lambda kept: (Decoded, (kept.shape, kept.rows, DupFd(kept.descriptor))))
+ForkingPickler.register(Decoded, lambda cache: (Decoded, (cache.shape, cache.rows, DupFd(cache.descriptor))))
 
 
 def _budget() -> int:

@@ -19,6 +19,7 @@ _KINDS = "images, IDX or Parquet files, shards, beatmaps or .h5 files, nor one .
 
 
 def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
+    """Open one split of `cfg.data` with the reader that suits it, or return None if it has no such split."""
     name = cfg.data
     if files.is_url(name):
         urls = shards.list_remote(name, flag)
@@ -26,95 +27,126 @@ def recognise(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | Non
         return _open_shards(name, folder, [url[len(folder) :] for url in urls], split, cfg, train)
     if hub.is_dataset(name):
         return hub.open_dataset(name, [], split, cfg, train, flag)
+
     tree, names = list_files(name, flag)
-    pictures = [file for file in names if file.lower().endswith(EXTENSIONS)]
-    rest = [file for file in names if not file.lower().endswith(EXTENSIONS)] if len(pictures) < len(names) else []
-    is_one_input = not train and pictures == [Path(name).name]  # such as a sample to edit
-    if outputs := set() if is_one_input else set(tree.outputs_among(pictures)):
-        pictures = [file for file in pictures if file not in outputs]
-    # Beside images, a table in Parquet holds no samples.
-    holders = [file for file in rest if not (pictures and (cfg.metadata or OTHER_TABLE.fullmatch(file)))]
-    data, used = _open_containers(tree.root, [] if tree.zipped else holders, len(pictures), split, cfg, train, flag)
-    passed = by_reason(sorted(set(rest) - set(used)))
+    images = [file for file in names if file.lower().endswith(EXTENSIONS)]
+    others = [file for file in names if not file.lower().endswith(EXTENSIONS)] if len(images) < len(names) else []
+    is_one_input = not train and images == [Path(name).name]  # such as a sample to edit
+    outputs = set() if is_one_input else set(tree.outputs_among(images))
     if outputs:
-        passed[OUTPUTS] = sorted(outputs)
-    if used and pictures and data and data.holds_images:
-        passed[f"they lie beside {used[0]}, which is read in their place"] = pictures
-    if not used and not pictures:
-        if arrays := [tree.root / file for file in rest if file.lower().endswith(".npz")]:
+        images = [file for file in images if file not in outputs]
+
+    # Beside images, a table in Parquet holds no samples.
+    containers = [file for file in others if not (images and (cfg.metadata or OTHER_TABLE.fullmatch(file)))]
+    data, used = _open_containers(tree.root, [] if tree.zipped else containers, len(images), split, cfg, train, flag)
+    unread = by_reason(sorted(set(others) - set(used)))
+    if outputs:
+        unread[OUTPUTS] = sorted(outputs)
+
+    if used:
+        if images and data and data.holds_images:
+            unread[f"they lie beside {used[0]}, which is read in their place"] = images
+    elif images:
+        metadata = FolderMetadata(tree, images, others, cfg)
+        masks = masks_among(images) | (metadata.listed_conditions() & set(images))
+        unread[MASKS] = sorted(masks)
+        data = _open_images(tree, [file for file in images if file not in masks], metadata, split, cfg, train)
+        if data and split == "train":
+            lost = lost_images(others, images)
+            if lost:
+                data.refuse_losses(len(lost), len(lost) + len(images), f"For example, {lost[0]}: {why_unread(lost[0])}")
+    else:
+        if arrays := [tree.root / file for file in others if file.lower().endswith(".npz")]:
             refuse_flat_rows(arrays)
-        why = "".join(f" Of {found[0]} and the like: {reason}." for reason, found in passed.items())
+        why = "".join(f" Of {paths[0]} and the like: {reason}." for reason, paths in unread.items())
         kinds = "images, and a zip of anything else must be unpacked" if tree.zipped else _KINDS
         raise UserError(f"{flag} {name} holds no {kinds}.{why}")
-    if not used:
-        notes = FolderMetadata(tree, pictures, rest, cfg)
-        masks = masks_among(pictures) | (notes.listed_conditions() & {*pictures})
-        passed[MASKS] = sorted(masks)
-        data = _open_images(tree, [file for file in pictures if file not in masks], notes, split, cfg, train)
-        if data and split == "train" and (lost := lost_images(rest, pictures)):
-            data.refuse_losses(len(lost), len(lost) + len(pictures), f"For example, {lost[0]}: {why_unread(lost[0])}")
-    for reason, found in passed.items() if data and split == "train" else ():
-        data.leave_out(found, reason)  # type: ignore[union-attr]
+
+    if data and split == "train":
+        for reason, paths in unread.items():
+            data.leave_out(paths, reason)
     return data
 
 
 def _open_containers(
-    root: Path, names: list[str], pictures: int, split: str, cfg: DataConfig, train: bool, flag: str
+    root: Path, names: list[str], num_images: int, split: str, cfg: DataConfig, train: bool, flag: str
 ) -> tuple[Data | None, list[str]]:
-    """Files that hold many samples, and which those are. A folder of them often has a few images too."""
+    """Open the files that hold many samples each, if there are any. Returns the data, and the names of those files.
+
+    A folder of them often has a few loose images too, so they are weighed against `num_images`.
+    """
     name = cfg.data
 
     def ending(*suffixes: str) -> list[str]:
         return [file for file in names if file.lower().endswith(suffixes)]
 
-    parquet, tars = ending(".parquet"), ending(*shards.SUFFIXES)
-    if found := [file for file in names if "ubyte" in file and IDX_IMAGES.search(file)]:
-        return open_idx([root / file for file in found], split, cfg, train), found
-    if parquet and 10 * len(parquet) >= pictures and not tars:
+    idx = [file for file in names if "ubyte" in file and IDX_IMAGES.search(file)]
+    if idx:
+        return open_idx([root / file for file in idx], split, cfg, train), idx
+
+    parquet = ending(".parquet")
+    tars = ending(*shards.SUFFIXES)
+    if parquet and 10 * len(parquet) >= num_images and not tars:
         paths = [root / file for file in parquet]
         return files.retried(hub.open_dataset, name, name, paths, split, cfg, train, flag), parquet
-    if len(arrays := ending(".npz", ".npy")) == 1 and not pictures:
+
+    arrays = ending(".npz", ".npy")
+    if len(arrays) == 1 and not num_images:
         if ending(".npz"):
             return files.retried(open_npz, name, root / arrays[0], split, cfg, train), arrays
-        return npy.open_npy(root / arrays[0], cfg, train) if split == "train" else None, arrays
+        data = npy.open_npy(root / arrays[0], cfg, train) if split == "train" else None
+        return data, arrays
+
     for kind, (suffixes, images_per_file) in FILES.items():
-        if (found := ending(*suffixes)) and images_per_file * len(found) >= pictures:
-            inner, chosen, beside = _choose(root, found, split, cfg)
-            return _among(domain(kind).Reader(inner, chosen, cfg), beside) if chosen else None, found
-    if tars and 10 * len(tars) >= pictures:
+        matching = ending(*suffixes)
+        if matching and images_per_file * len(matching) >= num_images:
+            folder, chosen, other_splits = _choose_split(root, matching, split, cfg)
+            if not chosen:
+                return None, matching
+            return _with_other_splits(domain(kind).Reader(folder, chosen, cfg), other_splits), matching
+
+    if tars and 10 * len(tars) >= num_images:
         return _open_shards(name, f"{root}/", tars, split, cfg, train), tars
     return None, []
 
 
 def _open_shards(name: str, folder: str, names: list[str], split: str, cfg: DataConfig, train: bool) -> Data | None:
-    found = splits.of_files(names, cfg)
-    if not (kind := splits.pick(found, split)):
+    by_split = splits.of_files(names, cfg)
+    if not (kind := splits.pick(by_split, split)):
         return None
-    name = name if len(found) == 1 else f"{name} ({kind})"
-    return _among(shards.Shards(name, [folder + file for file in found[kind]], cfg, train), found.keys() - {kind})
+    if len(by_split) > 1:
+        name = f"{name} ({kind})"
+    data = shards.Shards(name, [folder + file for file in by_split[kind]], cfg, train)
+    return _with_other_splits(data, by_split.keys() - {kind})
 
 
 def _open_images(
-    tree: Tree, names: list[str], notes: FolderMetadata, split: str, cfg: DataConfig, train: bool
+    tree: Tree, names: list[str], metadata: FolderMetadata, split: str, cfg: DataConfig, train: bool
 ) -> Data | None:
-    root, chosen, beside = _choose(tree.root, names, split, cfg, notes)
-    return _among(ImageFolder(tree, root, chosen, notes, cfg, train), beside) if chosen else None
+    folder, chosen, other_splits = _choose_split(tree.root, names, split, cfg, metadata)
+    if not chosen:
+        return None
+    return _with_other_splits(ImageFolder(tree, folder, chosen, metadata, cfg, train), other_splits)
 
 
-def _choose(
-    root: Path, names: list[str], split: str, cfg: DataConfig, notes: FolderMetadata | None = None
+def _choose_split(
+    root: Path, names: list[str], split: str, cfg: DataConfig, metadata: FolderMetadata | None = None
 ) -> tuple[Path, list[str], set[str]]:
-    """The folder of a split, its files, and the names of the other splits."""
-    inner, unwrapped = unwrap(root, names)
-    found = splits.of_images(unwrapped, cfg)
-    if len(found) == 1 and not cfg.data_config:
-        inner, found = root, (notes and notes.splits(names)) or {"train": names}
-    if not (kind := splits.pick(found, split)):
+    """Return the folder of a split, its files within that folder, and the names of the other splits."""
+    folder, unwrapped = unwrap(root, names)
+    by_split = splits.of_images(unwrapped, cfg)
+    if len(by_split) == 1 and not cfg.data_config:  # the paths name no splits, but a table may
+        folder = root
+        listed = metadata.splits(names) if metadata else {}
+        by_split = listed or {"train": names}
+    if not (kind := splits.pick(by_split, split)):
         return root, [], set()
-    whole = len(found[kind]) == len(names)
-    return *((inner, found[kind]) if whole else splits.enter(inner, found[kind])), found.keys() - {kind}
+    chosen = by_split[kind]
+    if len(chosen) != len(names):
+        folder, chosen = splits.enter(folder, chosen)
+    return folder, chosen, by_split.keys() - {kind}
 
 
-def _among(data: Data, other_splits: set[str]) -> Data:
+def _with_other_splits(data: Data, other_splits: set[str]) -> Data:
     data.other_splits = sorted(other_splits)
     return data

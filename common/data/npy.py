@@ -17,11 +17,11 @@ from common.data.decoding import refuse_fill
 from common.errors import UserError, brief, notice
 from common.interfaces import Batch, Space
 
-_SCANNED = 1 << 27  # values that are read at the start, for each channel's mean and deviation
+_SCANNED = 1 << 27  # values that are read at the start, for each channel's mean and std
 
 
 def open_npy(path: Path, cfg: ImageConfig, train: bool) -> Data:
-    """Bytes in the shape of gray or colour images are images. Anything else is a set of fields."""
+    """Open an .npy as images if it holds uint8 of one or three channels, and otherwise as a set of fields."""
     array = _map(path)
     if array.dtype.kind not in "fiub" or not 2 <= array.ndim <= 4 or not array.size:
         raise UserError(
@@ -30,19 +30,28 @@ def open_npy(path: Path, cfg: ImageConfig, train: bool) -> Data:
         )
     if array.dtype == np.uint8 and array.ndim > 2:
         axes = _find_axes(path, array.shape[1:], None)
-        if "h" in axes and (pixels := Fields.arrange(array, axes)).shape[1] in (1, 3):
-            return Arrays(str(path), [path], pixels.transpose(0, 2, 3, 1), None, cfg, train)
+        if "h" in axes:
+            pixels = Fields.arrange(array, axes)
+            if pixels.shape[1] in (1, 3):
+                return Arrays(str(path), [path], pixels.transpose(0, 2, 3, 1), None, cfg, train)
     return FieldSet(path, _find_axes(path, array.shape[1:], cfg.channels), cfg, train)
 
 
 class FieldSet(Data):
-    """`load` standardises by the arrays that the space stands for, so a model's own units apply to other files too."""
+    """Samples of real numbers, such as physical fields or signals.
 
-    noun, holds_images = "arrays", False
+    `load` standardises them by the mean and std in the space's codec, so a model's own units apply to other files too.
+    """
+
+    noun = "arrays"
+    holds_images = False
 
     def __init__(self, path: Path, axes: str, cfg: ImageConfig, train: bool) -> None:
         super().__init__()
-        self.path, self.axes, self.name, self.flip = path, axes, str(path), cfg.flip
+        self.name = str(path)
+        self.path = path
+        self.axes = axes
+        self.flip = cfg.flip
         self.size, *shape = self.array.shape
         if cfg.resolution not in ("", "own") and list(choose_size(cfg.resolution, set(), train)) != shape[1:]:
             raise UserError(f"{path} is of {shape[1]}x{shape[2]}, not {cfg.resolution}. Arrays are not resized.")
@@ -61,14 +70,14 @@ class FieldSet(Data):
         sample = np.array(self.array[row], np.float64)
         if not np.isfinite(sample).all():
             channel = np.argwhere(~np.isfinite(sample))[0, 0]
-            count = sum(not np.isfinite(each).all() for each in self.array)
+            count = sum(not np.isfinite(other).all() for other in self.array)
             raise UserError(f"{self.path}: sample {row} has NaN or inf in channel {channel}. Mend all {count:,} such.")
         for channel in sample:
             refuse_fill(channel, f"{self.path}: sample {row}")
         return sample
 
     def _moments(self) -> tuple[list[float], list[float]]:
-        """Over a random part of the samples. They are rounded, so that every machine finds the same."""
+        """Estimate each channel's mean and std on a random subset. They are rounded, so that all machines agree."""
         count = min(len(self.array), max(16, _SCANNED // self.array[0].size))
         origin = self._sample(0)[:, :1, :1]  # sums about a typical value lose no precision to a large mean
         sums = np.zeros((2, len(origin)))
@@ -76,8 +85,8 @@ class FieldSet(Data):
             sample = self._sample(row) - origin
             sums += sample.mean(axis=(1, 2)), np.square(sample).mean(axis=(1, 2))
         offset, square = sums / count
-        mean, std = origin.flatten() + offset, np.sqrt(np.maximum(square - offset**2, 0))
-        std = [float(f"{each:.4g}") for each in std]
+        mean = origin.flatten() + offset
+        std = [float(f"{value:.4g}") for value in np.sqrt(np.maximum(square - offset**2, 0))]
         return [round(m / s, 4) * s if s else m for m, s in zip(mean.tolist(), std, strict=True)], std
 
     def load(self, record: int, chance: np.ndarray | None = None) -> Example:
@@ -90,7 +99,7 @@ class FieldSet(Data):
         return self._sample(record).tobytes()  # in its own units, which do not follow the rest of the set
 
     def prepare(self, batch: Batch, device: torch.device, rng: Any = None) -> Batch:
-        batch = batch.map(lambda part: to_device(part, device))
+        batch = batch.map(lambda tensor: to_device(tensor, device))
         with autocast():
             return batch._replace(x=self.space.codec.encode(batch.x))
 
@@ -106,13 +115,14 @@ def _map(path: Path) -> np.ndarray:
 
 
 def _find_axes(path: Path, shape: tuple[int, ...], channels: int | None) -> str:
-    """The layout of one sample, from the likeliest to the least."""
+    """Guess the order of a sample's axes, such as 'chw': the likeliest one that has that many `channels`."""
     if len(shape) == 3:
-        last = shape[0] == shape[1] != shape[2] or (shape[1] != shape[2] and shape[2] < shape[0])
-        choices = ["hwc", "chw"] if last else ["chw", "hwc"]
+        channels_last = shape[0] == shape[1] != shape[2] or (shape[1] != shape[2] and shape[2] < shape[0])
+        choices = ["hwc", "chw"] if channels_last else ["chw", "hwc"]
     elif len(shape) == 2:
-        rows = ["cw", "wc"] if shape[0] <= shape[1] else ["wc", "cw"]
-        choices = [*rows, "hw"] if min(shape) <= 16 and max(shape) >= 4 * min(shape) else ["hw", *rows]
+        as_signal = ["cw", "wc"] if shape[0] <= shape[1] else ["wc", "cw"]
+        is_narrow = min(shape) <= 16 and max(shape) >= 4 * min(shape)
+        choices = [*as_signal, "hw"] if is_narrow else ["hw", *as_signal]
     else:
         choices = ["w"]
     for axes in choices:

@@ -23,12 +23,15 @@ _SPARE = ("extra", "unlabeled", "unlabelled")  # beside train/, these are splits
 
 
 class _Named(NamedTuple):
+    """The split that a path names."""
+
     kind: str
     config: str  # the rest of the name, which a configuration's splits share
 
 
 def pick(available: Collection[str], split: str) -> str | None:
-    """Which of those serves as `split`. For 'val' that may be 'test'."""
+    """Return the one of the `available` splits that serves as `split`, if any. For 'val', that may be 'test'."""
+    # Without a training split, one of another name is preferred, then 'val', then 'test'.
     training = "train" if "train" in available else min(available, key=lambda name: (name in _KINDS, name != "val"))
     if split == "train":
         if unused := [name for name in available if name not in (*_KINDS, training)]:
@@ -41,28 +44,40 @@ def pick(available: Collection[str], split: str) -> str | None:
 
 
 def of_files(names: list[str], cfg: ImageConfig) -> Splits:
-    """For files that hold many samples each, such as shards."""
-    found = {name: _read(name.partition("?")[0], is_file=True) for name in names}
-    has_train = any(named and named.kind == "train" for named in found.values())
-    if not any(found.values()):
+    """Sort files that hold many samples each, such as shards, into splits."""
+    named = {name: _split_in(name.partition("?")[0], is_file=True) for name in names}
+    if not any(named.values()):
         return _whole(names, cfg)
+    has_train = any(split and split.kind == "train" for split in named.values())
     groups = defaultdict(list)
-    for name, named in found.items():
-        own = re.sub(r"[\d_.-]*(-of-\d+)?(\.\w+)*$", "", posixpath.basename(name)) or posixpath.dirname(name)
-        groups[named or _Named(own or "unnamed" if has_train else "train", "")].append(name)
+    for name, split in named.items():
+        if split:
+            groups[split].append(name)
+        elif has_train:  # it is a split of its own, which takes its name without the numbers
+            stem = re.sub(r"[\d_.-]*(-of-\d+)?(\.\w+)*$", "", posixpath.basename(name))
+            groups[_Named(stem or posixpath.dirname(name) or "unnamed", "")].append(name)
+        else:
+            groups[_Named("train", "")].append(name)
     return _one_configuration(groups, cfg)
 
 
 def of_images(names: list[str], cfg: ImageConfig) -> Splits:
-    """Here a folder may be a class, so `car/` and `train/` are no splits, and nor are `toy_train/` and `test_tube/`
-    among other classes."""
-    folders = {folder: _read(folder) for folder in {name.rpartition("/")[0] for name in names}}
+    """Sort files that hold one sample each into splits, by their folders or else by their own names.
+
+    Here a folder may be a class, so `car/` and `train/` are no splits, and nor are `toy_train/` and `test_tube/`
+    among other classes.
+    """
+    folders = {folder: _split_in(folder) for folder in {name.rpartition("/")[0] for name in names}}
     named = set(filter(None, folders.values()))
-    paired = {each.config for each in named if each.kind != "train" and ("train", each.config) in named}
-    all_named = all(folders.values()) and len({each.kind for each in named}) > 1
-    spare = ("train", "") in named and all(folders[each] or each.split("/")[0] in ("", *_SPARE) for each in folders)
+    has_pair = any(split.kind != "train" and ("train", split.config) in named for split in named)
+    all_named = all(folders.values()) and len({split.kind for split in named}) > 1
+    train_and_spares = (
+        ("train", "") in named
+        and all(split or folder.split("/")[0] in ("", *_SPARE) for folder, split in folders.items())
+        and len({folder.split("/")[0] for folder in folders}) > 1
+    )
     groups = defaultdict(list)
-    if paired or all_named or (spare and len({each.split("/")[0] for each in folders}) > 1):
+    if has_pair or all_named or train_and_spares:
         for name in names:
             folder = name.rpartition("/")[0]
             groups[folders[folder] or _Named(folder.split("/")[0] or "images in no folder", "")].append(name)
@@ -75,13 +90,15 @@ def of_images(names: list[str], cfg: ImageConfig) -> Splits:
 
 
 def _whole(names: list[str], cfg: ImageConfig) -> Splits:
+    """Take all the files as training data."""
     if cfg.data_config:
         raise UserError(f"--data_config {cfg.data_config}: {cfg.data} has no configurations. Leave it out.")
     return {"train": names}
 
 
 def _one_configuration(groups: dict[_Named, list[str]], cfg: ImageConfig) -> Splits:
-    configs = sorted({each.config for each in groups if each.kind == "train"})
+    """Keep the splits of the configuration that --data_config names, or of the only one."""
+    configs = sorted({split.config for split in groups if split.kind == "train"})
     chosen = fnmatch.filter(configs, cfg.data_config.lower()) if cfg.data_config else configs
     if (cfg.data_config and not chosen) or (not cfg.data_config and len(chosen) > 1):
         raise UserError(
@@ -96,11 +113,12 @@ def _one_configuration(groups: dict[_Named, list[str]], cfg: ImageConfig) -> Spl
 
 
 def by_kind(names: Iterable[str]) -> dict[str, str]:
-    """A data set's own splits, by our names. Of two of a kind, the one with the shorter name stands for it."""
-    found: dict[str, str] = {}
+    """Map our name for each of a data set's splits to its own. Of two of a kind, the shorter name gets ours."""
+    theirs: dict[str, str] = {}
     for name in sorted(names, key=lambda name: len(name) if kind_of(name) else 0):
-        found[kind if (kind := kind_of(name)) and kind not in found else name] = name
-    return found
+        kind = kind_of(name)
+        theirs[kind if kind and kind not in theirs else name] = name
+    return theirs
 
 
 def enter(root: Path, names: list[str]) -> tuple[Path, list[str]]:
@@ -108,7 +126,9 @@ def enter(root: Path, names: list[str]) -> tuple[Path, list[str]]:
     shared = posixpath.commonpath([posixpath.dirname(name) for name in (names[0], names[-1])]).split("/")
     depth = next((index + 1 for index, part in enumerate(shared) if kind_of(part)), 0)
     prefix = "".join(f"{part}/" for part in shared[:depth])
-    return root / prefix, [name[len(prefix) :] for name in names] if prefix else names
+    if prefix:
+        names = [name[len(prefix) :] for name in names]
+    return root / prefix, names
 
 
 # ---------------------------------------------------------------------------------------------- words that name a split
@@ -116,25 +136,30 @@ def enter(root: Path, names: list[str]) -> tuple[Path, list[str]]:
 
 @functools.lru_cache(maxsize=1024)
 def kind_of(name: str) -> str | None:
-    return named.kind if (named := _read(name)) else None
+    """Return 'train', 'val' or 'test' if a word in the name stands for that split."""
+    split = _split_in(name)
+    return split.kind if split else None
 
 
 def without_kind(name: str) -> str:
-    """A for trainA, and cat for cat_test."""
+    """Remove the word that names a split: trainA gives A, and cat_test gives cat."""
     return "_".join(part.strip("_-. ") for part in _WORD.sub("/", _words_apart(name), 1).split("/")).strip("_")
 
 
-def _read(path: str, is_file: bool = False) -> _Named | None:
-    """By the first word in a path that names a split. In a file's name, what follows that word only numbers it."""
+def _split_in(path: str, is_file: bool = False) -> _Named | None:
+    """Find the first word in a path that names a split. In a file's name, what follows that word only numbers it."""
     path = _words_apart(path).lower()
     if not (word := _WORD.search(path)):
         return None
-    before, (after, is_folder, _) = path[: word.start()], path[word.end() :].partition("/")
+    before = path[: word.start()]
+    after, is_folder, _ = path[word.end() :].partition("/")
     if is_file and not is_folder:
-        before, after = re.sub(r"(^|/)[\d_.-]+$", "", before), ""
+        before = re.sub(r"(^|/)[\d_.-]+$", "", before)
+        after = ""
     rest = before + re.sub(r"^[_ -]?\d{1,3}$", "", after).strip("_- ")
     return _Named(str(word.lastgroup), rest.strip("/_-. "))
 
 
 def _words_apart(name: str) -> str:
+    """Put an underscore between the words of a name in camel case."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)

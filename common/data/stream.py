@@ -27,22 +27,27 @@ from common.interfaces import Space
 from common.rng import mix, priorities
 
 FORMAT_VERSION = 1
-KEPT = 4096  # records. A larger part takes another pass
+KEPT = 4096  # records that the index holds. A larger random subset takes another pass
 Label = int | str | None
 _ENOUGH = 2**31  # bytes of random shards that may stand for a larger stream
 _BUFFER = 2**28  # bytes that a worker may hold to shuffle a sorted stream
 
 
 class Record(NamedTuple):
+    """One sample of a stream, not yet decoded."""
+
     source: Source
     name: str
     label: Label
     path: str = ""  # within the data, if it has one
-    notes: Mapping[str, Any] = {}
+    metadata: Mapping[str, Any] = {}
 
 
 class Stream(Data):
-    """A subclass sets `num_shards` and `is_local`, defines `read_shard`, and then calls `open`."""
+    """A set of images that are read a shard at a time.
+
+    A subclass sets `num_shards` and `is_local`, defines `read_shard`, and then calls `open`.
+    """
 
     is_stream = True
     num_shards: int
@@ -54,70 +59,80 @@ class Stream(Data):
     def records(self) -> Iterable[Record]:
         return itertools.chain.from_iterable(map(self.read_shard, range(self.num_shards)))
 
-    def _shuffled(self, *key: int | str) -> list[int]:
+    def _shard_order(self, *key: int | str) -> list[int]:
         return np.argsort(priorities("shards", *key).random_raw(self.num_shards)).tolist()
 
     def open(self, classes: Sequence[str], cfg: ImageConfig, train: bool) -> None:
         """Learn the size, the shape and the classes. `classes` are the names of the numbers, if the data has them."""
-        self.max_skipped, self._train = cfg.max_skipped, train
+        self.max_skipped = cfg.max_skipped
+        self._train = train
         self._numbers: dict[str, int] = {}  # of classes that are named by words
-        self._index = census = self._cached_index(cfg)
-        for name, reason in census.skipped.items():
+        self._index = index = self._cached_index(cfg)
+        for name, reason in index.skipped.items():
             self.skip(name, reason)
-        if not census.total:
+        if not index.total:
             raise self.nothing_readable()
-        empty = sum(not count for count in census.counts.values()) if self.skipped else 0
-        each = census.total / (len(census.counts) - empty)
-        self.refuse_losses(round(empty * each), round(len(census.counts) * each))
-        self.size = census.total if len(census.counts) == self.num_shards else None
+        # A shard that could not be read at all counts as the loss of an average one.
+        empty = sum(not count for count in index.counts.values()) if self.skipped else 0
+        per_shard = index.total / (len(index.counts) - empty)
+        self.refuse_losses(round(empty * per_shard), round(len(index.counts) * per_shard))
+        self.size = index.total if len(index.counts) == self.num_shards else None
 
-        classes = self._choose_classes(classes, cfg) if cfg.conditional and census.is_labelled else []
+        classes = self._choose_classes(classes, cfg) if cfg.conditional and index.is_labelled else []
         counts: Counter[int | None] = Counter()
-        for label, count in census.labels.items() if classes else ():
-            counts[self._number(label)] += count
-        self.decoder = make_decoder(self, scan(self, census.total, cfg), cfg, train)
+        if classes:
+            for label, count in index.labels.items():
+                counts[self._number(label)] += count
+        self.decoder = make_decoder(self, scan(self, index.total, cfg), cfg, train)
         self.space = Space(Pixels(self.decoder.shape), list(classes), [counts[i] for i in range(len(classes))])
         self._buffer = cfg.shuffle_buffer
-        if train and census.is_sorted and census.total > self._buffer:
-            self._buffer = max(self._buffer, min(census.total, _BUFFER * census.total // census.size))
+        if train and index.is_sorted and index.total > self._buffer:
+            self._buffer = max(self._buffer, min(index.total, _BUFFER * index.total // index.size))
             notice(f"{self.name} is sorted by class, so each reader shuffles {self._buffer:,} samples at a time.")
 
     def _cached_index(self, cfg: ImageConfig) -> "StreamIndex":
         asked = self.name, cfg.image_column, cfg.label_column, cfg.conditional, self._train
         key = backend.on_main(lambda: files.digest(FORMAT_VERSION, self.fingerprint(), asked))
         path = files.cache_folder("streams") / f"{key}.safetensors"
-        if all(backend.gather(bool(census := StreamIndex.restore(path)))) and census:
-            return census
-        census = self._build_index(wants_labels=cfg.conditional or not self._train)
-        if census.total > KEPT and not may_pass(census.skipped.values()):
-            backend.on_main(lambda: census.store(path))
-        return census
+        cached = StreamIndex.restore(path)
+        if all(backend.gather(bool(cached))) and cached:  # all processes count, or none does
+            return cached
+        index = self._build_index(wants_labels=cfg.conditional or not self._train)
+        if index.total > KEPT and not may_pass(index.skipped.values()):
+            backend.on_main(lambda: index.store(path))
+        return index
 
     def _build_index(self, wants_labels: bool) -> "StreamIndex":
-        """Of all shards, if they are sorted by class, or have classes and lie on a disk. Else of enough random ones."""
-        census, order, state = StreamIndex(), self._shuffled(), PartialState()
+        """Count random shards, one to a process, until they are enough to stand for the stream.
+
+        All are counted if the stream is sorted by class, or if it has classes and lies on a disk.
+        """
+        index = StreamIndex()
+        order = self._shard_order()
+        state = PartialState()
         with progress("counting", self.num_shards, "shards", delay=2) as bar:
             for first in range(0, len(order), state.num_processes):
-                own = order[first : first + state.num_processes][state.process_index :][:1]
-                for counted in backend.gather(self._count_shard(own[0], census.bound) if own else StreamIndex()):
+                position = first + state.process_index
+                share = self._count_shard(order[position], index.bound) if position < len(order) else StreamIndex()
+                for counted in backend.gather(share):
                     if isinstance(counted, UserError):
                         raise counted
-                    census.add(counted)
+                    index.add(counted)
                     bar.update(len(counted.counts))
-                    needs_all = census.is_sorted or (wants_labels and census.is_labelled and self.is_local)
-                    if census.size >= _ENOUGH and not needs_all:
-                        return census
-        return census
+                    needs_all = index.is_sorted or (wants_labels and index.is_labelled and self.is_local)
+                    if index.size >= _ENOUGH and not needs_all:
+                        return index
+        return index
 
     def _count_shard(self, shard: int, bound: int) -> "StreamIndex | UserError":
-        """An error is handed to the other processes, which are waiting."""
+        """Index one shard. An error is returned, so that it reaches the other processes, which are waiting."""
         known = len(self.skipped)
         try:
-            census = StreamIndex.of(shard, self.read_shard(shard), bound)
+            index = StreamIndex.of(shard, self.read_shard(shard), bound)
         except UserError as error:
             return error
-        census.skipped = dict(itertools.islice(self.skipped.items(), known, None))
-        return census
+        index.skipped = dict(itertools.islice(self.skipped.items(), known, None))
+        return index
 
     def _choose_classes(self, classes: Sequence[str], cfg: ImageConfig) -> Sequence[str]:
         labels = [label for label in self._index.labels if label is not None]
@@ -128,28 +143,29 @@ class Stream(Data):
             self._numbers = {name.casefold(): number for number, name in enumerate(classes)}
         if classes:
             return classes
-        if (highest := max(map(int, labels))) > 10**6:
+        highest = max(map(int, labels))
+        if highest > 10**6:
             raise UserError(f"{self.name} has the label {highest}. Number classes from 0, or pass --no_conditional.")
         return [str(label) for label in range(cfg.num_classes or highest + 1)]
 
     def _number(self, label: Label) -> int | None:
-        """A word that the census did not see gets a number beyond the classes."""
+        """Return a label's class number. A word that the index did not see gets a number beyond the classes."""
         if label is None or (isinstance(label, int) and not self._numbers):
             return label
         return self._numbers.get(str(label).casefold(), 2**62)
 
     def random_subset(self, limit: int) -> Iterable[Record]:
-        census = self._index
-        if limit <= len(census.kept) or len(census.kept) == self.size:
-            return [each.record for each in sorted(census.kept[:limit], key=lambda each: (each.shard, each.row))]
-        return itertools.islice(self._large_part(census.highest_priority(min(limit, census.total))), limit)
+        index = self._index
+        if limit <= len(index.kept) or len(index.kept) == self.size:
+            return [kept.record for kept in sorted(index.kept[:limit], key=lambda kept: (kept.shard, kept.row))]
+        return itertools.islice(self._large_subset(index.highest_priority(min(limit, index.total))), limit)
 
-    def _large_part(self, highest: int) -> Iterator[Record]:
-        """Of the shards that were counted. Where those hold too few, the others follow."""
+    def _large_subset(self, highest: int) -> Iterator[Record]:
+        """Yield the records up to that priority in the counted shards, and then, if those are too few, the others."""
         for shard in sorted(self._index.counts):
             numbers = priorities(shard)
             yield from (record for record in self.read_shard(shard) if numbers.random_raw() <= highest)
-        for shard in self._shuffled()[len(self._index.counts) :]:
+        for shard in self._shard_order()[len(self._index.counts) :]:
             yield from self.read_shard(shard)
 
     def load(self, record: Record, chance: np.ndarray | None = None) -> Example:
@@ -172,27 +188,28 @@ class Stream(Data):
         return [record.path] * 2 if record.path else ()
 
     def metadata(self, record: Record) -> Mapping[str, Any]:
-        return record.notes
+        return record.metadata
 
     def labels_digest(self) -> str:
-        return files.digest([each.record.label for each in self._index.kept]) if self.space.classes else ""
+        return files.digest([kept.record.label for kept in self._index.kept]) if self.space.classes else ""
 
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Record]:
-        """Each reader goes through all shards in an order of its own, drawn anew for each pass, and shuffles those."""
+        """Each reader goes through all shards in an order of its own, new in each epoch, with a shuffle buffer."""
         chooser = random.Random(mix(seed, "buffer", reader))
         buffer: list[Record] = []
-        number = barren = 0
-        while barren < 50:
-            barren += 1
-            for record in itertools.chain.from_iterable(map(self.read_shard, self._shuffled(seed, number, reader))):
-                barren = 0
+        epoch = 0
+        empty_epochs = 0  # in a row
+        while empty_epochs < 50:
+            empty_epochs += 1
+            for record in itertools.chain.from_iterable(map(self.read_shard, self._shard_order(seed, epoch, reader))):
+                empty_epochs = 0
                 if len(buffer) < self._buffer:
                     buffer.append(record)
                     continue
                 slot = chooser.randrange(len(buffer))
                 yield buffer[slot]
                 buffer[slot] = record
-            number += 1
+            epoch += 1
         raise self.nothing_readable()
 
 
@@ -200,6 +217,8 @@ class Stream(Data):
 
 
 class Kept(NamedTuple):
+    """A record of the random subset. Each record of a stream has a random priority, and the lowest are kept."""
+
     priority: int
     shard: int
     row: int
@@ -208,7 +227,10 @@ class Kept(NamedTuple):
 
 @dataclass
 class StreamIndex:
-    """Of some shards. Two of them add up."""
+    """What one pass tells of some shards: their size, their labels, and a random subset of their records.
+
+    The indices of different shards add up. The fields are the keys of a cached file.
+    """
 
     counts: dict[int, int] = field(default_factory=dict)  # each shard's records
     labels: Counter[Label] = field(default_factory=Counter)
@@ -219,20 +241,22 @@ class StreamIndex:
 
     @classmethod
     def of(cls, shard: int, records: Iterable[Record], bound: int) -> "StreamIndex":
-        """A record with a priority above `bound` would not be kept."""
-        census, numbers = cls({shard: 0}), priorities(shard)
-        before: Label = None
+        """Index one shard. A record with a priority above `bound` would not be kept."""
+        index = cls({shard: 0})
+        numbers = priorities(shard)
+        previous: Label = None
         for row, record in enumerate(records):
-            census.counts[shard] += 1
-            census.labels[record.label] += 1
-            census.repeats += row > 0 and record.label == before
-            census.size += len(record.source)
-            before = record.label
-            if (priority := int(numbers.random_raw())) <= bound:
-                census.kept.append(Kept(priority, shard, row, record))
-            if len(census.kept) == 2 * KEPT:
-                census.kept = _lowest(census.kept)
-        return census
+            index.counts[shard] += 1
+            index.labels[record.label] += 1
+            index.repeats += row > 0 and record.label == previous
+            index.size += len(record.source)
+            previous = record.label
+            priority = int(numbers.random_raw())
+            if priority <= bound:
+                index.kept.append(Kept(priority, shard, row, record))
+            if len(index.kept) == 2 * KEPT:
+                index.kept = _lowest(index.kept)
+        return index
 
     def add(self, other: "StreamIndex") -> None:
         self.counts |= other.counts
@@ -244,6 +268,7 @@ class StreamIndex:
 
     @property
     def bound(self) -> int:
+        """The highest priority that a further record could have and still be kept."""
         return self.kept[-1].priority if len(self.kept) == KEPT else 2**64
 
     @property
@@ -262,17 +287,17 @@ class StreamIndex:
         return self.is_labelled and neighbours - self.repeats <= neighbours * by_chance / 2
 
     def store(self, path: Path) -> None:
-        pictures = [each.record.source for each in self.kept]
-        kept = [(*each[:3], len(each.record.source), *each.record[1:]) for each in self.kept]
-        if not all(isinstance(picture, bytes) for picture in pictures):  # the paths of files that lie elsewhere
+        """Write the kept images end to end, and all the rest as JSON, in which each image's length stands for it."""
+        images = [kept.record.source for kept in self.kept]
+        if not all(isinstance(image, bytes) for image in images):  # they are the paths of files that lie elsewhere
             return
-        held = vars(self) | {"counts": [*self.counts.items()], "labels": [*self.labels.items()], "kept": kept}
-        text = json.dumps(held, default=lambda error: {"unreadable text": error.args})
-        blobs = {"pictures": b"".join(pictures), "census": text.encode()}  # type: ignore[arg-type]
+        rows = [(*kept[:3], len(kept.record.source), *kept.record[1:]) for kept in self.kept]
+        fields = vars(self) | {"counts": [*self.counts.items()], "labels": [*self.labels.items()], "kept": rows}
+        text = json.dumps(fields, default=lambda error: {"unreadable text": error.args})
+        blobs = {"pictures": b"".join(images), "census": text.encode()}  # type: ignore[arg-type]
+        tensors = {name: torch.frombuffer(bytearray(blob), dtype=torch.uint8) for name, blob in blobs.items()}
         try:
-            files.write_tensors(
-                path, {name: torch.frombuffer(bytearray(b), dtype=torch.uint8) for name, b in blobs.items()}
-            )
+            files.write_tensors(path, tensors)
         except UserError as error:
             notice(f"warning: the stream will be counted again at each start. {error}")
 
@@ -280,17 +305,20 @@ class StreamIndex:
     def restore(cls, path: Path) -> "StreamIndex | None":
         if not (stored := files.read_tensors(path)):
             return None
-        pictures, text = (stored[0][name].numpy() for name in ("pictures", "census"))
-        held = json.loads(text.tobytes(), object_hook=_note)
-        ends = itertools.accumulate(each[3] for each in held["kept"])
-        kept = [
-            Kept(priority, shard, row, Record(pictures[end - size : end].tobytes(), *rest))
-            for (priority, shard, row, size, *rest), end in zip(held["kept"], ends, strict=True)
+        tensors, _ = stored
+        images = tensors["pictures"].numpy()
+        fields = json.loads(tensors["census"].numpy().tobytes(), object_hook=_restore_error)
+        ends = itertools.accumulate(row[3] for row in fields["kept"])
+        fields["kept"] = [
+            Kept(priority, shard, row, Record(images[end - size : end].tobytes(), *rest))
+            for (priority, shard, row, size, *rest), end in zip(fields["kept"], ends, strict=True)
         ]
-        return cls(**held | {"counts": dict(held["counts"]), "labels": Counter(dict(held["labels"])), "kept": kept})
+        fields["counts"] = dict(fields["counts"])
+        fields["labels"] = Counter(dict(fields["labels"]))
+        return cls(**fields)
 
     def highest_priority(self, count: int) -> int:
-        """In the random part of that many."""
+        """Return the highest priority in the random subset of `count` records."""
         every = np.concatenate([priorities(shard).random_raw(rows) for shard, rows in self.counts.items()])
         return int(np.partition(every, count - 1)[count - 1])
 
@@ -299,5 +327,5 @@ def _lowest(kept: list[Kept]) -> list[Kept]:
     return heapq.nsmallest(KEPT, kept, key=operator.attrgetter("priority"))
 
 
-def _note(held: dict[str, Any]) -> Any:
-    return Unreadable(*held["unreadable text"]) if "unreadable text" in held else held
+def _restore_error(value: dict[str, Any]) -> Any:
+    return Unreadable(*value["unreadable text"]) if "unreadable text" in value else value

@@ -37,34 +37,40 @@ _REMEDIES = {
 _REASONS = {
     f".{kind}": f"{kind.upper()} files {remedy}" for kinds, remedy in _REMEDIES.items() for kind in kinds.split()
 }
-_IMAGES = tuple(f".{kind}" for kinds in list(_REMEDIES)[:3] for kind in kinds.split())  # the first three rows
+_UNREAD_IMAGES = tuple(f".{kind}" for kinds in list(_REMEDIES)[:3] for kind in kinds.split())  # the first three rows
 _CIFAR = re.compile(r"(data_batch_\d|test_batch)(\.bin)?|train|test")
+
+# The words in users' own names of folders and files.
 _MASK = r"(?:masks?|labels?|annotations?|seg(?:mentations?)?(?:class|object)?|gt|ground_?truths?|trimaps?|depths?)"
 _MASK_FOLDER = re.compile(rf"(?<![a-z]){_MASK}(?![a-z])")
 _IMAGE = r"(?:(?:jpeg|png)?images?|imgs?|photos?|pictures?|rgb|inputs?|frames?)"
 _IMAGE_FOLDER = re.compile(rf"(?<![a-z]){_IMAGE}(?![a-z])")
 _MASK_FILE = re.compile(rf"[_.-](?:{_MASK}|masklabel|condlabel|cp_masks)$", re.IGNORECASE)  # OneTrainer's, Cellpose's
 _IMAGE_FILE = re.compile(rf"[_.-]{_IMAGE}$", re.IGNORECASE)
+
 MASKS = "they look like masks of the other images. To train on them, name them as --data or --condition_data"
 OUTPUTS = "they are grids, plots or animations that our commands wrote. `common.sample --out FOLDER/` writes data"
 
 
 class Tree:
-    """Where files are: in the folder `root`, or in the zip of that name."""
+    """The place where a set's files are: the folder `root`, or the zip of that name."""
 
     def __init__(self, root: Path, zipped: bool = False) -> None:
         self.root, self.zipped = root, zipped
-        self._may_hold_outputs = False  # that `outputs_among` has not found
+        self._may_hold_outputs = False  # true if `outputs_among` left some files unopened
 
     def source(self, name: str) -> str | bytes:
-        """A file's path, or if it has none, its contents."""
+        """Return a file's path, or its contents if it is in a zip."""
         if self._may_hold_outputs and self._is_output(name):
             raise Unreadable(f"{self.root}/{name}", OUTPUTS)
         return self.read(name) if self.zipped else f"{self.root}/{name}"
 
     def outputs_among(self, images: list[str]) -> list[str]:
-        """Those that our commands wrote. Of a large set, only the files of its smallest folders are opened now, since
-        those could change its classes or splits. `source` refuses any other."""
+        """Return the images that our own commands wrote, such as grids of samples.
+
+        Of a large set, only the files of its smallest folders are opened now, since those could change its classes or
+        splits. `source` refuses any other output when it is read.
+        """
         names = [name for name in images if name.lower().endswith(files.outputs.IMAGES)]
         self._may_hold_outputs = len(names) > ALL
         if self._may_hold_outputs:
@@ -88,23 +94,27 @@ class Tree:
             raise Unreadable(f"{self.root}/{name}", brief(error)) from None
 
     def members(self) -> list[str]:
+        """List the zip's files, without hidden ones and those of our runs."""
         try:
             names = self._archive().namelist()
         except (OSError, zipfile.BadZipFile) as error:
             raise UserError(f"{self.root} is truncated or is no zip ({brief(error)}). Fetch it again.") from None
         folders = [name.removesuffix("config.json") for name in names if name.endswith("/config.json")]
-        runs = tuple(each for each in folders if files.is_stored(cast(Path, zipfile.Path(self._archive(), each))))
+        runs = tuple(folder for folder in folders if files.is_stored(cast(Path, zipfile.Path(self._archive(), folder))))
         names = [name for name in names if not name.startswith(runs)]
-        return sorted(
-            {n for n in names if all(part[:1] not in ("", ".") and part not in _CLUTTER for part in n.split("/"))}
-        )
+        return sorted({name for name in names if all(map(_is_visible, name.split("/")))})
 
     def _archive(self) -> zipfile.ZipFile:
         return _opened(self.root, os.getpid(), self.root.stat().st_mtime_ns)  # a worker needs a position of its own
 
 
+def _is_visible(name: str) -> bool:
+    return name[:1] not in ("", ".") and name not in _CLUTTER
+
+
 @functools.lru_cache(maxsize=4)
 def _opened(path: Path, *_: int) -> zipfile.ZipFile:
+    """Open a zip once. The other arguments are only keys of the cache."""
     try:
         archive = zipfile.ZipFile(path, metadata_encoding="utf-8")  # macOS and Linux omit the flag that says so
     except UnicodeDecodeError:
@@ -116,22 +126,26 @@ def _opened(path: Path, *_: int) -> zipfile.ZipFile:
 
 
 def list_files(name: str, flag: str) -> tuple[Tree, list[str]]:
-    """What a path or a pattern names, as sorted paths within one tree."""
+    """List the files that a path or a pattern names, as sorted paths within one tree."""
     if Path(name).is_dir():
         _refuse_run(Path(name), flag)
-        root, names = Path(name), walk(Path(name))
+        root = Path(name)
+        names = walk(root)
     elif Path(name).is_file():
-        root, names = Path(name).parent, [Path(name).name]
+        root = Path(name).parent
+        names = [Path(name).name]
     else:
         root, names = _matches(name, flag)
     if len(names) == 1 and names[0].lower().endswith(".zip"):
-        return (tree := Tree(root / names[0], zipped=True)), tree.members()
+        tree = Tree(root / names[0], zipped=True)
+        return tree, tree.members()
     return Tree(root), names
 
 
 def _refuse_run(folder: Path, flag: str) -> None:
-    """A run's previews and plots are no data, and what it will write must not hide any."""
-    folder, run = folder.resolve(), backend.job.run.path and backend.job.run.path.resolve()
+    """Refuse a run's folder as data, and an --output_dir that would hide some of the data."""
+    folder = folder.resolve()
+    run = backend.job.run.path.resolve() if backend.job.run.path else None
     if files.is_stored(folder) or (folder.name in ("samples", "checkpoints") and files.is_stored(folder.parent)):
         raise UserError(f"{flag} {folder} holds a run's own files, which are no data. Name a folder of images.")
     if run and run.is_relative_to(folder) and not files.is_stored(run) and (run == folder or walk(run)):
@@ -148,13 +162,15 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def _matches(name: str, flag: str) -> tuple[Path, list[str]]:
+    """Return the folder that a pattern's matches share, and their paths within it."""
     if not files.is_pattern(name) or name.startswith("pipe:"):
         raise UserError(f"{flag} {name} does not exist. Give a path, a URL of shards, or a Hub id such as owner/name.")
-    found = []
+    paths = []
     for pattern in expand_braces(name):
-        if not (matches := [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))):
+        matches = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
+        if not matches:
             raise UserError(f"{flag} {name}: nothing matches {pattern}.")
-        found += matches
+        paths += matches
     start = Path(os.path.abspath(re.split(r"[*?\[{]", name)[0] + "x")).parent  # the folder that was typed
     _refuse_run(start, flag)
 
@@ -162,19 +178,21 @@ def _matches(name: str, flag: str) -> tuple[Path, list[str]]:
     def is_in_run(folder: Path) -> bool:
         return start in folder.parents and (files.is_stored(folder) or is_in_run(folder.parent))
 
-    if not (found := [match for match in found if not is_in_run(Path(os.path.abspath(match)).parent)]):
+    paths = [path for path in paths if not is_in_run(Path(os.path.abspath(path)).parent)]
+    if not paths:
         raise UserError(f"{flag} {name} matches only a run's own files, which are no data.")
-    root = Path(os.path.commonpath([os.path.dirname(os.path.abspath(match)) for match in found]))
-    return root, [os.path.relpath(match, root) for match in found]
+    root = Path(os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths]))
+    return root, [os.path.relpath(path, root) for path in paths]
 
 
 def walk(root: Path) -> list[str]:
-    """Every file below `root` that is neither hidden nor a run's, as sorted paths. A linked folder is entered once."""
+    """List the files below `root`, sorted, without hidden ones and our runs'. A linked folder is entered once."""
     return files.retried(_walk, root, root)
 
 
 def _walk(root: Path) -> list[str]:
-    found, seen = [], set()
+    paths = []
+    seen = set()
     for folder, subfolders, names in os.walk(root, onerror=_raise_faults, followlinks=True):
         info = os.stat(folder)
         is_run = "config.json" in names and folder != str(root) and files.is_stored(Path(folder))
@@ -182,10 +200,10 @@ def _walk(root: Path) -> list[str]:
             subfolders.clear()
             continue
         seen.add((info.st_dev, info.st_ino))
-        subfolders[:] = sorted(name for name in subfolders if name[0] != "." and name not in _CLUTTER)
+        subfolders[:] = sorted(filter(_is_visible, subfolders))
         prefix = "" if folder == str(root) else os.path.relpath(folder, root) + "/"
-        found += [prefix + name for name in names if name[0] != "."]
-    return sorted(found)
+        paths += [prefix + name for name in names if name[0] != "."]
+    return sorted(paths)
 
 
 def _raise_faults(error: OSError) -> None:
@@ -194,14 +212,15 @@ def _raise_faults(error: OSError) -> None:
 
 
 def top_folders(names: list[str]) -> set[str]:
-    """The first part of each path; '' for a file at the top."""
+    """Return the first folder of each path. A file at the top gives ''."""
     return {name.partition("/")[0] if "/" in name else "" for name in names}
 
 
 def unwrap(root: Path, names: list[str]) -> tuple[Path, list[str]]:
-    """Step into a lone folder, as archives leave."""
+    """Step into the one folder that holds everything, as an unpacked archive often has."""
     while len(tops := top_folders(names)) == 1 and "" not in tops:
-        root, names = root / tops.pop(), [name.partition("/")[2] for name in names]
+        root = root / tops.pop()
+        names = [name.partition("/")[2] for name in names]
     return root, names
 
 
@@ -209,6 +228,7 @@ def unwrap(root: Path, names: list[str]) -> tuple[Path, list[str]]:
 
 
 def why_unread(name: str) -> str | None:
+    """Say why a file that looks like data is not read, and what to do. Any other file gives None."""
     stem, extension = posixpath.splitext(name.lower())
     if _CIFAR.fullmatch(posixpath.basename(name)):
         return "they are CIFAR's own batches, which are not read. Use --data uoft-cs/cifar10, or save them as an .npz"
@@ -216,37 +236,43 @@ def why_unread(name: str) -> str | None:
 
 
 def by_reason(names: Iterable[str]) -> dict[str, list[str]]:
-    found = defaultdict(list)
+    """Group the files that look like data by the reason why they are not read."""
+    groups = defaultdict(list)
     for name in names:
         if reason := why_unread(name):
-            found[reason].append(name)
-    return found
+            groups[reason].append(name)
+    return groups
 
 
-def lost_images(others: Iterable[str], pictures: Iterable[str]) -> list[str]:
-    """Those of `others` that are images of a kind that is not read, and have no readable twin of the same name."""
-    unread = [name for name in others if name.lower().endswith(_IMAGES)]
-    stems = {posixpath.splitext(name)[0] for name in pictures} if unread else set()
+def lost_images(others: Iterable[str], images: Iterable[str]) -> list[str]:
+    """Return those of `others` that are images in an unread format, and have no readable twin of the same name."""
+    unread = [name for name in others if name.lower().endswith(_UNREAD_IMAGES)]
+    stems = {posixpath.splitext(name)[0] for name in images} if unread else set()
     return [name for name in unread if posixpath.splitext(name)[0] not in stems]
 
 
-def masks_among(pictures: list[str]) -> set[str]:
-    """Those in a folder such as masks/ beside one such as images/, and x_mask.png beside x.png or x_img.png."""
-    folders, siblings = {name.rpartition("/")[0] for name in pictures}, defaultdict(set)
-    for parts in (folder.split("/") for folder in folders):
+def masks_among(images: list[str]) -> set[str]:
+    """Return the images that look like masks of the others."""
+    # A folder such as masks/ beside one such as images/.
+    subfolders = defaultdict(set)
+    for folder in {name.rpartition("/")[0] for name in images}:
+        parts = folder.split("/")
         for depth, part in enumerate(parts):
-            siblings["".join(f"{each}/" for each in parts[:depth])].add(part)
+            subfolders["".join(f"{above}/" for above in parts[:depth])].add(part)
     prefixes = []
-    for parent, names in siblings.items():
-        masks = {name for name in names if _MASK_FOLDER.search(name.lower())}
-        if masks and any(_IMAGE_FOLDER.search(name.lower()) for name in names - masks):
-            prefixes += [f"{parent}{name}/" for name in masks]
-    found = {name for name in pictures if name.startswith(tuple(prefixes))} if prefixes else set()
-    worded = {name: stem for name in pictures if (stem := name.rpartition(".")[0])[-1:].isalpha()}
-    if suffixed := {name: stem[: end.start()] for name, stem in worded.items() if (end := _MASK_FILE.search(stem))}:
-        stems = {name.rpartition(".")[0] for name in pictures} | {_IMAGE_FILE.sub("", stem) for stem in worded.values()}
-        found |= {name for name, stem in suffixed.items() if stem in stems}
-    return found
+    for parent, names in subfolders.items():
+        mask_folders = {name for name in names if _MASK_FOLDER.search(name.lower())}
+        if mask_folders and any(_IMAGE_FOLDER.search(name.lower()) for name in names - mask_folders):
+            prefixes += [f"{parent}{name}/" for name in mask_folders]
+    masks = {name for name in images if name.startswith(tuple(prefixes))} if prefixes else set()
+
+    # x_mask.png beside x.png or x_img.png. Only a stem that ends in a letter can have such a suffix.
+    stems = {name: stem for name in images if (stem := name.rpartition(".")[0])[-1:].isalpha()}
+    originals = {name: stem[: suffix.start()] for name, stem in stems.items() if (suffix := _MASK_FILE.search(stem))}
+    if originals:
+        present = {name.rpartition(".")[0] for name in images} | {_IMAGE_FILE.sub("", stem) for stem in stems.values()}
+        masks |= {name for name, original in originals.items() if original in present}
+    return masks
 
 
 def has_mark(source: str | bytes) -> bool:

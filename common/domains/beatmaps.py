@@ -26,24 +26,30 @@ from common.interfaces import Batch, Codec, Request, Space
 from common.logs import grid
 from common.rng import Rng, random_subset
 
-DRAWN = 32  # points in one image
-_MARGIN, _RADIUS = 48, 22
+POINTS_SHOWN = 32  # in one image
+_MARGIN = 48  # pixels around the playfield
+_RADIUS = 22  # of a hit circle
 _COLOURS = ((230, 159, 0), (86, 180, 233), (0, 158, 115), (204, 121, 167))
 FORMAT_VERSION = 1
 _SIZE_LIMIT = 1 << 25  # bytes of one map; the longest real ones have a few million
 
 
 class Playfield(Codec):
-    """A sample is (2, points): x and y, with the playfield at [-1, 1]. Its context is (points, 18): the time in ms,
-    the distance from the previous point in pixels, and the one-hot kind."""
+    """The codec between a beatmap's points and the model's tensors.
 
-    kind, image_shape = "beatmaps", (3, 240, 304)
+    A sample is (2, points): x and y, with the playfield at [-1, 1]. Its context is (points, 18): the time in ms, the
+    distance from the previous point in pixels, and the one-hot kind.
+    """
+
+    kind = "beatmaps"
+    image_shape = (3, 240, 304)
 
     def __init__(self, seq_len: int) -> None:
-        self.shape, self.context_shape = (2, seq_len), (seq_len, 2 + len(Kind))
+        self.shape = (2, seq_len)
+        self.context_shape = (seq_len, 2 + len(Kind))
 
     def encode(self, x: Tensor) -> Tensor:
-        """From (B, 2, points) in pixels."""
+        """Scale positions of shape (B, 2, points) from pixels to [-1, 1]."""
         return x / x.new_tensor(PLAYFIELD / 2)[:, None] - 1
 
     def decode(self, x: Tensor) -> Tensor:
@@ -53,9 +59,9 @@ class Playfield(Codec):
         return {"kind": "beatmap", "shape": list(self.shape)}
 
     def to_uint8(self, x: Tensor, context: Tensor) -> Tensor:
-        positions = self.decode(x.float().cpu()[..., :DRAWN]).mT.clamp(-2000, 2000).numpy()
-        kinds = context.cpu()[:, :DRAWN, 2:].argmax(dim=-1).numpy()
-        images = np.stack([_draw(*sample) for sample in zip(positions, kinds, strict=True)])
+        positions = self.decode(x.float().cpu()[..., :POINTS_SHOWN]).mT.clamp(-2000, 2000).numpy()
+        kinds = context.cpu()[:, :POINTS_SHOWN, 2:].argmax(dim=-1).numpy()
+        images = np.stack([_render(*sample) for sample in zip(positions, kinds, strict=True)])
         return torch.from_numpy(images).permute(0, 3, 1, 2)
 
 
@@ -64,7 +70,7 @@ def make_codec(shape: Sequence[int]) -> Playfield:
 
 
 def features(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sample and the context of (n, 5) points, with time counted from the first. Wild anchors are reined in."""
+    """Split (n, 5) points into a sample and its context, with time counted from the first. Far anchors are clipped."""
     x = np.clip(points[:, :2] / (PLAYFIELD / 2) - 1, -2, 2).T
     context = np.column_stack(
         [points[:, 2] - points[0, 2], points[:, 3].clip(max=1000), np.eye(len(Kind))[points[:, 4].astype(int)]]
@@ -72,42 +78,55 @@ def features(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return x.astype(np.float32), context.astype(np.float32)
 
 
-def _draw(positions: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-    """Drawn at twice the size and reduced, for smooth edges. A line joins the objects in the order of play."""
-    picture = Image.new("RGB", (512 + 2 * _MARGIN, 384 + 2 * _MARGIN), (16, 16, 20))
-    pen, positions = ImageDraw.Draw(picture), positions.astype(np.float64) + _MARGIN
+def _render(positions: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    """Draw the objects, with a line in the order of play, at twice the size and then reduced, for smooth edges."""
+    image = Image.new("RGB", (512 + 2 * _MARGIN, 384 + 2 * _MARGIN), (16, 16, 20))
+    pen = ImageDraw.Draw(image)
+    positions = positions.astype(np.float64) + _MARGIN
     pen.rectangle((_MARGIN, _MARGIN, _MARGIN + 512, _MARGIN + 384), fill=(34, 34, 42))
-    if len(route := positions[np.isin(kinds, PLACED) | (kinds >= Kind.END_1)]) > 1:
+    route = positions[np.isin(kinds, PLACED) | (kinds >= Kind.END_1)]
+    if len(route) > 1:
         pen.line(route.flatten().tolist(), fill=(90, 90, 100), width=2)
     combos = np.isin(kinds, (Kind.CIRCLE_NEW_COMBO, Kind.HEAD_NEW_COMBO)).cumsum()
     for first in np.flatnonzero(np.isin(kinds, PLACED)):
         colour = _COLOURS[combos[first] % len(_COLOURS)]
         ends = first + np.flatnonzero(kinds[first:] >= Kind.END_1)
         if kinds[first] >= Kind.HEAD and len(ends):
-            own = kinds[first : ends[0]]
-            controls = np.repeat(positions[first : ends[0]], 1 + (own == Kind.RED), axis=0)
-            line = osu.polyline("P" if Kind.PERFECT in own else "C" if Kind.CATMULL in own else "B", controls)
+            anchors = kinds[first : ends[0]]
+            controls = np.repeat(positions[first : ends[0]], 1 + (anchors == Kind.RED), axis=0)  # a corner comes twice
+            if Kind.PERFECT in anchors:
+                curve = "P"
+            elif Kind.CATMULL in anchors:
+                curve = "C"
+            else:
+                curve = "B"
+            line = osu.polyline(curve, controls)
             length = osu.length_to(line, positions[ends[0]], 0.0)
             darker = tuple(value // 2 for value in colour)
             for along in np.linspace(0, length, min(int(length / 4), 300) + 2):
                 pen.circle(tuple(osu.position_at(line, along)), _RADIUS * 0.7, fill=darker)
         pen.circle(tuple(positions[first]), _RADIUS, fill=colour, outline="white", width=3)
-    return np.asarray(picture.reduce(2))
+    return np.asarray(image.reduce(2))
 
 
 # ----------------------------------------------------------------------------------------------------- training windows
 
 
 class Windows(Data):
-    """Each map is a class, its style."""
+    """Windows of --seq_len points from a tree of beatmaps. Each map is a class, which stands for its style."""
 
-    noun, holds_images, in_memory = "beatmap windows", False, True
+    noun = "beatmap windows"
+    holds_images = False
+    in_memory = True
 
     def __init__(self, root: Path, names: list[str], cfg: DataConfig) -> None:
         super().__init__()
         require("slider", "Reading beatmaps")
-        names = _in_tracks(names, cfg.tracks) if cfg.tracks else names
-        self.name, self.seq_len, self.max_skipped = str(root), cfg.seq_len, cfg.max_skipped
+        if cfg.tracks:
+            names = _in_tracks(names, cfg.tracks)
+        self.name = str(root)
+        self.seq_len = cfg.seq_len
+        self.max_skipped = cfg.max_skipped
         self._paths = [root / name for name in names]
         # The main process goes first, so that the others find its cache, if they share one.
         parsed = functools.cache(lambda: _parse(root, names, self.fingerprint()))
@@ -120,11 +139,16 @@ class Windows(Data):
             raise self.nothing_readable()
         if broken := [f"{name}: {why}" for name, why in self.skipped.items() if not why.endswith(osu.OTHER_MODE)]:
             self.refuse_losses(len(broken), len(broken) + len(self.maps), f"For example, {broken[0]}")
-        self._points, self._bounds = tensors["points"].numpy(), tensors["bounds"].numpy()
-        self._stride, spare = cfg.stride, (np.diff(self._bounds) - cfg.seq_len).clip(min=0)
+
+        self._points = tensors["points"].numpy()
+        self._bounds = tensors["bounds"].numpy()
+        self._stride = cfg.stride
+        spare = (np.diff(self._bounds) - cfg.seq_len).clip(min=0)
         counts = -(-spare // cfg.stride) + 1  # the last window ends with the map
-        self._firsts, self.size = counts.cumsum() - counts, int(counts.sum())
-        self.space = Space(Playfield(cfg.seq_len), *((self.maps, counts.tolist()) if cfg.conditional else ([], [])))
+        self._firsts = counts.cumsum() - counts  # the number of each map's first window
+        self.size = int(counts.sum())
+        codec = Playfield(cfg.seq_len)
+        self.space = Space(codec, self.maps, counts.tolist()) if cfg.conditional else Space(codec, [], [])
         notice(f"{len(self.maps):,} beatmaps with {len(self._points):,} points.")
 
     def files(self) -> list[Path]:
@@ -139,12 +163,12 @@ class Windows(Data):
         first = min((record - self._firsts[style]) * self._stride, max(0, len(whole) - self.seq_len))
         window = whole[first : first + self.seq_len]
         if len(window) < self.seq_len:  # a short map is played again, a second later, until the window is full
-            plays, places = np.divmod(np.arange(self.seq_len), len(whole))
-            window = whole[places]
+            plays, rows = np.divmod(np.arange(self.seq_len), len(whole))
+            window = whole[rows]
             window[:, 2] += plays * (np.ptp(whole[:, 2]) + 1000)
             window[:, 3] = osu.spacing(window[:, :2])
         x, context = features(window)
-        if chance is not None:
+        if chance is not None:  # flip either axis, and shift the time
             x *= np.where(chance[:2] < 0.5, -1, 1)[:, None]
             context[:, 0] += chance[2] * 100_000
         return Example(x, style if self.space.classes else 0, context)
@@ -154,6 +178,7 @@ Reader = Windows
 
 
 def _in_tracks(names: list[str], tracks: str) -> list[str]:
+    """Keep the maps whose TrackNNNNN folder is in the range that --tracks gives."""
     if not (limits := re.fullmatch(r"(\d+)(?:\s*[-:]\s*(\d+))?", tracks.strip())):
         raise UserError(f"--tracks {tracks} must be FIRST-LAST, such as 0-999.")
     wanted = range(int(limits[1]), int(limits[2] or limits[1]) + 1)
@@ -164,7 +189,7 @@ def _in_tracks(names: list[str], tracks: str) -> list[str]:
 
 
 def _parse(root: Path, names: list[str], fingerprint: files.Fingerprint) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """All maps' points and bounds, and the names of the maps and of the skipped files, as the cache holds them."""
+    """Parse the maps once, into a cache. Returns their points and bounds, and the names of maps and skipped files."""
     paths = [root / name for name in names]
     key = files.digest(FORMAT_VERSION, names, fingerprint)
     cache = files.cache_folder("beatmaps") / f"{key}.safetensors"
@@ -192,7 +217,7 @@ def _parse(root: Path, names: list[str], fingerprint: files.Fingerprint) -> tupl
 
 
 def _read_file(path: Path, name: str) -> list[tuple[str, np.ndarray | str]]:
-    """The name and points of each map in an .osu file or an archive, or the reason why it has none."""
+    """Return the name of each map in an .osu file or an archive, with its points or the reason why it has none."""
 
     def contents() -> Iterator[tuple[str, bytes]]:
         if path.suffix.lower() == ".osu":
@@ -222,20 +247,25 @@ def _read_file(path: Path, name: str) -> list[tuple[str, np.ndarray | str]]:
 
 
 def sample_maps(request: Request, file: str, output: files.Output) -> None:
-    codec, out, num = request.space.codec, output.path, request.num
+    """Place the objects of the map `file` anew for each sample, and write the new maps or one image of them."""
+    codec = request.space.codec
+    out = output.path
     if not file or out.suffix.lower() == ".npz":
         raise UserError("A beatmap model writes a folder of maps, given --beatmap MAP.osu, or else a .png.")
     try:
         beatmap = osu.parse(Path(file).expanduser().read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"--beatmap {file} cannot be used: {brief(error)}.") from None
-    context, placed = torch.from_numpy(features(beatmap.points)[1])[None], np.isin(beatmap.points[:, 4], PLACED)
-    pictures: list[Tensor] = []
+    context = torch.from_numpy(features(beatmap.points)[1])[None]
+    placed = np.isin(beatmap.points[:, 4], PLACED)
+    images: list[Tensor] = []
 
-    def keep(index: int, x: Tensor) -> None:
+    def write(index: int, x: Tensor) -> None:
         if out.suffix.lower() == ".png":  # a row for each sample, of four passages
-            firsts = np.linspace(0, max(0, len(placed) - DRAWN), 4, dtype=int)
-            pictures.extend(codec.to_uint8(x[..., i : i + DRAWN], context[:, i : i + DRAWN]) for i in firsts)
+            firsts = np.linspace(0, max(0, len(placed) - POINTS_SHOWN), 4, dtype=int)
+            images.extend(
+                codec.to_uint8(x[..., i : i + POINTS_SHOWN], context[:, i : i + POINTS_SHOWN]) for i in firsts
+            )
             return
         positions = codec.decode(x)[0].T.double().clamp(-2000, 2000).numpy()
         positions[placed] = positions[placed].clip(0, PLAYFIELD)
@@ -246,53 +276,70 @@ def sample_maps(request: Request, file: str, output: files.Output) -> None:
         with files.atomic(out / name) as partial:
             partial.write_bytes(osu.rewrite(beatmap, positions, version))
 
-    with progress("sampling", num, "maps") as bar:
-        for rows in backend.shares(num, 1):
-            own = [(index, _place(request, beatmap.points, index)) for index in rows]
-            for index, x in itertools.chain(*backend.gather(own)):
-                backend.on_main(functools.partial(keep, index, x))
+    with progress("sampling", request.num, "maps") as bar:
+        for rows in backend.shares(request.num, 1):
+            samples = [(index, _sample_positions(request, beatmap.points, index)) for index in rows]
+            for index, x in itertools.chain(*backend.gather(samples)):
+                backend.on_main(functools.partial(write, index, x))
                 bar.update()
-    if pictures:
-        output.save_image(grid(torch.cat(pictures), 4))
-    notice(f"Wrote {num:,} map(s) to {out}.")
+    if images:
+        output.save_image(grid(torch.cat(images), 4))
+    notice(f"Wrote {request.num:,} map(s) to {out}.")
 
 
 def score_maps(request: Request, data: Windows, num: int | None) -> dict[str, Any]:
+    """Score a model on held-out maps, by the error in spacing and by the share of objects off the playfield."""
     notice("FID does not apply to beatmaps. Measuring spacing, and objects off the playfield, on held-out maps.")
     if seen := {Path(name).name for name in data.maps} & {Path(name).name for name in request.space.classes}:
         notice(f"warning: {len(seen)} of these maps have the names of training maps, so they may not be held out.")
     chosen = random_subset(len(data.maps), num or len(data.maps))
-    count, totals = len(chosen), np.zeros(5)
+    count = len(chosen)
+    totals = np.zeros(5)
     with progress("sampling", count, "maps") as bar:
         for rows in backend.shares(count, 1):
             for index in (chosen[row] for row in rows):
-                x = _place(request, data.points(index), index)
+                x = _sample_positions(request, data.points(index), index)
                 totals += measure(data.points(index), request.space.codec.decode(x)[0].T.numpy())
             bar.update(sum(backend.gather(len(rows))))
     missed, shuffled, total, strays, objects = np.sum(backend.gather(totals), axis=0).tolist()
     return {
-        **dict.fromkeys(("fid", "kid", "precision", "recall", "features")), "spacing_error": missed / total,
-        "shuffled_spacing_error": shuffled / total, "off_playfield": strays / objects if objects else None,
-        "num_samples": count, "num_reference": len(data.maps), "reference": data.name, **vars(request.sampling),
+        **dict.fromkeys(("fid", "kid", "precision", "recall", "features")),
+        "spacing_error": missed / total,
+        "shuffled_spacing_error": shuffled / total,
+        "off_playfield": strays / objects if objects else None,
+        "num_samples": count,
+        "num_reference": len(data.maps),
+        "reference": data.name,
+        **vars(request.sampling),
         "seed": request.seed,
-    }  # fmt: skip
+    }
 
 
 def measure(source: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Sums over a map: the spacing error, the same for its own positions shuffled, points, stray objects, objects."""
+    """Compare new `positions` with the map's `source` points.
+
+    Returns five sums over the map: the spacing error, the same for its own positions shuffled, the number of points,
+    that of objects off the playfield, and that of all objects.
+    """
     shuffled = np.random.default_rng(0).permutation(source[:, :2])
-    errors = [np.abs(osu.spacing(each) - source[:, 3]).sum() for each in (positions, shuffled)]
+    errors = [np.abs(osu.spacing(xy) - source[:, 3]).sum() for xy in (positions, shuffled)]
     placed = positions[np.isin(source[:, 4], PLACED)].round()
     return np.array([*errors, len(source), ((placed < 0) | (placed > PLAYFIELD)).any(axis=1).sum(), len(placed)])
 
 
-def _place(request: Request, source: np.ndarray, index: int) -> Tensor:
-    """Sample number `index` for a map's points, as (1, 2, points). Without labels it takes no style, if it can."""
-    generator, space, labels = request.generator, request.space, request.labels
-    label = space.num_classes if generator.defaults.guidance else index % max(1, space.num_classes)
-    label = label if labels is None else int(labels[index % len(labels)])
-    device, context = backend.device_of(generator), torch.from_numpy(features(source)[1])[None]
-    batch = Batch(*(part.to(device) for part in (torch.zeros(1, 2, len(source)), torch.tensor([label]), context)))
+def _sample_positions(request: Request, source: np.ndarray, index: int) -> Tensor:
+    """Generate sample number `index` for a map's points, as (1, 2, points)."""
+    generator = request.generator
+    num_classes = request.space.num_classes
+    if request.labels is not None:
+        label = int(request.labels[index % len(request.labels)])
+    elif generator.defaults.guidance:
+        label = num_classes  # the null class, for no style
+    else:
+        label = index % max(1, num_classes)
+    device = backend.device_of(generator)
+    context = torch.from_numpy(features(source)[1])[None]
+    batch = Batch(torch.zeros(1, 2, len(source)).to(device), torch.tensor([label]).to(device), context.to(device))
     rng = Rng(request.seed, "sample", positions=[index], device=device)
     with backend.inference():
         x = generator.generate(rng.normal(2, len(source)), batch, rng, request.sampling).float().cpu()
