@@ -24,7 +24,7 @@ from common.data.tables import numbered
 from common.errors import UserError, brief
 from common.files import Fingerprint, digest
 
-BUNDLED = Path(__file__).parents[1] / "fashion_mnist"
+BUNDLED = Path(__file__).parent / "fashion_mnist"
 IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$", re.IGNORECASE)
 _USUAL_KEYS = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # in an .npz
 
