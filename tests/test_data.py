@@ -379,3 +379,18 @@ def test_every_kind_of_data_is_known_again_when_moved_and_told_from_other_data(t
     before = make("first", [0, 1]).fingerprint().contents
     others = {"moved": [0, 1], "grown": range(9), "other": [10, 11], "half": [0, 11]}
     assert [name for name, seeds in others.items() if make(name, seeds).fingerprint().contents == before] == ["moved"]
+
+
+def test_fashion_mnist_s_classes_have_names_unless_a_model_knows_them_by_number(tmp_path):
+    bundled = open_data(DataConfig())
+    images, labels = contents(bundled)
+    shown = {name: images[labels == index].mean(axis=(0, 3)) for index, name in enumerate(bundled.space.classes)}
+    assert shown["Trouser"][:, :6].mean() < 5 and shown["Sneaker"][:6].mean() < 5 < shown["Coat"][:6].mean()
+
+    longer = write_idx(tmp_path / "whole", np.concatenate([images, images[:5]]), np.append(labels, labels[:5]))
+    assert opened(longer).space.classes == bundled.space.classes
+    numbers = list("0123456789")
+    assert opened(write_idx(tmp_path / "other", images, labels[::-1])).space.classes == numbers
+    cfg = DataConfig()
+    cfg.known_classes = numbers
+    assert open_data(cfg).space.classes == numbers

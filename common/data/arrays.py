@@ -25,6 +25,9 @@ from common.errors import UserError, brief
 from common.files import Fingerprint, digest
 
 BUNDLED = Path(__file__).parent / "fashion_mnist"
+FASHION_CLASSES = [
+    "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
+]  # fmt: skip
 IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$", re.IGNORECASE)
 _USUAL_KEYS = {"image": ("arr_0", "images", "x"), "label": ("labels", "arr_1", "y")}  # in an .npz
 
@@ -119,7 +122,16 @@ def open_idx(paths: list[Path], split: str, cfg: ImageConfig, train: bool) -> Ar
     name = f"bundled Fashion-MNIST ({split})" if images.parent == BUNDLED else str(images)
     data = Arrays(name, [images, *label_files], _read_idx(images), labels, cfg, train)
     data.other_splits = ["test"] if held_out else []
+    is_known_by_numbers = data.space.classes == list(cfg.known_classes)  # a model keeps the classes that it has
+    if labels is not None and data.space.num_classes == 10 and _is_fashion_mnist(labels) and not is_known_by_numbers:
+        data.space.classes = list(FASHION_CLASSES)
     return data
+
+
+def _is_fashion_mnist(labels: np.ndarray) -> bool:
+    """Whether these labels begin with all of a bundled split's, as the whole set's do. IDX files name no classes."""
+    bundled = map(_read_idx, BUNDLED.glob("*-labels-*"))
+    return any(np.array_equal(labels[: len(own)], own) for own in bundled)
 
 
 def _read_idx(path: Path) -> np.ndarray:
