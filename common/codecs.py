@@ -13,12 +13,6 @@ from torch import Tensor
 from common.backend import device_of
 from common.interfaces import Codec
 
-# JOINED The codecs of images and of an autoencoder's latents.
-
-
-def size_text(shape: Sequence[int]) -> str:
-    return f"{shape[1]}x{shape[2]} with {shape[0]} channel{'s' * (shape[0] != 1)}"
-
 
 class Pixels(Codec):
     bounded = True
@@ -26,25 +20,8 @@ class Pixels(Codec):
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape = self.image_shape = tuple(shape)
 
-    def encode(self, x: Tensor) -> Tensor:
-        return x
-
-    def decode(self, x: Tensor) -> Tensor:
-        return x
-
     def describe(self) -> dict[str, Any]:
         return {"kind": "pixels", "shape": list(self.shape)}
-
-
-def fields_of(codec: Codec) -> Any:
-    """The `Fields` that a codec's samples stand for, or None if they are not arrays."""
-    codec = codec.outer if isinstance(codec, Latents) else codec
-    return codec if codec.kind == "arrays" else None
-
-
-def outer_codec(codec: Codec) -> Codec:
-    """The codec of what this one decodes to."""
-    return fields_of(codec) or Pixels(codec.image_shape)
 
 
 class Latents(Codec):
@@ -77,14 +54,6 @@ class Latents(Codec):
 ForkingPickler.register(Latents, lambda codec: (object.__new__, (Latents,), vars(codec) | {"model": None}))
 
 
-def psnr(mean_squared_error: float) -> float:
-    """Of images in [-1, 1], in dB."""
-    return 10 * math.log10(4 / max(mean_squared_error, 1e-12))
-
-
-# JOINED The codec of arrays that are not images.
-
-
 class Fields(Codec):
     """Arrays in any unit. The model sees (C, H, W) with each channel standardised, and nothing is clipped.
 
@@ -114,12 +83,6 @@ class Fields(Codec):
         """float32, in the user's units and order of axes. A constant channel comes back constant."""
         return np.einsum(f"nchw->n{self.axes}", x.cpu().double().numpy() * self.std + self.mean).astype(np.float32)
 
-    def encode(self, x: Tensor) -> Tensor:
-        return x
-
-    def decode(self, x: Tensor) -> Tensor:
-        return x
-
     def to_uint8(self, x: Tensor, context: Tensor) -> Tensor:
         """The first 8 channels in gray, black to white over 3 deviations each way: side by side, or rows as bands."""
         x = x[:, :8].float().cpu() / 3
@@ -129,3 +92,23 @@ class Fields(Codec):
     def describe(self) -> dict[str, Any]:
         moments = {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist()}
         return {"kind": "fields", "shape": list(self.shape), "axes": self.axes, **moments}
+
+
+def fields_of(codec: Codec) -> Any:
+    """The `Fields` that a codec's samples stand for, or None if they are not arrays."""
+    codec = codec.outer if isinstance(codec, Latents) else codec
+    return codec if codec.kind == "arrays" else None
+
+
+def outer_codec(codec: Codec) -> Codec:
+    """The codec of what this one decodes to."""
+    return fields_of(codec) or Pixels(codec.image_shape)
+
+
+def size_text(shape: Sequence[int]) -> str:
+    return f"{shape[1]}x{shape[2]} with {shape[0]} channel{'s' * (shape[0] != 1)}"
+
+
+def psnr(mean_squared_error: float) -> float:
+    """Of images in [-1, 1], in dB."""
+    return 10 * math.log10(4 / max(mean_squared_error, 1e-12))

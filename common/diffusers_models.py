@@ -18,112 +18,7 @@ from common.layers import per_sample
 from common.rng import Rng
 from common.schedulers import CLASSES, SAMPLERS, follow, make_scheduler, nearest_timestep, run_scheduler
 
-# JOINED Loading one of diffusers' models from its folder, with every tensor or not at all.
-
 _STEM = "diffusion_pytorch_model"
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """One file, or shards and their index. The fp16 variant counts only where there is nothing else."""
-    for variant in ("", ".fp16"):
-        if (whole := folder / f"{_STEM}{variant}.safetensors").is_file():
-            return [whole]
-        if (index := folder / f"{_STEM}.safetensors.index{variant}.json").is_file():
-            return [*sorted(folder.glob(f"{_STEM}{variant}-*-of-*.safetensors")), index]
-    return []
-
-
-def load(kind: str, folder: Path, flag: str) -> Any:
-    import diffusers
-
-    if not (found := weight_files(folder)):
-        how = "with its folder or Hub id as SOURCE, and then pass --vae vae"
-        save = f"diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('vae')"
-        if kind == "UNet2DModel":
-            how = "with the pipeline's folder or Hub id as SOURCE, and then give the folder pipeline"
-            save = "diffusers.DiffusionPipeline.from_pretrained('SOURCE').save_pretrained('pipeline')"
-        raise UserError(
-            f"{flag} {folder} has no {_STEM}.safetensors. A .bin is a pickle, which can run code, and is never read. "
-            f'If you trust it, convert it once, {how}:\n  python -c "import diffusers; {save}"'
-        )
-    try:
-        with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
-            model, report = getattr(diffusers, kind).from_pretrained(
-                folder,
-                variant="fp16" if ".fp16" in found[-1].name else None,
-                use_safetensors=True,
-                low_cpu_mem_usage=False,
-                output_loading_info=True,
-            )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"{flag}: {found[-1]} is damaged ({brief(error)}).") from None
-    require_all(report, found[-1])
-    return model
-
-
-def require_all(report: dict[str, Any], source: Path) -> None:
-    """diffusers only warns of the tensors that a file lacks, and leaves them uninitialised."""
-    if missing := sorted(report["missing_keys"]):
-        other = f" It has others, such as {min(report['unexpected_keys'])}." if report["unexpected_keys"] else ""
-        raise UserError(f"{source} lacks {len(missing)} of its model's tensors, such as {missing[0]}.{other}")
-
-
-# JOINED diffusers' autoencoders, as codecs.
-
-
-class _Standardised(nn.Module):
-    """A diffusers autoencoder, with the shift and scale that its config asks for."""
-
-    def __init__(self, vae: Any) -> None:
-        super().__init__()
-        config, self.vae = vae.config, vae
-        shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
-        scale = config["scaling_factor"] / torch.tensor(config.get("latents_std") or 1.0)
-        self.shift, self.scale = nn.Buffer(shift.reshape(-1, 1, 1)), nn.Buffer(scale.reshape(-1, 1, 1))
-
-    def _precision(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
-        """Many overflow in fp16, and their config says so. bf16 has the range of fp32."""
-        overflows = self.vae.config.get("force_upcast") and job.precision == "fp16"
-        return torch.autocast(x.device.type, enabled=False) if overflows else contextlib.nullcontext()
-
-    def encode(self, x: Tensor) -> Tensor:
-        return self.moments(x).chunk(2, dim=1)[0]
-
-    def moments(self, x: Tensor) -> Tensor:
-        """The posterior's mean, and then its deviation as more channels. Only an AutoencoderKL's is above zero."""
-        with self._precision(x):
-            output = self.vae.encode(x.float(), return_dict=False)[0]
-        mean, std = (output, 0 * output) if isinstance(output, Tensor) else (output.mean, output.std)
-        return torch.cat([(mean.float() - self.shift) * self.scale, std.float() * self.scale], dim=1)
-
-    def decode(self, x: Tensor) -> Tensor:
-        with self._precision(x):
-            return self.vae.decode(x.float() / self.scale + self.shift, return_dict=False)[0]
-
-
-def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.device | str = "cpu") -> Latents:
-    kind = files.read_json(folder / "config.json").get("_class_name")
-    if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
-        raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
-    vae, weights = load(kind, folder, "--vae"), weight_files(folder)
-    factor = 2 ** (len(vae.config.get("encoder_block_out_channels") or vae.config["block_out_channels"]) - 1)
-    channels, height, width = image_shape
-    if channels != vae.config["in_channels"] or height % factor or width % factor:
-        raise UserError(
-            f"--vae {folder} takes images with {vae.config['in_channels']} channels and sides that are multiples of "
-            f"{factor}, and the data is {size_text(image_shape)}. Set --resolution and --channels to match."
-        )
-    model = _Standardised(vae)
-    fingerprint = files.digest(files.digest_contents(weights), model.shift.tolist(), model.scale.tolist())
-    carried = {f"autoencoder/{path.name}": path for path in (folder / "config.json", *weights)}
-    return Latents(model.to(device), Pixels(image_shape), fingerprint, carried)
-
-
-# JOINED diffusers' UNet pipelines, behind our generator and denoiser interfaces.
-
-
-def _first(folder: Path, *names: str) -> Path | None:
-    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 class UNetTeacher(nn.Module, Generator, Denoiser):
@@ -158,11 +53,10 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
             raise UserError(
                 f"{flag} {folder} has no scheduler_config.json. Give the whole pipeline, not its UNet alone."
             )
-        schedule = files.read_json(schedule_file)
+        self.schedule = schedule = files.read_json(schedule_file)
         self.prediction = schedule.get("prediction_type", "epsilon")
         if "beta_schedule" not in schedule or self.prediction not in ("epsilon", "sample", "v_prediction"):
             raise UserError(f"{flag} {folder} uses {schedule.get('_class_name')}, which is no DDPM noise schedule.")
-        self.schedule = schedule
         self._choose_samplers()
         self.config_files = {"config.json": model_file, "scheduler_config.json": schedule_file}
         self.weight_files = weight_files(model_file.parent)
@@ -231,3 +125,100 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         if sampling.sampler in self._published:
             return follow(make_scheduler(sampling, self.schedule), predict, noise, rng, sampling)
         return run_scheduler(predict, noise, rng, sampling, self.schedule)
+
+
+def _first(folder: Path, *names: str) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.device | str = "cpu") -> Latents:
+    kind = files.read_json(folder / "config.json").get("_class_name")
+    if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
+        raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
+    vae, weights = load(kind, folder, "--vae"), weight_files(folder)
+    factor = 2 ** (len(vae.config.get("encoder_block_out_channels") or vae.config["block_out_channels"]) - 1)
+    channels, height, width = image_shape
+    if channels != vae.config["in_channels"] or height % factor or width % factor:
+        raise UserError(
+            f"--vae {folder} takes images with {vae.config['in_channels']} channels and sides that are multiples of "
+            f"{factor}, and the data is {size_text(image_shape)}. Set --resolution and --channels to match."
+        )
+    model = _Standardised(vae)
+    fingerprint = files.digest(files.digest_contents(weights), model.shift.tolist(), model.scale.tolist())
+    carried = {f"autoencoder/{path.name}": path for path in (folder / "config.json", *weights)}
+    return Latents(model.to(device), Pixels(image_shape), fingerprint, carried)
+
+
+class _Standardised(nn.Module):
+    """A diffusers autoencoder, with the shift and scale that its config asks for."""
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        config, self.vae = vae.config, vae
+        shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
+        scale = config["scaling_factor"] / torch.tensor(config.get("latents_std") or 1.0)
+        self.shift, self.scale = nn.Buffer(shift.reshape(-1, 1, 1)), nn.Buffer(scale.reshape(-1, 1, 1))
+
+    def _precision(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
+        """Many overflow in fp16, and their config says so. bf16 has the range of fp32."""
+        overflows = self.vae.config.get("force_upcast") and job.precision == "fp16"
+        return torch.autocast(x.device.type, enabled=False) if overflows else contextlib.nullcontext()
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.moments(x).chunk(2, dim=1)[0]
+
+    def moments(self, x: Tensor) -> Tensor:
+        """The posterior's mean, and then its deviation as more channels. Only an AutoencoderKL's is above zero."""
+        with self._precision(x):
+            output = self.vae.encode(x.float(), return_dict=False)[0]
+        mean, std = (output, 0 * output) if isinstance(output, Tensor) else (output.mean, output.std)
+        return torch.cat([(mean.float() - self.shift) * self.scale, std.float() * self.scale], dim=1)
+
+    def decode(self, x: Tensor) -> Tensor:
+        with self._precision(x):
+            return self.vae.decode(x.float() / self.scale + self.shift, return_dict=False)[0]
+
+
+def load(kind: str, folder: Path, flag: str) -> Any:
+    import diffusers
+
+    if not (found := weight_files(folder)):
+        how = "with its folder or Hub id as SOURCE, and then pass --vae vae"
+        save = f"diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('vae')"
+        if kind == "UNet2DModel":
+            how = "with the pipeline's folder or Hub id as SOURCE, and then give the folder pipeline"
+            save = "diffusers.DiffusionPipeline.from_pretrained('SOURCE').save_pretrained('pipeline')"
+        raise UserError(
+            f"{flag} {folder} has no {_STEM}.safetensors. A .bin is a pickle, which can run code, and is never read. "
+            f'If you trust it, convert it once, {how}:\n  python -c "import diffusers; {save}"'
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
+            model, report = getattr(diffusers, kind).from_pretrained(
+                folder,
+                variant="fp16" if ".fp16" in found[-1].name else None,
+                use_safetensors=True,
+                low_cpu_mem_usage=False,
+                output_loading_info=True,
+            )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"{flag}: {found[-1]} is damaged ({brief(error)}).") from None
+    require_all(report, found[-1])
+    return model
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """One file, or shards and their index. The fp16 variant counts only where there is nothing else."""
+    for variant in ("", ".fp16"):
+        if (whole := folder / f"{_STEM}{variant}.safetensors").is_file():
+            return [whole]
+        if (index := folder / f"{_STEM}.safetensors.index{variant}.json").is_file():
+            return [*sorted(folder.glob(f"{_STEM}{variant}-*-of-*.safetensors")), index]
+    return []
+
+
+def require_all(report: dict[str, Any], source: Path) -> None:
+    """diffusers only warns of the tensors that a file lacks, and leaves them uninitialised."""
+    if missing := sorted(report["missing_keys"]):
+        other = f" It has others, such as {min(report['unexpected_keys'])}." if report["unexpected_keys"] else ""
+        raise UserError(f"{source} lacks {len(missing)} of its model's tensors, such as {missing[0]}.{other}")

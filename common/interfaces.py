@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from common.text import TextEncoder
 
 Kind = Literal["pictures", "arrays", "kspace", "beatmaps"]
+_SOURCE_KEYS = {
+    "fingerprint": "fingerprint", "held_out": "held_out", "caption_column": "caption_column",
+    "condition_data": "partners", "condition_kind": "condition_kind", "condition_range": "partner_range",
+}  # fmt: skip
 
 
 class Condition(NamedTuple):
@@ -69,8 +73,10 @@ class Codec(Protocol):
 
     def encode(self, x: Tensor) -> Tensor:
         """From the user's side, where images are floats in [-1, 1]."""
+        return x
 
-    def decode(self, x: Tensor) -> Tensor: ...
+    def decode(self, x: Tensor) -> Tensor:
+        return x
 
     def describe(self) -> dict[str, Any]:
         """JSON from which a checkpoint makes this codec again."""
@@ -115,12 +121,6 @@ class Source:
             return None
         others = {name: stored[key] for name, key in _SOURCE_KEYS.items() if key in stored}
         return cls(from_dict(DataConfig, stored), **others)
-
-
-_SOURCE_KEYS = {
-    "fingerprint": "fingerprint", "held_out": "held_out", "caption_column": "caption_column",
-    "condition_data": "partners", "condition_kind": "condition_kind", "condition_range": "partner_range",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from common.backend.sharding import is_sharded, local, sharded_like, share_out, 
 from common.config import RunConfig
 from common.errors import notice
 
-# JOINED Learning-rate schedules, and Muon with AdamW in a form that never reads from the device.
-
+M = TypeVar("M", bound=nn.Module)
 _DECAY_SHARE = 0.4  # of a 'wsd' run
 _WORTH_COMPILING = 10**7  # values in one of Muon's stacks
 
@@ -94,53 +93,6 @@ def _listed_matrices(model: nn.Module) -> list[Tensor]:
     return [layer.weight for name, layer in layers if isinstance(layer, nn.Linear) and "modulation" not in name]
 
 
-def _orthogonalize(x: Tensor) -> Tensor:
-    """Push the singular values of a stack of matrices towards 1, by five Newton-Schulz steps.
-
-    A step is x <- Q x, with Q = a + b A + c A A and A = x x^T. The next A is then Q A Q, so for an oblong x, several
-    steps are cheaper on the small squares alone. Rounding errors grow meanwhile, so A is made afresh in between.
-    """
-    a, b, c = 3.4445, -4.7750, 2.0315  # each step takes a singular value s to a s + b s^3 + c s^5
-    x = F.hardshrink(x, 1e-15)  # a dead unit's momentum decays to denormals, which are slow on a CPU
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)  # now every s is at most 1
-    tall = x.shape[1] > x.shape[2]
-    x = x.mT if tall else x  # so that A is the smaller Gram matrix
-    for steps in (2, 3) if x.shape[2] >= 2 * x.shape[1] else (1,) * 5:
-        A, factors = x @ x.mT, []
-        for left in reversed(range(steps)):
-            Q = torch.baddbmm(A, A, A, beta=b, alpha=c)
-            Q.diagonal(dim1=1, dim2=2).add_(a)
-            factors.append(Q)
-            A = Q @ A @ Q if left else A
-        x = functools.reduce(lambda product, Q: Q @ product, factors) @ x
-    return x.mT if tall else x
-
-
-def _look_ahead(
-    gradients: list[Tensor], averages: list[Tensor], divisor: Tensor, finite: Tensor, momentum: float, kind: torch.dtype
-) -> Tensor:
-    """Update the gradients' moving averages, and return Nesterov's direction, as one stack."""
-    G = torch.where(finite, torch.stack(gradients).div_(divisor), 0.0)
-    M = torch.stack(averages).lerp_(G, (1 - momentum) * finite.float())
-    torch._foreach_copy_(averages, M.unbind())
-    return G.lerp_(M, momentum).to(kind)
-
-
-def _descend(weights: list[Tensor], U: Tensor, size: Tensor, kept: Tensor | None) -> None:
-    if kept is not None:
-        torch._foreach_mul_(weights, kept)
-    torch._foreach_sub_(weights, (U.to(weights[0].dtype, memory_format=torch.contiguous_format) * size).unbind())
-
-
-_MUON: tuple[Any, ...] = (_look_ahead, _orthogonalize, _descend)
-
-
-@functools.cache
-def _compiled_muon(graphs: bool) -> list[Any]:
-    """A CUDA graph cannot write to its inputs, as the first and the last do."""
-    return [compiled(_look_ahead), compiled(_orthogonalize, graphs), compiled(_descend)]
-
-
 class MaskedOptimizer(torch.optim.Optimizer):
     """Muon and AdamW. `step` divides the gradients by `divisor`, and changes nothing where `finite` is false."""
 
@@ -177,7 +129,7 @@ class MaskedOptimizer(torch.optim.Optimizer):
             by_shape[p.shape, is_sharded(p)].append(p)
         for weights in by_shape.values():  # matrices of one shape go through as one stack
             large = group["graphs"] or (group["compile"] and len(weights) * weights[0].numel() >= _WORTH_COMPILING)
-            look_ahead, orthogonalize, descend = _compiled_muon(group["graphs"]) if large else _MUON
+            look_ahead, orthogonalize, descend = _muon_stages(large, group["graphs"])
             gradients, averages = local(p.grad for p in weights), self._slots(weights, "momentum")
             direction = look_ahead(gradients, averages, divisor, finite, group["momentum"], kind)
             size = lr * 0.2 * math.sqrt(max(weights[0].shape))  # of AdamW's typical update, so one rate serves both
@@ -212,9 +164,50 @@ class MaskedOptimizer(torch.optim.Optimizer):
             weight.sub_(lr * (change + group["weight_decay"] * weight))
 
 
-# JOINED An exponential moving average of a model's weights.
+def _look_ahead(
+    gradients: list[Tensor], averages: list[Tensor], divisor: Tensor, finite: Tensor, momentum: float, kind: torch.dtype
+) -> Tensor:
+    """Update the gradients' moving averages, and return Nesterov's direction, as one stack."""
+    G = torch.where(finite, torch.stack(gradients).div_(divisor), 0.0)
+    M = torch.stack(averages).lerp_(G, (1 - momentum) * finite.float())
+    torch._foreach_copy_(averages, M.unbind())
+    return G.lerp_(M, momentum).to(kind)
 
-M = TypeVar("M", bound=nn.Module)
+
+def _orthogonalize(x: Tensor) -> Tensor:
+    """Push the singular values of a stack of matrices towards 1, by five Newton-Schulz steps.
+
+    A step is x <- Q x, with Q = a + b A + c A A and A = x x^T. The next A is then Q A Q, so for an oblong x, several
+    steps are cheaper on the small squares alone. Rounding errors grow meanwhile, so A is made afresh in between.
+    """
+    a, b, c = 3.4445, -4.7750, 2.0315  # each step takes a singular value s to a s + b s^3 + c s^5
+    x = F.hardshrink(x, 1e-15)  # a dead unit's momentum decays to denormals, which are slow on a CPU
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)  # now every s is at most 1
+    tall = x.shape[1] > x.shape[2]
+    x = x.mT if tall else x  # so that A is the smaller Gram matrix
+    for steps in (2, 3) if x.shape[2] >= 2 * x.shape[1] else (1,) * 5:
+        A, factors = x @ x.mT, []
+        for left in reversed(range(steps)):
+            Q = torch.baddbmm(A, A, A, beta=b, alpha=c)
+            Q.diagonal(dim1=1, dim2=2).add_(a)
+            factors.append(Q)
+            A = Q @ A @ Q if left else A
+        x = functools.reduce(lambda product, Q: Q @ product, factors) @ x
+    return x.mT if tall else x
+
+
+def _descend(weights: list[Tensor], U: Tensor, size: Tensor, kept: Tensor | None) -> None:
+    if kept is not None:
+        torch._foreach_mul_(weights, kept)
+    torch._foreach_sub_(weights, (U.to(weights[0].dtype, memory_format=torch.contiguous_format) * size).unbind())
+
+
+@functools.cache
+def _muon_stages(compile: bool, graphs: bool) -> list[Any]:
+    """A CUDA graph cannot write to its inputs, as the first and the last do."""
+    if not compile:
+        return [_look_ahead, _orthogonalize, _descend]
+    return [compiled(_look_ahead), compiled(_orthogonalize, graphs), compiled(_descend)]
 
 
 class EMA(Generic[M]):

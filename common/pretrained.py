@@ -17,68 +17,7 @@ from common.diffusers_models import UNetTeacher
 from common.errors import UserError, notice
 from common.interfaces import Autoencoder, Denoiser, Generator, Input, Space
 
-# JOINED Which folder a source stands for, while the run that it names may still be saving and pruning.
-
-
-def locate(source: str, flag: str, kept: bool = False) -> Path:
-    """The folder of the model that a path or a Hub id stands for. Every process must call it, and all get the same.
-
-    If a training run has `kept` a copy of one of ours, it goes on with that, even when the source has moved on.
-    """
-    if kept and (run := backend.job.run.past):
-        copy = run / copy_name(flag.strip("-"), source)
-        if backend.on_main(lambda: _stands_for(copy, source, flag)):
-            return copy
-    path = files.fetch(source, flag)  # each machine downloads its own
-    return path / backend.on_main(lambda: newest(path, flag).relative_to(path))
-
-
-def copy_name(flag: str, source: str) -> str:
-    """Within a run's folder."""
-    return f"inputs/{flag}_{files.digest(source)[:8]}"
-
-
-def newest(folder: Path, flag: str) -> Path:
-    """A run's latest checkpoint, and any other folder itself. It is not pruned until this command ends."""
-    if not ((folder / "checkpoints").is_dir() or (folder / "log.jsonl").is_file()):
-        pin(folder)
-        return folder
-    if not (found := latest(folder)):
-        raise UserError(f"{flag} {folder} is a run that has not saved a checkpoint yet.")
-    return found
-
-
-def _stands_for(copy: Path, source: str, flag: str) -> bool:
-    """Whether the run has done work with this copy, and `source` has not become another run since."""
-    if not copy.is_dir() or not any((copy.parents[1] / name).is_dir() for name in ("checkpoints", "pairs")):
-        return False
-    try:
-        own = Checkpoint(copy)
-        own.verify()
-    except Damaged as error:
-        notice(f"warning: {error}")
-        return False
-    try:
-        now = Checkpoint(newest(files.fetch(source, flag), flag)) if Path(source).expanduser().exists() else None
-    except UserError:
-        now = None
-    if now and (not own.config["state"].get("id") or now.config["state"].get("id") != own.config["state"]["id"]):
-        return False
-    if not now or now.step != own.step:
-        notice(f"{flag} {source}: going on with its step {own.step:,}, as this run began. The copy is {copy}.")
-    return True
-
-
-# JOINED Loading a model, ours or one of diffusers'.
-
 Picture = str | Path | Image.Image | None
-
-
-def _as_path(picture: Picture, stem: str) -> str | None:
-    if isinstance(picture, Image.Image):
-        ImageOps.exif_transpose(picture).save(path := stem + (".tif" if picture.mode in ("CMYK", "F") else ".png"))
-        return path
-    return str(picture) if picture else None
 
 
 @dataclass
@@ -146,14 +85,11 @@ class Pretrained:
         return {f"{folder}/{name}": path for name, path in self.model.config_files.items()}
 
 
-def open_checkpoint(source: str, flag: str) -> Checkpoint:
-    folder = locate(source, flag)
-    if not is_ours(folder):
-        raise UserError(
-            f"{flag} {source} is not one of our runs or checkpoints. Convert a DiT with python -m common.convert. "
-            "A diffusers UNet cannot be fine-tuned here, but train_speedup.py and train_get.py take it as --teacher."
-        )
-    return Checkpoint(folder)
+def _as_path(picture: Picture, stem: str) -> str | None:
+    if isinstance(picture, Image.Image):
+        ImageOps.exif_transpose(picture).save(path := stem + (".tif" if picture.mode in ("CMYK", "F") else ".png"))
+        return path
+    return str(picture) if picture else None
 
 
 @backend.scope()
@@ -232,3 +168,62 @@ def load_architecture(student: Checkpoint, name: str = "teacher") -> Any:
     teacher = Checkpoint(folder, None, student.scripts, student.device)
     teacher.space = student.space  # the student carries the autoencoder for both
     return teacher.build()
+
+
+def open_checkpoint(source: str, flag: str) -> Checkpoint:
+    folder = locate(source, flag)
+    if not is_ours(folder):
+        raise UserError(
+            f"{flag} {source} is not one of our runs or checkpoints. Convert a DiT with python -m common.convert. "
+            "A diffusers UNet cannot be fine-tuned here, but train_speedup.py and train_get.py take it as --teacher."
+        )
+    return Checkpoint(folder)
+
+
+def locate(source: str, flag: str, kept: bool = False) -> Path:
+    """The folder of the model that a path or a Hub id stands for. Every process must call it, and all get the same.
+
+    If a training run has `kept` a copy of one of ours, it goes on with that, even when the source has moved on.
+    """
+    if kept and (run := backend.job.run.past):
+        copy = run / copy_name(flag.strip("-"), source)
+        if backend.on_main(lambda: _stands_for(copy, source, flag)):
+            return copy
+    path = files.fetch(source, flag)  # each machine downloads its own
+    return path / backend.on_main(lambda: newest(path, flag).relative_to(path))
+
+
+def copy_name(flag: str, source: str) -> str:
+    """Within a run's folder."""
+    return f"inputs/{flag}_{files.digest(source)[:8]}"
+
+
+def newest(folder: Path, flag: str) -> Path:
+    """A run's latest checkpoint, and any other folder itself. It is not pruned until this command ends."""
+    if not ((folder / "checkpoints").is_dir() or (folder / "log.jsonl").is_file()):
+        pin(folder)
+        return folder
+    if not (found := latest(folder)):
+        raise UserError(f"{flag} {folder} is a run that has not saved a checkpoint yet.")
+    return found
+
+
+def _stands_for(copy: Path, source: str, flag: str) -> bool:
+    """Whether the run has done work with this copy, and `source` has not become another run since."""
+    if not copy.is_dir() or not any((copy.parents[1] / name).is_dir() for name in ("checkpoints", "pairs")):
+        return False
+    try:
+        own = Checkpoint(copy)
+        own.verify()
+    except Damaged as error:
+        notice(f"warning: {error}")
+        return False
+    try:
+        now = Checkpoint(newest(files.fetch(source, flag), flag)) if Path(source).expanduser().exists() else None
+    except UserError:
+        now = None
+    if now and (not own.config["state"].get("id") or now.config["state"].get("id") != own.config["state"]["id"]):
+        return False
+    if not now or now.step != own.step:
+        notice(f"{flag} {source}: going on with its step {own.step:,}, as this run began. The copy is {copy}.")
+    return True

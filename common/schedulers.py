@@ -60,20 +60,6 @@ def run_scheduler(
     return follow(scheduler, predict, x, rng, sampling, timesteps)
 
 
-def _ends_without_signal(config: Mapping[str, Any]) -> bool:
-    """Whether a prediction of the noise says nothing of the sample at the last timestep."""
-    return config.get("beta_schedule") == "squaredcos_cap_v2" and config.get("prediction_type", "epsilon") == "epsilon"
-
-
-def _chain(signal: Tensor) -> dict[str, Any]:
-    """The config of a schedule that has just these noise levels."""
-    betas = 1 - signal.double() / torch.cat([torch.ones(1), signal[:-1]])
-    return dict(
-        trained_betas=betas.tolist(), num_train_timesteps=len(signal), timestep_spacing="leading", steps_offset=0,
-        rescale_betas_zero_snr=False,
-    )  # fmt: skip
-
-
 def make_scheduler(sampling: Sampling, config: Mapping[str, Any]) -> Any:
     """diffusers' scheduler for this sampler, with its timesteps set."""
     import diffusers
@@ -111,3 +97,17 @@ def follow(
         x = step.prev_sample
         flush()
     return x
+
+
+def _ends_without_signal(config: Mapping[str, Any]) -> bool:
+    """Whether a prediction of the noise says nothing of the sample at the last timestep."""
+    return config.get("beta_schedule") == "squaredcos_cap_v2" and config.get("prediction_type", "epsilon") == "epsilon"
+
+
+def _chain(signal: Tensor) -> dict[str, Any]:
+    """The config of a schedule that has just these noise levels."""
+    betas = 1 - signal.double() / torch.cat([torch.ones(1), signal[:-1]])
+    return dict(
+        trained_betas=betas.tolist(), num_train_timesteps=len(signal), timestep_spacing="leading", steps_offset=0,
+        rescale_betas_zero_snr=False,
+    )  # fmt: skip

@@ -6,7 +6,7 @@ import math
 import os
 
 from common import backend, files
-from common.codecs import outer_codec, size_text
+from common.codecs import size_text
 from common.config import ConditionConfig, DataConfig, ImageConfig, from_dict
 from common.data.arrays import BUNDLED, open_idx
 from common.data.base import Data, Unreadable
@@ -32,9 +32,7 @@ def open_data(cfg: ImageConfig, *, train: bool = True, flag: str = "--data", arr
     cfg.only_with(cfg.condition_data, "--condition_data", "condition_kind")
     if not cfg.text_encoder:
         _mention_captions(data)
-    if not (cfg.text_encoder or cfg.condition_data):
-        return data
-    return add_conditions(data, cfg)
+    return add_conditions(data, cfg) if cfg.text_encoder or cfg.condition_data else data
 
 
 def open_held_out(cfg: ImageConfig, flag: str = "--data") -> Data | None:
@@ -64,7 +62,12 @@ def _open(given: ImageConfig, split: str, train: bool, flag: str, arrays: bool) 
     cfg.metadata = cfg.metadata and os.path.abspath(os.path.expanduser(cfg.metadata))
     if cfg.value_range and not -math.inf < cfg.value_range[0] < cfg.value_range[1] < math.inf:
         raise UserError("--value_range takes LOW and HIGH, in that order: the values that are black and white.")
-    data = _read(cfg, split, train, flag)
+    if cfg.data:
+        from common.data.layouts import recognise
+
+        data = recognise(cfg, split, train, flag)
+    else:
+        data = open_idx(sorted(BUNDLED.glob("*-images-*")), split, cfg, train)
     if data is None:
         return None
     data.max_skipped = cfg.max_skipped
@@ -110,14 +113,6 @@ def _name_idle_flags(cfg: ImageConfig, data: Data) -> None:
     if "value_range" in cfg.typed:
         surveys = (look_at([each], data.stored_image) for each in data.selection(ALL, spread=True))
         cfg.only_with(any(each.extremes for each in surveys), "images of more than 8 bits", "value_range")
-
-
-def _read(cfg: DataConfig, split: str, train: bool, flag: str) -> Data | None:
-    if not cfg.data:
-        return open_idx(sorted(BUNDLED.glob("*-images-*")), split, cfg, train)
-    from common.data.layouts import recognise
-
-    return recognise(cfg, split, train, flag)
 
 
 def _mention_captions(data: Data) -> None:

@@ -27,6 +27,7 @@ from common.rng import Rng, random_subset
 
 _NAMED = 20  # skipped files that are named, before the rest are only counted
 _WORTH_WORKERS = 512  # samples in one pass
+EMPTY: Any = np.zeros(0, np.float32)  # stands for a part of an example that is not in use
 
 
 class Unreadable(Exception):
@@ -40,7 +41,7 @@ class LabelError(UserError):
 class Example(NamedTuple):
     x: np.ndarray  # uint8 for an image that the codec has yet to encode; float32 once in the model's space
     label: int = 0
-    context: Any = np.zeros(0, np.float32)  # or a Condition of a caption and two arrays
+    context: Any = EMPTY  # or a Condition of a caption and two arrays
 
 
 class Loads(Protocol):
@@ -261,7 +262,13 @@ class Data:
                 yield examples
 
     def _read_chunk(self, records: Sequence[tuple[int, Any]]) -> tuple[dict[int, Example], int]:
-        return self._readable(records), len(records)
+        examples = {}
+        for position, record in records:
+            try:
+                examples[position] = self.read(record)
+            except Unreadable as error:
+                self.skip(*error.args)
+        return examples, len(records)
 
     def batches(self, batch_size: int, limit: int | None = None, spread: bool = True) -> Iterator[Batch]:
         """This process's share of one ordered pass, on the device and in the model's space."""
@@ -271,20 +278,11 @@ class Data:
 
     def head(self, count: int, spread: bool = False) -> Batch:
         """The first samples, or with `spread` a random part: the same on every process, and ready for the model."""
-        records = list(enumerate(self.selection(count, spread)))
-        if not (examples := self._readable(records)):
+        examples, asked = self._read_chunk(list(enumerate(self.selection(count, spread))))
+        if not examples:
             raise UserError(f"{self.name}: none of {count} samples could be read. Is the data still there?")
-        self.refuse_losses(len(records) - len(examples), len(records))
+        self.refuse_losses(asked - len(examples), asked)
         return self.prepare(collate(list(examples.values())), PartialState().device)
-
-    def _readable(self, records: Iterable[tuple[int, Any]]) -> dict[int, Example]:
-        examples = {}
-        for position, record in records:
-            try:
-                examples[position] = self.read(record)
-            except Unreadable as error:
-                self.skip(*error.args)
-        return examples
 
     def selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
         """The first `limit` records, or with `spread` a random part of that many, in their order."""

@@ -21,25 +21,32 @@ from common.rng import Rng, mix
 _PATIENCE = 1000  # unreadable samples in a row that end a run
 
 
-@functools.lru_cache(maxsize=2)
-def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.argsort(np.random.PCG64(mix(seed, "order", epoch)).random_raw(size))
+class Loader:
+    """This process's share of each of `steps`, read ahead."""
 
+    def __init__(self, data: Data, cfg: RunConfig, steps: range) -> None:
+        count = 0 if data.in_memory and cfg.num_workers is None else loader_workers()
+        pin = PartialState().device.type == "cuda"
+        self._workers = Workers(data, _Steps(data, cfg, steps.start), steps, count, pin)
+        self._data, self._step = data, steps.start - 1  # the last that was read
+        self._shares: dict[int, Batch] = {}
+        self._known, self._read = len(data.skipped), 0
 
-def indices(seed: int, size: int, first: int, count: int) -> list[int]:
-    """Samples `first` to `first + count` of the endless sequence of shuffled epochs."""
-    epochs, places = np.divmod(np.arange(first, first + count), size)
-    pieces = [_permutation(seed, int(epoch), size)[places[epochs == epoch]] for epoch in np.unique(epochs)]
-    return np.concatenate(pieces).tolist()
+    def share(self, step: int) -> Batch:
+        """Steps come in order, though the last two may be asked for again."""
+        while self._step < step:
+            self._shares[self._step + 1] = batch = next(self._workers)
+            if text := self._data.space.text:
+                self._data.tally.update(filter(None, map(text.flaw, batch.context.text)))
+            self._read += len(batch.x)
+            lost = len(self._data.skipped) - self._known
+            self._data.refuse_losses(lost, min(self._read + lost, self._data.size or sys.maxsize))
+            self._shares.pop(self._step - 1, None)
+            self._step += 1
+        return self._shares[step]
 
-
-def _first_readable(data: Data, records: Iterator[Any], chance: np.ndarray) -> Example:
-    for record in itertools.islice(records, _PATIENCE):
-        try:
-            return data.read(record, chance)
-        except Unreadable as error:
-            data.skip(*error.args)
-    raise UserError(f"{data.name}: {_PATIENCE} samples in a row could not be read. Is the data still there?")
+    def close(self) -> None:
+        self._workers.close()
 
 
 class _Steps:
@@ -73,32 +80,22 @@ class _Steps:
         return self.data.endless(mix(self.seed, self.first), self.rank * workers + worker, self.processes * workers)
 
 
-class Loader:
-    """This process's share of each of `steps`, read ahead."""
+def indices(seed: int, size: int, first: int, count: int) -> list[int]:
+    """Samples `first` to `first + count` of the endless sequence of shuffled epochs."""
+    epochs, places = np.divmod(np.arange(first, first + count), size)
+    pieces = [_permutation(seed, int(epoch), size)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+    return np.concatenate(pieces).tolist()
 
-    def __init__(self, data: Data, cfg: RunConfig, steps: range) -> None:
-        count = 0 if data.in_memory and cfg.num_workers is None else loader_workers()
-        pin = PartialState().device.type == "cuda"
-        self._workers = Workers(data, _Steps(data, cfg, steps.start), steps, count, pin)
-        self._data, self._step = data, steps.start - 1  # the last that was read
-        self._shares: dict[int, Batch] = {}
-        self._known, self._read = len(data.skipped), 0
 
-    def share(self, step: int) -> Batch:
-        """Steps come in order, though the last two may be asked for again."""
-        while self._step < step:
-            self._shares[self._step + 1] = batch = next(self._workers)
-            if text := self._data.space.text:
-                self._data.tally.update(filter(None, map(text.flaw, batch.context.text)))
-            self._read += len(batch.x)
-            self._refuse_losses()
-            self._shares.pop(self._step - 1, None)
-            self._step += 1
-        return self._shares[step]
+@functools.lru_cache(maxsize=2)
+def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.argsort(np.random.PCG64(mix(seed, "order", epoch)).random_raw(size))
 
-    def _refuse_losses(self) -> None:
-        lost = len(self._data.skipped) - self._known
-        self._data.refuse_losses(lost, min(self._read + lost, self._data.size or sys.maxsize))
 
-    def close(self) -> None:
-        self._workers.close()
+def _first_readable(data: Data, records: Iterator[Any], chance: np.ndarray) -> Example:
+    for record in itertools.islice(records, _PATIENCE):
+        try:
+            return data.read(record, chance)
+        except Unreadable as error:
+            data.skip(*error.args)
+    raise UserError(f"{data.name}: {_PATIENCE} samples in a row could not be read. Is the data still there?")

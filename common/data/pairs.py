@@ -32,48 +32,6 @@ _KEYS: dict[str, Any] = {"teacher": str, "sampling": dict, "seed": int, "count":
 _KEYS |= {"rows_per_shard": int, "noise_check": list[float]}
 
 
-def _noise(seed: int, rows: range, shape: Sequence[int]) -> Tensor:
-    return Rng(seed, "pair", positions=rows).normal(*shape)
-
-
-def _choose_sampling(teacher: Pretrained, folder: Path, asked: Sampling, usual: Sampling | None) -> dict[str, Any]:
-    """What was not `asked` for is as the folder began, or else `usual`, or else the teacher's own."""
-    generator = teacher.generator()
-    usual = usual or dataclasses.replace(generator.defaults, sampler=generator.samplers[0])
-    own = _read_manifest(folder)["sampling"] if (folder / "pairs.json").exists() else {}
-    if own.get("sampler") in generator.samplers:
-        usual = Sampling(**own)
-    guidance = next(each for each in (asked.guidance, usual.guidance, 1.0) if each is not None)
-    chosen: dict[str, Any] = {"steps": asked.steps or usual.steps, "guidance": guidance, "sampler": usual.sampler}
-    generate.resolve(generator, teacher.space, Sampling(**chosen))
-    interval = list(usual.guidance_interval or _ALL_LEVELS)
-    return chosen | ({"guidance_interval": interval} if guidance != 1 and interval != list(_ALL_LEVELS) else {})
-
-
-def check_pairs(teacher: Pretrained, folder: Path, asked: Sampling, usual: Sampling | None = None) -> dict[str, Any]:
-    """Refuse a folder that `make_pairs` could not add to. Returns who will make the pairs, and how."""
-
-    def check() -> dict[str, Any]:
-        wanted = {"teacher": teacher.fingerprint(), "sampling": _choose_sampling(teacher, folder, asked, usual)}
-        if (folder / "pairs.json").exists():
-            manifest = _read_manifest(folder)
-            for key, flags in (("teacher", "--teacher"), ("sampling", "--guidance or --teacher_steps")):
-                if manifest[key] != wanted[key]:
-                    raise UserError(
-                        f"{folder} holds pairs made with another {flags} ({manifest[key]}, now {wanted[key]}), and "
-                        f"pairs are never mixed. Give --pairs a new folder, or pass --pairs {folder} without --teacher."
-                    )
-        elif folder.is_file() or any(path.name[0] != "." and path.name != "autoencoder" for path in folder.glob("*")):
-            raise UserError(
-                f"{folder} holds other files. Give --pairs a new folder, or leave out --teacher to read it."
-            )
-        return wanted
-
-    wanted = backend.on_main(check)
-    teacher.space.inputs.append(Input("pairs", files.digest(wanted["sampling"])))
-    return wanted
-
-
 def make_pairs(
     teacher: Pretrained, folder: Path, count: int | None, asked: Sampling, seed: int, usual: Sampling | None = None
 ) -> None:
@@ -130,9 +88,62 @@ def make_pairs(
     store.check_shared()
 
 
+def check_pairs(teacher: Pretrained, folder: Path, asked: Sampling, usual: Sampling | None = None) -> dict[str, Any]:
+    """Refuse a folder that `make_pairs` could not add to. Returns who will make the pairs, and how."""
+
+    def check() -> dict[str, Any]:
+        wanted = {"teacher": teacher.fingerprint(), "sampling": _choose_sampling(teacher, folder, asked, usual)}
+        if (folder / "pairs.json").exists():
+            manifest = _read_manifest(folder)
+            for key, flags in (("teacher", "--teacher"), ("sampling", "--guidance or --teacher_steps")):
+                if manifest[key] != wanted[key]:
+                    raise UserError(
+                        f"{folder} holds pairs made with another {flags} ({manifest[key]}, now {wanted[key]}), and "
+                        f"pairs are never mixed. Give --pairs a new folder, or pass --pairs {folder} without --teacher."
+                    )
+        elif folder.is_file() or any(path.name[0] != "." and path.name != "autoencoder" for path in folder.glob("*")):
+            raise UserError(
+                f"{folder} holds other files. Give --pairs a new folder, or leave out --teacher to read it."
+            )
+        return wanted
+
+    wanted = backend.on_main(check)
+    teacher.space.inputs.append(Input("pairs", files.digest(wanted["sampling"])))
+    return wanted
+
+
+def _choose_sampling(teacher: Pretrained, folder: Path, asked: Sampling, usual: Sampling | None) -> dict[str, Any]:
+    """What was not `asked` for is as the folder began, or else `usual`, or else the teacher's own."""
+    generator = teacher.generator()
+    usual = usual or dataclasses.replace(generator.defaults, sampler=generator.samplers[0])
+    own = _read_manifest(folder)["sampling"] if (folder / "pairs.json").exists() else {}
+    if own.get("sampler") in generator.samplers:
+        usual = Sampling(**own)
+    guidance = next(each for each in (asked.guidance, usual.guidance, 1.0) if each is not None)
+    chosen: dict[str, Any] = {"steps": asked.steps or usual.steps, "guidance": guidance, "sampler": usual.sampler}
+    generate.resolve(generator, teacher.space, Sampling(**chosen))
+    interval = list(usual.guidance_interval or _ALL_LEVELS)
+    return chosen | ({"guidance_interval": interval} if guidance != 1 and interval != list(_ALL_LEVELS) else {})
+
+
+def _noise(seed: int, rows: range, shape: Sequence[int]) -> Tensor:
+    return Rng(seed, "pair", positions=rows).normal(*shape)
+
+
 def _first_few(count: int) -> int:
     """How many pairs are held out, from the start, of a folder that does not say which."""
     return max(1, min(256, count // 10))
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = files.read_json(folder / "pairs.json")
+    files.check_version(manifest.get("format_version"), FORMAT_VERSION, folder)
+    files.check_keys(manifest, _KEYS, folder / "pairs.json")
+    files.check_keys(manifest["sampling"], {"sampler": str, "steps": int}, folder / "pairs.json")
+    check_space(manifest["space"], folder / "pairs.json")
+    if not torch.allclose(_noise(manifest["seed"], range(1), [8])[0], torch.tensor(manifest["noise_check"]), atol=1e-4):
+        raise UserError(f"The noise of the pairs in {folder} cannot be made again here: pairs.json's check fails.")
+    return manifest | {"space": migration.space(manifest["space"])}
 
 
 def open_pairs(
@@ -162,28 +173,12 @@ def open_pairs(
     return reader.subset(np.delete(np.arange(count), held)), reader.subset(np.array(held))
 
 
-class _Pairs(Data):
+class _Ours(Data):
     noun, holds_images = "pairs", False
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.name, self.folder = str(folder), folder
-
-
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = files.read_json(folder / "pairs.json")
-    files.check_version(manifest.get("format_version"), FORMAT_VERSION, folder)
-    files.check_keys(manifest, _KEYS, folder / "pairs.json")
-    files.check_keys(manifest["sampling"], {"sampler": str, "steps": int}, folder / "pairs.json")
-    check_space(manifest["space"], folder / "pairs.json")
-    if not torch.allclose(_noise(manifest["seed"], range(1), [8])[0], torch.tensor(manifest["noise_check"]), atol=1e-4):
-        raise UserError(f"The noise of the pairs in {folder} cannot be made again here: pairs.json's check fails.")
-    return manifest | {"space": migration.space(manifest["space"])}
-
-
-class _Ours(_Pairs):
     def __init__(self, folder: Path, count: int | None, script: Sequence[str], space: Space | None) -> None:
-        super().__init__(folder)
+        super().__init__()
+        self.name = str(folder)
         manifest = _read_manifest(folder)
         self.space = space or restore_space(manifest["space"], folder, script, PartialState().device)
         self.space.trained_against = sorted({*self.space.trained_against, *manifest.get("trained_against", [])})
@@ -203,11 +198,14 @@ class _Ours(_Pairs):
         return Example(self.store.read("samples", row).astype(np.float32), int(self.store.read("labels", row)), noise)
 
 
-class _Published(_Pairs):
+class _Published(Data):
     """latent/N.pkl and image/N.pkl, matched by number. A file holds one sample, or a batch."""
 
+    noun, holds_images = "pairs", False
+
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+        super().__init__()
+        self.name, self.folder = str(folder), folder
         latents, images = (self._numbers(side) for side in ("latent", "image"))
         for lacking, having, unmatched in (
             ("image", "latent", np.setdiff1d(latents, images)),

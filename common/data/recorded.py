@@ -149,13 +149,30 @@ def _with_conditions(opened: Data, space: Space, condition_data: str | None, fla
     return conditions.attach(space.text, space.condition_shape)
 
 
+def real_pictures(data: Data, space: Space, count: int, seed: int) -> Iterator[tuple[Tensor, Batch, Rng]]:
+    """This process's share of a random part of `data`: images in [-1, 1], and batches with `space`'s labels."""
+    if space.kind == "arrays":
+        raise UserError("--match needs a model of images, and this one is of arrays.")
+    numbers, device = _class_numbers(data, space), PartialState().device
+
+    def read() -> Iterator[tuple[Tensor, Batch, Rng]]:
+        for rows, raw in data.shares(32, min(count, data.size or count), spread=True):
+            if raw:
+                batch = data.prepare(raw if numbers is None else raw._replace(labels=numbers[raw.labels]), device)
+                images = raw.x.to(device) / 127.5 - 1 if raw.x.dtype == torch.uint8 else space.codec.decode(batch.x)
+                yield images, batch, Rng(seed, "real", positions=rows, device=device)
+
+    return read()
+
+
 def _class_numbers(data: Data, space: Space) -> Tensor | None:
     """The model's number for each class of `data`. Names that are only numbers or synsets are taken in their order."""
     ours, theirs = space.classes, data.space.classes
     if not ours:
         return None
     numbers = known_rows(theirs, ours)
-    nameless = all(re.fullmatch(r"n\d{8}", name) for name in theirs) or any(map(_only_numbered, (ours, theirs)))
+    numbered = list(map(str, range(len(ours))))
+    nameless = all(re.fullmatch(r"n\d{8}", name) for name in theirs) or numbered in (ours, theirs)
     if None in numbers and nameless and len(ours) == len(theirs):
         notice(f"The classes of {data.name} are taken for the model's, in order: {theirs[0]!r} for {ours[0]!r}.")
         numbers = list(range(len(ours)))
@@ -174,31 +191,20 @@ def _class_numbers(data: Data, space: Space) -> Tensor | None:
     return torch.tensor(numbers)
 
 
-def _only_numbered(classes: list[str]) -> bool:
-    return classes == list(map(str, range(len(classes))))
+def known_rows(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """Each class's index in `known`: by its name, or else by an alias or synset that only one of them has."""
+    exact, by_name, by_alias = {name: row for row, name in enumerate(known)}, defaultdict(set), defaultdict(set)
+    for row, (name, others) in enumerate(zip(known, _imagenet_names(known), strict=True)):
+        by_name[_plain(name)].add(row)
+        for alias in (*name.split(","), *others):
+            by_alias[_plain(alias)].add(row)
 
+    def find(name: str) -> int | None:
+        aliases = (by_alias[_plain(alias)] for alias in name.split(","))
+        rows = {exact[name]} if name in exact else by_name[_plain(name)] or set.intersection(*aliases)
+        return min(rows) if len(rows) == 1 else None
 
-def real_pictures(data: Data, space: Space, count: int, seed: int) -> Iterator[tuple[Tensor, Batch, Rng]]:
-    """This process's share of a random part of `data`: images in [-1, 1], and batches with `space`'s labels."""
-    if space.kind == "arrays":
-        raise UserError("--match needs a model of images, and this one is of arrays.")
-    numbers, device = _class_numbers(data, space), PartialState().device
-
-    def read() -> Iterator[tuple[Tensor, Batch, Rng]]:
-        for rows, raw in data.shares(32, min(count, data.size or count), spread=True):
-            if raw:
-                batch = data.prepare(raw if numbers is None else raw._replace(labels=numbers[raw.labels]), device)
-                images = raw.x.to(device) / 127.5 - 1 if raw.x.dtype == torch.uint8 else space.codec.decode(batch.x)
-                yield images, batch, Rng(seed, "real", positions=rows, device=device)
-
-    return read()
-
-
-# JOINED Which of some data's classes a model knows already.
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    return list(map(find, classes))
 
 
 def _imagenet_names(known: Sequence[str]) -> list[list[str]]:
@@ -214,17 +220,5 @@ def _imagenet_names(known: Sequence[str]) -> list[list[str]]:
     return [[] for _ in known]
 
 
-def known_rows(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Each class's index in `known`: by its name, or else by an alias or synset that only one of them has."""
-    exact, by_name, by_alias = {name: row for row, name in enumerate(known)}, defaultdict(set), defaultdict(set)
-    for row, (name, others) in enumerate(zip(known, _imagenet_names(known), strict=True)):
-        by_name[_plain(name)].add(row)
-        for alias in (*name.split(","), *others):
-            by_alias[_plain(alias)].add(row)
-
-    def find(name: str) -> int | None:
-        aliases = (by_alias[_plain(alias)] for alias in name.split(","))
-        rows = {exact[name]} if name in exact else by_name[_plain(name)] or set.intersection(*aliases)
-        return min(rows) if len(rows) == 1 else None
-
-    return list(map(find, classes))
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()

@@ -22,40 +22,6 @@ from common.errors import UserError, brief
 _SHARED_MEMORY, _SPARE = "/dev/shm", 1 << 24  # bytes that are left there for others
 
 
-def _send(tensor: Tensor) -> Any:
-    """Through shared memory if that has room, and else through the pipe. torch would lose the batch, and we wait."""
-    with contextlib.suppress(RuntimeError):  # another worker has taken the room
-        if not os.path.isdir(_SHARED_MEMORY) or shutil.disk_usage(_SHARED_MEMORY).free > 2 * tensor.nbytes + _SPARE:
-            return reduce_tensor(tensor.share_memory_())
-    return torch.from_numpy, (tensor.numpy(),)
-
-
-def _start(_: int) -> None:
-    ForkingPickler.register(Tensor, _send)
-    gc.freeze()  # a collection would write to every object that a fork shares, and so copy it
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer needs its workers until it has saved
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-class _Jobs:
-    """Maps a key to the work's result and the files newly skipped for it. Raised here, an error would gain a trace."""
-
-    def __init__(self, data: Any, work: Callable[[Any], Any]) -> None:
-        self.data, self.work = data, work
-
-    def __getitem__(self, key: Any) -> tuple[Any, list[tuple[str, str]]]:
-        known = len(self.data.skipped)
-        try:
-            result = self.work(key)
-        except UserError as error:
-            result = error
-        return result, list(itertools.islice(self.data.skipped.items(), known, None))
-
-
 class Workers(Iterator[Any]):
     """`work(key)` for each of `keys` in order. The workers take the keys in turn, and `data` learns what they skip."""
 
@@ -93,3 +59,37 @@ class Workers(Iterator[Any]):
         for process in self._processes:  # one that waits for a server would hold up the exit
             process.kill()
         self._iterator = iter(())
+
+
+class _Jobs:
+    """Maps a key to the work's result and the files newly skipped for it. Raised here, an error would gain a trace."""
+
+    def __init__(self, data: Any, work: Callable[[Any], Any]) -> None:
+        self.data, self.work = data, work
+
+    def __getitem__(self, key: Any) -> tuple[Any, list[tuple[str, str]]]:
+        known = len(self.data.skipped)
+        try:
+            result = self.work(key)
+        except UserError as error:
+            result = error
+        return result, list(itertools.islice(self.data.skipped.items(), known, None))
+
+
+def _start(_: int) -> None:
+    ForkingPickler.register(Tensor, _send)
+    gc.freeze()  # a collection would write to every object that a fork shares, and so copy it
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer needs its workers until it has saved
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _send(tensor: Tensor) -> Any:
+    """Through shared memory if that has room, and else through the pipe. torch would lose the batch, and we wait."""
+    with contextlib.suppress(RuntimeError):  # another worker has taken the room
+        if not os.path.isdir(_SHARED_MEMORY) or shutil.disk_usage(_SHARED_MEMORY).free > 2 * tensor.nbytes + _SPARE:
+            return reduce_tensor(tensor.share_memory_())
+    return torch.from_numpy, (tensor.numpy(),)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
