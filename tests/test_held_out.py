@@ -182,7 +182,7 @@ def test_copies_of_training_images_are_found_whatever_the_reference(classifier, 
     write_folder(tmp_path / "set/train", images[:40]), write_folder(tmp_path / "set/val", images[40:])
     run(*NANO, "--data", tmp_path / "set", "--max_steps", 1, "--output_dir", tmp_path / "run")
     np.save(tmp_path / "x.npy", images[:8].transpose(0, 3, 1, 2))
-    copying = "import torch, numpy, common.generate as g; g.draw = lambda *_: torch.from_numpy(numpy.load('x.npy'))"
+    copying = "import torch, numpy, common.generate as g; g.to_uint8 = lambda *_: torch.from_numpy(numpy.load('x.npy'))"
     scoring = ("common.eval_fid", "run", "--features", classifier, "--num", 8, "--json")
     for flags in (("--split", "val"), ("--ref", "set/val")):
         assert run(*scoring, *flags, cwd=tmp_path, before=copying).json["copy_rate"] == 1
