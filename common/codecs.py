@@ -15,6 +15,8 @@ from common.interfaces import Codec
 
 
 class Pixels(Codec):
+    """The codec of images that the model sees as they are, in [-1, 1]."""
+
     bounded = True
 
     def __init__(self, shape: Sequence[int]) -> None:
@@ -25,11 +27,15 @@ class Pixels(Codec):
 
 
 class Latents(Codec):
-    """An autoencoder's latents. `model` has `encode` and `decode`, and gives them about unit scale."""
+    """The codec of an autoencoder's latents. `outer` is the codec of what the autoencoder decodes to."""
 
     def __init__(self, model: Any, outer: Codec, fingerprint: str, carried: dict[str, Path]) -> None:
-        self.model, self._fingerprint, self._carried = model.eval().requires_grad_(False), fingerprint, carried
-        self.outer, self.kind, self.image_shape = outer, outer.kind, outer.shape  # `outer` is of what it decodes to
+        self.model = model.eval().requires_grad_(False)  # an `Autoencoder`
+        self.outer = outer
+        self.kind = outer.kind
+        self.image_shape = outer.shape
+        self._fingerprint = fingerprint
+        self._carried = carried
         self.shape = tuple(self.encode(torch.zeros(1, *outer.shape).to(device_of(model))).shape[1:])
 
     @torch.no_grad()
@@ -55,7 +61,7 @@ ForkingPickler.register(Latents, lambda codec: (object.__new__, (Latents,), vars
 
 
 class Fields(Codec):
-    """Arrays in any unit. The model sees (C, H, W) with each channel standardised, and nothing is clipped.
+    """The codec of arrays in any unit. The model sees (C, H, W) with each channel standardised, and nothing clipped.
 
     `axes` names the axes of one of the user's samples, as in 'hwc'. Those that it lacks have length 1.
     """
@@ -68,11 +74,12 @@ class Fields(Codec):
         self.set_units(mean, std)
 
     def set_units(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        self.mean, self.std = np.reshape(mean, (-1, 1, 1)), np.reshape(std, (-1, 1, 1))
+        self.mean = np.reshape(mean, (-1, 1, 1))
+        self.std = np.reshape(std, (-1, 1, 1))
 
     @staticmethod
     def arrange(samples: np.ndarray, axes: str) -> np.ndarray:
-        """A view of the user's samples as (N, C, H, W)."""
+        """Returns a view of the user's samples as (N, C, H, W)."""
         lacking = "".join(axis for axis in "chw" if axis not in axes)
         return np.einsum(f"n{axes}{lacking}->nchw", samples.reshape(*samples.shape, *[1] * len(lacking)))
 
@@ -80,11 +87,11 @@ class Fields(Codec):
         return ((samples - self.mean) / np.where(self.std > 0, self.std, 1)).astype(np.float32)
 
     def to_user(self, x: Tensor) -> np.ndarray:
-        """float32, in the user's units and order of axes. A constant channel comes back constant."""
+        """Returns samples as float32, in the user's units and order of axes. A constant channel comes back constant."""
         return np.einsum(f"nchw->n{self.axes}", x.cpu().double().numpy() * self.std + self.mean).astype(np.float32)
 
     def to_uint8(self, x: Tensor, context: Tensor) -> Tensor:
-        """The first 8 channels in gray, black to white over 3 deviations each way: side by side, or rows as bands."""
+        """Shows the first 8 channels in gray, black at -3 std and white at 3: side by side, or if 1-D, as bands."""
         x = x[:, :8].float().cpu() / 3
         tiles = torch.cat(x.unbind(1), dim=2) if x.shape[2] > 1 else x[:, :, 0].repeat_interleave(8, dim=1)
         return super().to_uint8(tiles[:, None], context)
@@ -95,20 +102,22 @@ class Fields(Codec):
 
 
 def fields_of(codec: Codec) -> Any:
-    """The `Fields` that a codec's samples stand for, or None if they are not arrays."""
-    codec = codec.outer if isinstance(codec, Latents) else codec
+    """Returns the `Fields` that a codec's samples stand for, or None if they are not arrays."""
+    if isinstance(codec, Latents):
+        codec = codec.outer
     return codec if codec.kind == "arrays" else None
 
 
 def outer_codec(codec: Codec) -> Codec:
-    """The codec of what this one decodes to."""
+    """Returns the codec of what this one decodes to."""
     return fields_of(codec) or Pixels(codec.image_shape)
 
 
 def size_text(shape: Sequence[int]) -> str:
-    return f"{shape[1]}x{shape[2]} with {shape[0]} channel{'s' * (shape[0] != 1)}"
+    noun = "channel" if shape[0] == 1 else "channels"
+    return f"{shape[1]}x{shape[2]} with {shape[0]} {noun}"
 
 
 def psnr(mean_squared_error: float) -> float:
-    """Of images in [-1, 1], in dB."""
+    """Returns the peak signal-to-noise ratio in dB, from the mean squared error of images in [-1, 1]."""
     return 10 * math.log10(4 / max(mean_squared_error, 1e-12))

@@ -1,4 +1,4 @@
-"""diffusers' models behind our interfaces: its autoencoders as codecs, and its UNet pipelines as teachers."""
+"""diffusers' models behind our interfaces: its UNet pipelines as teachers, and its autoencoders as codecs."""
 
 import contextlib
 import functools
@@ -21,14 +21,17 @@ from common.schedulers import CLASSES, SAMPLERS, follow, make_scheduler, nearest
 _STEM = "diffusion_pytorch_model"
 
 
+# ------------------------------------------------------------------------------------------------------- UNet pipelines
+
+
 class UNetTeacher(nn.Module, Generator, Denoiser):
     """A `UNet2DModel` with its own noise schedule and prediction type. It samples as its own pipeline does."""
 
-    signal: Tensor
+    signal: Tensor  # alphas_cumprod
 
     def __init__(self, folder: Path, flag: str, with_weights: bool = True) -> None:
         super().__init__()
-        model_file = _first(
+        model_file = _first_file(
             folder, "unet_ema/config.json", "unet/config.json", "config.json", "transformer/config.json"
         )
         if not model_file:
@@ -48,7 +51,8 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
             raise UserError(f"{flag} {folder} holds a {kind}: {reason}.")
         if any((folder / name).is_dir() for name in ("vqvae", "vae")):
             raise UserError(f"{flag} {folder} is a latent UNet pipeline. Only UNets that work on pixels are read.")
-        schedule_file = _first(folder, "scheduler/scheduler_config.json", "scheduler_config.json")
+
+        schedule_file = _first_file(folder, "scheduler/scheduler_config.json", "scheduler_config.json")
         if not schedule_file:
             raise UserError(
                 f"{flag} {folder} has no scheduler_config.json. Give the whole pipeline, not its UNet alone."
@@ -80,25 +84,39 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
             raise UserError(
                 f"{flag} {folder}: the UNet must have a sample_size, 1 or 3 channels, and plain labels if any."
             )
-        shape = (config["in_channels"], *((size, size) if isinstance(size, int) else size))
+        if isinstance(size, int):
+            size = (size, size)
+        shape = (config["in_channels"], *size)
         classes = [str(label) for label in range(config["num_class_embeds"] or 0)]
         self.space = Space(Pixels(shape), classes, licences=privacy.licences_of_card(folder))
 
     def _choose_samplers(self) -> None:
-        """diffusers' pipelines take a DDPM config for DDIM too. Another scheduler's says only what the noise is."""
+        """Sets the samplers, and among them the `_published` ones, which follow the scheduler's config as it is.
+
+        diffusers' pipelines take a DDPM config for DDIM too. Another scheduler's config says only what the noise is.
+        """
         kind = self.schedule.get("_class_name", CLASSES["ddpm"])
-        is_dpm, is_ddpm = kind == CLASSES["dpm"], kind in (CLASSES["ddpm"], CLASSES["ddim"])
-        self._published = SAMPLERS if is_ddpm else ("dpm",) if is_dpm else ()
-        self.defaults = Sampling(steps=50, sampler="dpm" if is_dpm else "ddim")
-        uneven = is_ddpm and self.schedule.get("timestep_spacing") == "linspace"  # DDIM is refused at most step counts
-        self.samplers = ("dpm", "ddim", "ddpm") if uneven else SAMPLERS
+        self.samplers = SAMPLERS
+        self.defaults = Sampling(steps=50, sampler="ddim")
+        self._published: tuple[str, ...] = ()
+        if kind in (CLASSES["ddpm"], CLASSES["ddim"]):
+            self._published = SAMPLERS
+            if self.schedule.get("timestep_spacing") == "linspace":  # DDIM is then refused at most step counts
+                self.samplers = ("dpm", "ddim", "ddpm")
+        elif kind == CLASSES["dpm"]:
+            self._published = ("dpm",)
+            self.defaults = Sampling(steps=50, sampler="dpm")
 
     def check_sampling(self, sampling: Sampling) -> None:
-        """Wherever its timesteps lie, diffusers' DDIM goes down by length // steps of them, and leaves the rest."""
+        """Refuses a number of DDIM steps that would leave noise in the samples.
+
+        However far apart its timesteps lie, each step of diffusers' DDIM goes down by length // steps of them.
+        """
         if sampling.sampler != "ddim" or "ddim" not in self._published:
             return
         timesteps = make_scheduler(sampling, self.schedule).timesteps
-        stride, gaps = len(self.signal) // (sampling.steps or 1), len(timesteps) - 1
+        stride = len(self.signal) // (sampling.steps or 1)
+        gaps = len(timesteps) - 1
         if len(timesteps) != sampling.steps or timesteps[0] - timesteps[-1] > 1.025 * stride * gaps:
             raise UserError(
                 f"In {sampling.steps} steps with this UNet's timestep_spacing, DDIM would leave noise in the samples. "
@@ -118,7 +136,9 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         alpha, sigma = per_sample(alpha, x), per_sample(sigma, x)
         if self.prediction == "epsilon":
             return (x - sigma * output) / alpha
-        return alpha * x - sigma * output if self.prediction == "v_prediction" else output
+        if self.prediction == "v_prediction":
+            return alpha * x - sigma * output
+        return output
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
         predict = functools.partial(self._predict, labels=batch.labels)
@@ -127,15 +147,20 @@ class UNetTeacher(nn.Module, Generator, Denoiser):
         return run_scheduler(predict, noise, rng, sampling, self.schedule)
 
 
-def _first(folder: Path, *names: str) -> Path | None:
+def _first_file(folder: Path, *names: str) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
+# --------------------------------------------------------------------------------------------------------- autoencoders
+
+
 def diffusers_latents(folder: Path, image_shape: Sequence[int], device: torch.device | str = "cpu") -> Latents:
+    """Returns the codec of the diffusers autoencoder in `folder`, for images of that shape."""
     kind = files.read_json(folder / "config.json").get("_class_name")
     if kind not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
         raise UserError(f"--vae {folder} holds a {kind}. AutoencoderKL, AutoencoderTiny and AutoencoderDC are read.")
-    vae, weights = load(kind, folder, "--vae"), weight_files(folder)
+    vae = load(kind, folder, "--vae")
+    weights = weight_files(folder)
     factor = 2 ** (len(vae.config.get("encoder_block_out_channels") or vae.config["block_out_channels"]) - 1)
     channels, height, width = image_shape
     if channels != vae.config["in_channels"] or height % factor or width % factor:
@@ -154,13 +179,15 @@ class _Standardised(nn.Module):
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        config, self.vae = vae.config, vae
+        self.vae = vae
+        config = vae.config
         shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
         scale = config["scaling_factor"] / torch.tensor(config.get("latents_std") or 1.0)
-        self.shift, self.scale = nn.Buffer(shift.reshape(-1, 1, 1)), nn.Buffer(scale.reshape(-1, 1, 1))
+        self.shift = nn.Buffer(shift.reshape(-1, 1, 1))
+        self.scale = nn.Buffer(scale.reshape(-1, 1, 1))
 
     def _precision(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
-        """Many overflow in fp16, and their config says so. bf16 has the range of fp32."""
+        """Turns fp16 off for an autoencoder whose config says that it overflows. bf16 has the range of fp32."""
         overflows = self.vae.config.get("force_upcast") and job.precision == "fp16"
         return torch.autocast(x.device.type, enabled=False) if overflows else contextlib.nullcontext()
 
@@ -168,7 +195,7 @@ class _Standardised(nn.Module):
         return self.moments(x).chunk(2, dim=1)[0]
 
     def moments(self, x: Tensor) -> Tensor:
-        """The posterior's mean, and then its deviation as more channels. Only an AutoencoderKL's is above zero."""
+        """Returns the posterior's mean, and then its std as more channels. Only an AutoencoderKL's std is above 0."""
         with self._precision(x):
             output = self.vae.encode(x.float(), return_dict=False)[0]
         mean, std = (output, 0 * output) if isinstance(output, Tensor) else (output.mean, output.std)
@@ -179,10 +206,15 @@ class _Standardised(nn.Module):
             return self.vae.decode(x.float() / self.scale + self.shift, return_dict=False)[0]
 
 
+# -------------------------------------------------------------------------------------------------------------- weights
+
+
 def load(kind: str, folder: Path, flag: str) -> Any:
+    """Loads the diffusers model of the class `kind` from its folder, with every tensor or not at all."""
     import diffusers
 
-    if not (found := weight_files(folder)):
+    weights = weight_files(folder)
+    if not weights:
         how = "with its folder or Hub id as SOURCE, and then pass --vae vae"
         save = f"diffusers.{kind}.from_pretrained('SOURCE').save_pretrained('vae')"
         if kind == "UNet2DModel":
@@ -196,19 +228,19 @@ def load(kind: str, folder: Path, flag: str) -> Any:
         with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
             model, report = getattr(diffusers, kind).from_pretrained(
                 folder,
-                variant="fp16" if ".fp16" in found[-1].name else None,
+                variant="fp16" if ".fp16" in weights[-1].name else None,
                 use_safetensors=True,
                 low_cpu_mem_usage=False,
                 output_loading_info=True,
             )
     except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"{flag}: {found[-1]} is damaged ({brief(error)}).") from None
-    require_all(report, found[-1])
+        raise UserError(f"{flag}: {weights[-1]} is damaged ({brief(error)}).") from None
+    require_all(report, weights[-1])
     return model
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """One file, or shards and their index. The fp16 variant counts only where there is nothing else."""
+    """Returns one file, or shards and then their index. The fp16 variant counts only where there is nothing else."""
     for variant in ("", ".fp16"):
         if (whole := folder / f"{_STEM}{variant}.safetensors").is_file():
             return [whole]
@@ -218,7 +250,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def require_all(report: dict[str, Any], source: Path) -> None:
-    """diffusers only warns of the tensors that a file lacks, and leaves them uninitialised."""
+    """Refuses a file that lacks tensors. diffusers only warns of them, and leaves them uninitialised."""
     if missing := sorted(report["missing_keys"]):
         other = f" It has others, such as {min(report['unexpected_keys'])}." if report["unexpected_keys"] else ""
         raise UserError(f"{source} lacks {len(missing)} of its model's tensors, such as {missing[0]}.{other}")

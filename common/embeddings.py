@@ -8,14 +8,16 @@ from common.interfaces import Condition, Space
 
 
 class PatchEmbedding(nn.Module):
-    """(B, C, H, W) <-> a token for each patch."""
+    """Turns (B, C, H, W) images into a token for each patch, with fixed 2-D positions added."""
 
     positions: Tensor
 
     def __init__(self, shape: tuple[int, ...], patch: int, width: int) -> None:
         super().__init__()
         self.window = 0  # how far attention reaches; 0 is everywhere
-        self.shape, self.patch, self.values = shape, patch, shape[0] * patch**2
+        self.shape = shape
+        self.patch = patch
+        self.values = shape[0] * patch**2  # in one patch
         grid = layers.patch_grid(shape, patch)
         self.grid: tuple[int, ...] = grid
         self.linear = nn.Linear(self.values, width)
@@ -25,18 +27,22 @@ class PatchEmbedding(nn.Module):
         return self.linear(layers.patchify(x, self.patch)) + self.positions
 
     def assemble(self, tokens: Tensor) -> Tensor:
+        """Turns the network's (B, patches, values) output back into (B, C, H, W)."""
         return layers.unpatchify(tokens, self.patch, self.shape)
 
 
 class ConditionEmbedding(nn.Module):
-    """A conditioning image joins each patch as more channels. A caption's tokens come first; adaLN gets their mean."""
+    """Adds a conditioning image and a caption to a transformer's tokens and to its adaLN vector.
+
+    The conditioning image joins each patch as more channels. A caption's tokens come first, and adaLN gets their mean.
+    """
 
     def __init__(self, space: Space, patch: int, width: int) -> None:
         super().__init__()
         self.patch = patch
-        self.partner = (
-            nn.Linear(space.encoded_condition_shape[0] * patch**2, width, bias=False) if space.condition_shape else None
-        )
+        values = space.encoded_condition_shape[0] * patch**2
+        # This layer embeds the conditioning image. Its name is a key in stored weights.
+        self.partner = nn.Linear(values, width, bias=False) if space.condition_shape else None
         self.words = nn.Linear(space.text.width, 2 * width, bias=False) if space.text else None
         self.padding = nn.Parameter(0.02 * torch.randn(width)) if space.text else None
 
@@ -52,12 +58,18 @@ class ConditionEmbedding(nn.Module):
 
 
 class PointEmbedding(nn.Module):
-    """A beatmap's (B, 2, points) <-> a token for each point. The context is the batch's rhythm."""
+    """Turns a beatmap's (B, 2, points) into a token for each point. The context is the batch's rhythm."""
 
     def __init__(self, shape: tuple[int, ...], width: int, modern: bool) -> None:
         super().__init__()
-        self.values, self.grid, self.window, self.modern = 2, shape[1:], shape[1], modern
-        self.linear = nn.Linear(4 * 128 + 16 + 3 * modern, width)
+        self.values = 2  # a point's x and y
+        self.grid = shape[1:]
+        self.window = shape[1]  # how far attention reaches
+        self.modern = modern
+        features = 4 * 128 + 16  # the sinusoids of four numbers, and the point's kind
+        if modern:
+            features += 3
+        self.linear = nn.Linear(features, width)
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
         time, distance, kind = context[..., 0], context[..., 1], context[..., 2:]
@@ -68,4 +80,5 @@ class PointEmbedding(nn.Module):
         return self.linear(torch.cat(features, dim=-1))
 
     def assemble(self, tokens: Tensor) -> Tensor:
+        """Turns the network's (B, points, 2) output back into (B, 2, points)."""
         return tokens.mT

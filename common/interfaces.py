@@ -17,76 +17,89 @@ if TYPE_CHECKING:
     from common.text import TextEncoder
 
 Kind = Literal["pictures", "arrays", "kspace", "beatmaps"]
-_SOURCE_KEYS = {
+_SOURCE_KEYS = {  # the key under which a checkpoint stores each field of a `Source`
     "fingerprint": "fingerprint", "held_out": "held_out", "caption_column": "caption_column",
     "condition_data": "partners", "condition_kind": "condition_kind", "condition_range": "partner_range",
 }  # fmt: skip
 
 
+# -------------------------------------------------------------------------------------------------------------- batches
+
+
 class Condition(NamedTuple):
-    """A batch's context, where the user has asked for one. A part that is not in use is (B, 0)."""
+    """Holds a batch's captions and conditioning images, where the user has asked for either.
+
+    `partner` is the conditioning image. A part that is not in use has the shape (B, 0).
+    """
 
     text: Any  # (B, length, width) token states, with zeros for padding; until `Data.prepare`, the captions themselves
     partner: Tensor  # the conditioning image: (B, channels, H, W), on the sample's grid
     pixels: Tensor  # the uint8 images that latents stand for, if they are kept
 
     def dropped(self, where: Tensor) -> "Condition":
-        """With no words and a blank image, for the samples where `where` is true."""
-        text, partner = (part * ~where.reshape(-1, *[1] * (part.ndim - 1)) for part in self[:2])
-        return self._replace(text=text, partner=partner)
+        """Returns a copy with no words and a blank image for the samples where the (B,) mask `where` is true."""
+        text, image = (part * ~where.reshape(-1, *[1] * (part.ndim - 1)) for part in (self.text, self.partner))
+        return self._replace(text=text, partner=image)
 
 
 class Batch(NamedTuple):
+    """Holds some samples, their labels and whatever else comes with them."""
+
     x: Tensor  # (B, *space.shape), as the model sees it
     labels: Tensor  # (B,), all zero when there are no classes
-    context: Any  # whichever of the three below the data has, or a beatmap's rhythm, or else (B, 0)
+    context: Any  # what `condition`, `pixels` or `noise` names, or a beatmap's rhythm, or else (B, 0)
 
     @property
     def condition(self) -> Condition | None:
-        """Captions and conditioning images, if the space is conditioned."""
+        """Returns the captions and conditioning images, or None if the space is not conditioned."""
         return self.context if isinstance(self.context, Condition) else None
 
     @property
     def pixels(self) -> Tensor:
-        """The uint8 images that latents stand for, after `encode_data(..., keep_pixels=True)`."""
+        """Returns the uint8 images that latents stand for, after `encode_data(..., keep_pixels=True)`."""
         return self.condition.pixels if self.condition else self.context
 
     @property
     def noise(self) -> Tensor:
-        """Of pairs: what the teacher made `x` from."""
+        """Returns the noise that the teacher made `x` from, in a batch of pairs."""
         return self.context
 
     def map(self, change: Callable[[Any], Any]) -> "Batch":
+        """Returns the batch with `change` applied to each of its tensors."""
         context = Condition(*map(change, self.condition)) if self.condition else change(self.context)
         return Batch(change(self.x), change(self.labels), context)
+
+
+# ------------------------------------------------------------------------------------------------------ a model's space
 
 
 class Codec(Protocol):
     """Maps what the user sees to the tensors that the model sees, and back."""
 
-    shape: tuple[int, ...]  # of one sample, for the model
-    image_shape: tuple[int, ...]  # (C, H, W) of its image
+    shape: tuple[int, ...]  # of one sample, as the model sees it
+    image_shape: tuple[int, ...]  # the (C, H, W) of the image that shows a sample
     kind: Kind = "pictures"  # what the user sees, with or without an autoencoder in between
     bounded: bool = False  # samples lie in [-1, 1], and may be clipped to it
     context_shape: tuple[int, ...] = (0,)  # of what comes with each sample, as its rhythm does with a beatmap
     trained_against: Sequence[str] = ()  # the feature networks in an autoencoder's loss
 
     def encode(self, x: Tensor) -> Tensor:
-        """From the user's side, where images are floats in [-1, 1]."""
+        """Maps what the user sees, such as images in [-1, 1], to what the model sees. By default, they are the same."""
         return x
 
     def decode(self, x: Tensor) -> Tensor:
+        """Maps what the model sees back to what the user sees."""
         return x
 
     def describe(self) -> dict[str, Any]:
-        """JSON from which a checkpoint makes this codec again."""
+        """Returns the JSON from which a checkpoint makes this codec again."""
 
     def to_uint8(self, x: Tensor, context: Tensor) -> Tensor:
-        """uint8 images of samples, on the host."""
+        """Returns uint8 images of some samples, on the host."""
         return (self.decode(x).float().nan_to_num().clamp(-1, 1) * 127.5 + 127.5).round().to(torch.uint8).cpu()
 
     def files(self) -> dict[str, Path]:
-        """What a checkpoint must carry for this codec, by path inside the checkpoint."""
+        """Returns the files that a checkpoint must carry for this codec, by their path inside it."""
         return {}
 
 
@@ -100,7 +113,7 @@ class HeldOut(TypedDict):
 
 @dataclass(frozen=True)
 class Source:
-    """How to open a model's training data again."""
+    """Says how to open a model's training data again."""
 
     flags: DataConfig
     fingerprint: str | None = None  # of its samples
@@ -108,10 +121,10 @@ class Source:
     caption_column: str = ""
     condition_data: str = ""  # the folder of conditioning images
     condition_kind: str = "picture"
-    condition_range: tuple[float, float] | None = None  # their black and white, if they have over 8 bits
+    condition_range: tuple[float, float] | None = None  # their black and white, if they have a high bit depth
 
     def describe(self) -> dict[str, Any]:
-        """The JSON that a checkpoint stores."""
+        """Returns the JSON that a checkpoint stores."""
         stored = {key: vars(self)[name] for name, key in _SOURCE_KEYS.items()}
         return asdict(self.flags) | {key: value for key, value in stored.items() if value is not None}
 
@@ -136,7 +149,10 @@ class Input:
 
 @dataclass
 class Space:
-    """What a model works on. Checkpoints store it, and students inherit their teacher's."""
+    """Describes what a model works on: the shape and encoding of its samples, its classes and its conditions.
+
+    Checkpoints store it, and students inherit their teacher's.
+    """
 
     codec: Codec
     classes: list[str] = field(default_factory=list)
@@ -151,30 +167,33 @@ class Space:
 
     @property
     def kind(self) -> Kind:
+        """Says what the samples are, with or without an autoencoder: "pictures" (images), or another `Kind`."""
         return self.codec.kind
 
     @property
     def conditioned(self) -> bool:
-        """Whether a batch's context is a Condition."""
+        """Says whether a batch's context is a `Condition`."""
         return bool(self.text or self.condition_shape)
 
     @property
     def encoded_condition_shape(self) -> tuple[int, ...]:
-        """As the model sees it: pixels stay pixels, and any other codec encodes conditioning images too."""
+        """Returns a conditioning image's shape as the model sees it. Every codec but that of pixels encodes it too."""
         if not self.condition_shape:
             return (0,)
         return self.condition_shape if self.codec.bounded else self.shape
 
     def files(self) -> dict[str, Path]:
-        """What a checkpoint must carry for this space, by path inside the checkpoint."""
+        """Returns the files that a checkpoint must carry for this space, by their path inside it."""
         return self.codec.files() | (self.text.files() if self.text else {})
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the shape of one sample, as the model sees it."""
         return self.codec.shape
 
     @property
     def num_classes(self) -> int:
+        """Counts the classes, without the null class of guidance."""
         return len(self.classes)
 
     def update_source(self, **changes: Any) -> None:
@@ -182,13 +201,14 @@ class Space:
             self.source = replace(self.source, **changes)
 
     def labels_at(self, quantiles: Tensor) -> Tensor:
-        """Labels that follow the training set's class frequencies, from numbers in (0, 1)."""
+        """Maps uniform numbers in (0, 1) to labels that follow the training set's class frequencies."""
         counts = torch.tensor(self.class_counts or [1] * max(1, self.num_classes), dtype=torch.float64)
         edges = to_device((counts.cumsum(0) / counts.sum())[:-1].float(), quantiles.device)
-        return torch.cat([(part[:, None] >= edges).sum(dim=1) for part in quantiles.split(256)])  # in flat memory
+        chunks = quantiles.split(256)  # so that memory does not grow with samples times classes
+        return torch.cat([(chunk[:, None] >= edges).sum(dim=1) for chunk in chunks])
 
     def blank(self, count: int, device: torch.device) -> Batch:
-        """A batch of zeros."""
+        """Returns a batch of `count` samples that is zeros throughout."""
         context: Any = torch.zeros(count, *self.codec.context_shape)
         if self.conditioned:
             text = torch.zeros(count, self.text.length, self.text.width) if self.text else context
@@ -197,9 +217,12 @@ class Space:
         return batch.map(lambda part: part.to(device))
 
 
+# ----------------------------------------------------------------------------------------------- what a model may offer
+
+
 @dataclass(frozen=True)
 class Sampling:
-    """How to sample. In a generator's `defaults`, None marks a setting that it does not have."""
+    """Holds the settings of a sampler. In a generator's `defaults`, None marks a setting that it does not have."""
 
     steps: int | None = None
     guidance: float | None = None
@@ -213,19 +236,26 @@ class Sampling:
 
 @runtime_checkable
 class Generator(Protocol):
-    """Makes samples from seeds and labels."""
+    """Makes samples from noise and labels."""
 
     defaults: Sampling
     samplers: tuple[str, ...] = ()  # the first is deterministic, and the one that students learn from
-    usual_steps: Mapping[str, int] = {}  # of each sampler that has its own number
+    usual_steps: Mapping[str, int] = {}  # the default steps of each sampler whose number differs from `defaults`
     reads_data: bool = False  # `batch` must hold real samples, as for reconstruction or inpainting
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
-        """Samples in the model's space, from unit `noise` of their shape. `rng` serves any further noise."""
+        """Returns samples in the model's space, from unit `noise` of their shape. `rng` serves any further noise."""
 
     def check_sampling(self, sampling: Sampling) -> None:
-        """Refuse settings that this generator cannot follow."""
+        """Refuses settings that this generator cannot follow."""
         return None
+
+
+@runtime_checkable
+class FewStepGenerator(Generator, Protocol):
+    """A generator that was distilled for one number of network evaluations, and takes no other."""
+
+    nfe: int
 
 
 @runtime_checkable
@@ -235,14 +265,14 @@ class Denoiser(Protocol):
     signal: Tensor  # diffusers' alphas_cumprod: alpha^2 at each of the model's discrete timesteps
 
     def denoise(self, x: Tensor, alpha: Tensor, sigma: Tensor, labels: Tensor, guidance: float = 1.0) -> Tensor:
-        """x0 from x = alpha * x0 + sigma * noise, where alpha and sigma are (B,) and alpha^2 + sigma^2 = 1.
+        """Estimates x0 from x = alpha * x0 + sigma * noise, where alpha and sigma are (B,) and alpha^2 + sigma^2 = 1.
 
-        In a conditioned space, it also takes the Condition as `context=`.
+        In a conditioned space, it also takes the `Condition` as `context=`.
         """
 
 
 class Point(NamedTuple):
-    """Where a sample z = (1 - t) x + t noise is at the time t, and its velocity there."""
+    """Holds a sample z = (1 - t) x + t noise of a flow, its time t, and its velocity v there."""
 
     z: Tensor
     t: float
@@ -250,35 +280,45 @@ class Point(NamedTuple):
 
     @property
     def estimate(self) -> Tensor:
-        """Of the clean sample."""
+        """Returns the estimate of the clean sample, z - t v."""
         return self.z - self.t * self.v
 
 
 @runtime_checkable
 class FlowSampler(Protocol):
-    """A flow that offers its sampler one step at a time, which editing and exports then take."""
+    """Offers a flow's sampler one step at a time, so that editing and exports can take its steps."""
 
     defaults: Sampling
 
     def times(self, sampling: Sampling) -> list[float]:
-        """From 1 down to 0."""
+        """Returns the times that the sampler visits, from 1 down to 0."""
 
     def advance(self, now: Point, before: Point | None, t_next: float, rng: Rng, sampling: Sampling) -> Tensor:
-        """z at `t_next`, for any step but the last, which goes to `now.estimate`."""
+        """Returns z at `t_next`. It is called for every step but the last, which goes to `now.estimate`."""
 
 
 @runtime_checkable
 class Autoencoder(Protocol):
     """Maps images in [-1, 1] to latents of about unit scale, and back."""
 
-    def encode(self, images: Tensor) -> Tensor: ...
+    def encode(self, images: Tensor) -> Tensor:
+        """Returns the latents of (B, C, H, W) images."""
 
-    def decode(self, latents: Tensor) -> Tensor: ...
+    def decode(self, latents: Tensor) -> Tensor:
+        """Returns the images that some latents stand for."""
+
+
+@runtime_checkable
+class VariationalAutoencoder(Autoencoder, Protocol):
+    """An autoencoder with a Gaussian posterior, from which training can sample latents."""
+
+    def moments(self, images: Tensor) -> Tensor:
+        """Returns the posterior's mean, and then its std as more channels."""
 
 
 @runtime_checkable
 class ResizableAutoencoder(Autoencoder, Protocol):
-    """With `any_size` set, it also takes images of other sizes, and its `decode` takes their shape as `size=`."""
+    """An autoencoder that takes images of other sizes if `any_size` is set. `decode` then takes a shape as `size=`."""
 
     any_size: bool
 
@@ -289,14 +329,15 @@ def takes_any_size(model: object) -> bool:
 
 @runtime_checkable
 class Classifier(Protocol):
-    """Serves as --features. Its module `class_head` turns those into logits."""
+    """Serves as a feature network for --features. Its module `class_head` turns the features into logits."""
 
-    def features(self, images: Tensor) -> Tensor: ...
+    def features(self, images: Tensor) -> Tensor:
+        """Returns one vector of features for each image."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """All that decides some samples."""
+    """Holds all that decides which samples are made."""
 
     generator: Generator
     space: Space
@@ -305,6 +346,6 @@ class Request:
     seed: int = 0
     labels: Tensor | None = None  # of each sample; None cycles through the classes
     inputs: Any = None  # the `Data` of a generator that reads some, or that has conditions
-    spread: bool = False  # take a random part of the inputs, and not the first
+    spread: bool = False  # take a random subset of the inputs, and not the first
     noise: Tensor | None = None  # of each sample, in the place of the seed's
     towards_next: float = 0.0  # how far the noise has turned from the seed's to the next seed's, from 0 to 1

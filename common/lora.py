@@ -8,12 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Network = TypeVar("Network", bound=nn.Module)
-_BASE, _DOWN, _UP = ".base_layer", ".lora_A.default.weight", ".lora_B.default.weight"
-_ROWS, _NULL, _TABLE = "label_embedding.rows", "label_embedding.null", "label_embedding.weight"
+
+# An adapted layer's tensors have peft's names.
+_BASE = ".base_layer"
+_DOWN = ".lora_A.default.weight"
+_UP = ".lora_B.default.weight"
+
+# With adapters, the table of label embeddings is split into the classes' rows and the null class's.
+_TABLE = "label_embedding.weight"
+_ROWS = "label_embedding.rows"
+_NULL = "label_embedding.null"
 
 
 def add_lora(model: Network, rank: int, fresh: Collection[str] = ()) -> Network:
-    """Train only adapters in `model.blocks`, the classes' rows and `fresh`. The EMA and `Run` then hold just those."""
+    """Freezes a model in place, and adds LoRA adapters of that `rank` to the linear layers of `model.blocks`.
+
+    The adapters, the classes' embeddings and the tensors named in `fresh` train. The EMA and `Run` hold just those.
+    """
     model.requires_grad_(False)
     for name, layer in list(model.get_submodule("blocks").named_modules(prefix="blocks")):
         if isinstance(layer, nn.Linear):
@@ -22,17 +33,24 @@ def add_lora(model: Network, rank: int, fresh: Collection[str] = ()) -> Network:
     for name, parameter in model.named_parameters():
         if plain_name(name) in fresh:
             parameter.requires_grad_(True)
-    vars(model)["frozen"] = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    vars(model)["frozen"] = frozen_names(model)
     return model
 
 
+def frozen_names(model: nn.Module) -> set[str]:
+    """Returns the names of the parameters that `add_lora` has frozen, which are none in a model without adapters."""
+    if not any(isinstance(child, _Classes) for child in model.children()):
+        return set()
+    return {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+
 def plain_name(name: str) -> str:
-    """A tensor's name in the network without adapters."""
+    """Returns the name that a tensor has in the network without adapters."""
     return name.replace(_BASE, "")
 
 
 def merged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those of a network with adapters, as those of one without."""
+    """Folds the adapters into the weights, W + B A, and returns those of a network without adapters."""
     plain = {plain_name(name): value for name, value in weights.items() if ".lora_" not in name}
     for layer in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
         plain[f"{layer}.weight"] = plain[f"{layer}.weight"] + weights[layer + _UP] @ weights[layer + _DOWN]
@@ -41,21 +59,27 @@ def merged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def unmerged(plain: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The other way, with the adapters of `like`, which change nothing before they are trained."""
-    found = {**plain, _ROWS: plain[_TABLE][:-1], _NULL: plain[_TABLE][-1:]}
-    return {name: found.get(plain_name(name), value) for name, value in like.items()}
+    """Returns `plain` weights with the adapters of `like`, which change nothing before they are trained."""
+    weights = {**plain, _ROWS: plain[_TABLE][:-1], _NULL: plain[_TABLE][-1:]}
+    return {name: weights.get(plain_name(name), value) for name, value in like.items()}
 
 
 class _Adapted(nn.Module):
-    """With the names and the start of peft's layer, whose passes over the output cost most of what freezing saves."""
+    """A linear layer with an adapter, named and initialised as peft's is.
+
+    peft's own layer makes extra passes over the output, which cost most of what freezing saves.
+    """
 
     def __init__(self, layer: nn.Linear, rank: int) -> None:
         super().__init__()
-        self.base_layer, self.in_features, self.out_features = layer, layer.in_features, layer.out_features
-        down, up = nn.Linear(layer.in_features, rank, bias=False), nn.Linear(rank, layer.out_features, bias=False)
-        down.reset_parameters()  # a second draw, as peft makes, so that a seed gives the same start
+        self.base_layer = layer
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        down = nn.Linear(layer.in_features, rank, bias=False)
+        up = nn.Linear(rank, layer.out_features, bias=False)
+        down.reset_parameters()  # peft initialises it twice, so this makes a seed give the same start
         nn.init.zeros_(up.weight)
-        self.lora_A, self.lora_B = (nn.ModuleDict({"default": each.to(layer.weight.device)}) for each in (down, up))
+        self.lora_A = nn.ModuleDict({"default": down.to(layer.weight.device)})
+        self.lora_B = nn.ModuleDict({"default": up.to(layer.weight.device)})
 
     def forward(self, x: Tensor) -> Tensor:
         down, up = (self.get_parameter(f"lora_{side}.default.weight") for side in "AB")
@@ -64,7 +88,7 @@ class _Adapted(nn.Module):
 
 
 class _WithAdapterGradients(torch.autograd.Function):
-    """y itself, which is x (W + B A)^T. Its gradient reaches A and B through thin products, never one of W's size."""
+    """Passes on y = x (W + B A)^T, and sends its gradient to A and B through thin products, never one of W's size."""
 
     @staticmethod
     def forward(context: Any, y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
@@ -74,16 +98,17 @@ class _WithAdapterGradients(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         dy = gradients[0].flatten(0, -2)
-        x, down, up = (each.to(dy.dtype).flatten(0, -2) for each in context.saved_tensors)
+        x, down, up = (tensor.to(dy.dtype).flatten(0, -2) for tensor in context.saved_tensors)
         return gradients[0], None, (dy @ up).T @ x, dy.T @ (x @ down.T)
 
 
 class _Classes(nn.Module):
-    """A table of labels, whose null class stays as it is."""
+    """Embeds labels by a table in which the classes' rows train and the null class's stays frozen."""
 
     def __init__(self, table: Tensor) -> None:
         super().__init__()
-        self.rows, self.null = nn.Parameter(table[:-1].clone()), nn.Parameter(table[-1:].clone(), requires_grad=False)
+        self.rows = nn.Parameter(table[:-1].clone())
+        self.null = nn.Parameter(table[-1:].clone(), requires_grad=False)
 
     def forward(self, labels: Tensor) -> Tensor:
         return F.embedding(labels, torch.cat([self.rows, self.null]))

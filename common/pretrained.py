@@ -15,17 +15,19 @@ from common.backend import xla
 from common.checkpoint import Checkpoint, Damaged, is_ours, latest, pin
 from common.diffusers_models import UNetTeacher
 from common.errors import UserError, notice
-from common.interfaces import Autoencoder, Denoiser, Generator, Input, Space
+from common.interfaces import Autoencoder, Denoiser, FewStepGenerator, Generator, Input, Space
 
-Picture = str | Path | Image.Image | None
+GivenImage = str | Path | Image.Image | None
 
 
 @dataclass
 class Pretrained:
-    """A loaded model, frozen and on its device, with the space that it works in."""
+    """Holds a loaded model, frozen and on its device, with the space that it works in."""
 
-    model: Any  # what the script's `load` returned: an nn.Module that follows some of the protocols
+    model: Any
+    """Is what the script's `load` returned: an nn.Module that follows some of the protocols."""
     space: Space
+    """Describes the model's samples."""
     path: Path
     checkpoint: Checkpoint | None = None  # None for a diffusers model
 
@@ -41,14 +43,14 @@ class Pretrained:
         data: str | Path | None = None,
         guidance_interval: tuple[float, float] | None = None,
         prompts: Sequence[str] = (),
-        condition_data: Picture = None,
-        init_image: Picture = None,
+        condition_data: GivenImage = None,
+        init_image: GivenImage = None,
         strength: float | None = None,
-        mask: Picture = None,
+        mask: GivenImage = None,
         cut_prompts: bool = False,
         noise: Any = None,
     ) -> list[Image.Image]:
-        """The images that `python -m common.sample` gives for the same flags.
+        """Returns the PIL images that `python -m common.sample` gives for the same flags.
 
         `noise` is a tensor or an array of (num, *space.shape), in the place of the seed's. Without it, `num` is 16.
         """
@@ -65,31 +67,34 @@ class Pretrained:
         )  # fmt: skip
         with tempfile.TemporaryDirectory() as folder:
             given = {"data": data, "condition_data": condition_data, "init_image": init_image, "mask": mask}
-            vars(flags).update({name: _as_path(picture, f"{folder}/{name}") for name, picture in given.items()})
-            rounds = generate.image_batches(replace(flags.image_request(self.generator(), self.space), noise=noise))
-            return [generate.to_pil(image) for images, _ in rounds for image in images]
+            vars(flags).update({name: _as_path(image, f"{folder}/{name}") for name, image in given.items()})
+            request = replace(flags.image_request(self.generator(), self.space), noise=noise)
+            return [generate.to_pil(image) for images, _ in generate.image_batches(request) for image in images]
 
     def generator(self) -> Generator:
+        """Returns the model, or refuses one that makes no samples."""
         if not isinstance(self.model, Generator):
             raise UserError(f"{self.path} makes no samples. If it is a classifier, pass it as --features.")
         return self.model
 
     def fingerprint(self) -> str:
-        """Follows the weights, wherever they are moved."""
+        """Returns a digest of the weights, which does not depend on where they lie."""
         return files.digest_contents([self.checkpoint.weights_file] if self.checkpoint else self.model.weight_files)
 
     def architecture(self, folder: str = "teacher") -> dict[str, Path]:
-        """The files from which `load_architecture` rebuilds this model, by path inside a student's checkpoint."""
+        """Returns the files from which `load_architecture` rebuilds this model, by path in a student's checkpoint."""
         if self.checkpoint:
             return Checkpoint(self.checkpoint.path, weights=None).carried(folder)
         return {f"{folder}/{name}": path for name, path in self.model.config_files.items()}
 
 
-def _as_path(picture: Picture, stem: str) -> str | None:
-    if isinstance(picture, Image.Image):
-        ImageOps.exif_transpose(picture).save(path := stem + (".tif" if picture.mode in ("CMYK", "F") else ".png"))
-        return path
-    return str(picture) if picture else None
+def _as_path(image: GivenImage, stem: str) -> str | None:
+    """Returns an image's path. A PIL image is first saved under `stem`."""
+    if not isinstance(image, Image.Image):
+        return str(image) if image else None
+    path = stem + (".tif" if image.mode in ("CMYK", "F") else ".png")
+    ImageOps.exif_transpose(image).save(path)
+    return path
 
 
 @backend.scope()
@@ -101,12 +106,17 @@ def load(
     device: torch.device | str | None = None,
     flag: str = "SOURCE",
 ) -> Pretrained:
-    """Load a run, a checkpoint or a diffusers UNet pipeline. `flag` names the argument in error messages."""
+    """Loads a run, a checkpoint or a diffusers UNet pipeline, from a path or a Hub id.
+
+    `weights` is "ema" or "raw". `script` lists scripts of your own that may rebuild the model. `flag` names the
+    argument in error messages.
+    """
     if weights not in ("ema", "raw"):
         raise UserError(f"weights must be 'ema' or 'raw', not {weights!r}.")
     if xla.installed():
         xla.set_up()
-    folder, device = newest(files.fetch(str(source), flag), flag), device or PartialState().device
+    folder = newest(files.fetch(str(source), flag), flag)
+    device = device or PartialState().device
     if is_ours(folder):
         checkpoint = Checkpoint(folder, weights, tuple(script), device)
         loaded = Pretrained(checkpoint.build(), checkpoint.space, folder, checkpoint)
@@ -119,12 +129,16 @@ def load(
 
 @backend.scope()
 def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = False) -> Pretrained:
-    """Load a diffusion model of images, or say why it cannot teach. With `conditions`, it may need some."""
+    """Loads a diffusion model to distil, or says why it cannot teach. Only with `conditions` may it be conditioned."""
     teacher = load(locate(source, "--teacher", kept=True), script=script, flag="--teacher")
     model = teacher.model
     if not isinstance(model, Denoiser):
-        kind = "a one-step or few-step model" if isinstance(model, Generator) else "no generative model"
-        kind = "an autoencoder" if isinstance(model, Autoencoder) else kind
+        if isinstance(model, Autoencoder):
+            kind = "an autoencoder"
+        elif isinstance(model, Generator):
+            kind = "a one-step or few-step model"
+        else:
+            kind = "no generative model"
         raise UserError(
             f"--teacher {source} is {kind}: it cannot denoise at a given noise level. Use a diffusion model."
         )
@@ -136,7 +150,7 @@ def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = Fal
     if teacher.space.conditioned and not conditions:
         raise UserError(
             f"--teacher {source} is conditioned on {'captions' if teacher.space.text else 'images'}, and "
-            "this script gives it only noise and labels. Today's train_speedup.py can distil it."
+            "this script gives it only noise and labels. The project's train_speedup.py can distil it."
         )
     if teacher.generator().reads_data:
         raise UserError(f"--teacher {source} needs real data to sample from, and a student has only noise and labels.")
@@ -147,12 +161,13 @@ def load_teacher(source: str, script: Sequence[str] = (), conditions: bool = Fal
 
 @backend.scope()
 def load_student(source: str, space: Space, script: Sequence[str] = ()) -> Pretrained:
-    """Load a generator of a fixed number of steps that works in `space`, or say why it cannot be trained on."""
+    """Loads a one-step generator that works in `space`, such as train_get.py's, or says why it cannot be trained on."""
     student = load(locate(source, "--student", kept=True), script=script, flag="--student")
-    model, theirs = student.model, student.space
-    if not isinstance(model, Generator) or isinstance(model, Denoiser) or model.reads_data or hasattr(model, "nfe"):
+    model = student.model
+    if not isinstance(model, Generator) or isinstance(model, Denoiser | FewStepGenerator) or model.reads_data:
         raise UserError(f"--student {source} is no run of train_get.py. For one of this script, use --init_from.")
-    if (theirs.codec.describe(), theirs.classes, False) != (space.codec.describe(), space.classes, space.conditioned):
+    same_codec = student.space.codec.describe() == space.codec.describe()
+    if not same_codec or student.space.classes != space.classes or space.conditioned:
         raise UserError(
             f"--student {source} differs from the teacher in its samples' shape or encoding, its classes or its "
             "conditions. Give --teacher the model that made its pairs."
@@ -162,8 +177,9 @@ def load_student(source: str, space: Space, script: Sequence[str] = ()) -> Pretr
 
 
 def load_architecture(student: Checkpoint, name: str = "teacher") -> Any:
-    """A new model without its weights, from the files that `Pretrained.architecture` put in a student's checkpoint."""
-    if not is_ours(folder := student.path / name):
+    """Builds a teacher without its weights, from the files that `Pretrained.architecture` put in a checkpoint."""
+    folder = student.path / name
+    if not is_ours(folder):
         return UNetTeacher(folder, "The teacher", with_weights=False)
     teacher = Checkpoint(folder, None, student.scripts, student.device)
     teacher.space = student.space  # the student carries the autoencoder for both
@@ -171,6 +187,7 @@ def load_architecture(student: Checkpoint, name: str = "teacher") -> Any:
 
 
 def open_checkpoint(source: str, flag: str) -> Checkpoint:
+    """Opens one of our runs or checkpoints without building its model, and refuses any other source."""
     folder = locate(source, flag)
     if not is_ours(folder):
         raise UserError(
@@ -180,13 +197,17 @@ def open_checkpoint(source: str, flag: str) -> Checkpoint:
     return Checkpoint(folder)
 
 
-def locate(source: str, flag: str, kept: bool = False) -> Path:
-    """The folder of the model that a path or a Hub id stands for. Every process must call it, and all get the same.
+# ------------------------------------------------------------------------------------- which folder a source stands for
 
-    If a training run has `kept` a copy of one of ours, it goes on with that, even when the source has moved on.
+
+def locate(source: str, flag: str, kept: bool = False) -> Path:
+    """Returns the model's folder that a path or a Hub id stands for, the same on all processes. All must call it.
+
+    The run that it names may still be saving and pruning. So if a training run has `kept` a copy of one of ours, it
+    goes on with that copy, even when the source has trained further.
     """
-    if kept and (run := backend.job.run.past):
-        copy = run / copy_name(flag.strip("-"), source)
+    if kept and backend.job.run.past:
+        copy = backend.job.run.past / copy_name(flag.strip("-"), source)
         if backend.on_main(lambda: _stands_for(copy, source, flag)):
             return copy
     path = files.fetch(source, flag)  # each machine downloads its own
@@ -194,18 +215,19 @@ def locate(source: str, flag: str, kept: bool = False) -> Path:
 
 
 def copy_name(flag: str, source: str) -> str:
-    """Within a run's folder."""
+    """Returns the path, within a run's folder, of its copy of `source`."""
     return f"inputs/{flag}_{files.digest(source)[:8]}"
 
 
 def newest(folder: Path, flag: str) -> Path:
-    """A run's latest checkpoint, and any other folder itself. It is not pruned until this command ends."""
+    """Returns a run's latest checkpoint, or any other folder itself. It is not pruned until this command ends."""
     if not ((folder / "checkpoints").is_dir() or (folder / "log.jsonl").is_file()):
         pin(folder)
         return folder
-    if not (found := latest(folder)):
+    checkpoint = latest(folder)
+    if not checkpoint:
         raise UserError(f"{flag} {folder} is a run that has not saved a checkpoint yet.")
-    return found
+    return checkpoint
 
 
 def _stands_for(copy: Path, source: str, flag: str) -> bool:
@@ -213,8 +235,8 @@ def _stands_for(copy: Path, source: str, flag: str) -> bool:
     if not copy.is_dir() or not any((copy.parents[1] / name).is_dir() for name in ("checkpoints", "pairs")):
         return False
     try:
-        own = Checkpoint(copy)
-        own.verify()
+        kept = Checkpoint(copy)
+        kept.verify()
     except Damaged as error:
         notice(f"warning: {error}")
         return False
@@ -222,8 +244,10 @@ def _stands_for(copy: Path, source: str, flag: str) -> bool:
         now = Checkpoint(newest(files.fetch(source, flag), flag)) if Path(source).expanduser().exists() else None
     except UserError:
         now = None
-    if now and (not own.config["state"].get("id") or now.config["state"].get("id") != own.config["state"]["id"]):
-        return False
-    if not now or now.step != own.step:
-        notice(f"{flag} {source}: going on with its step {own.step:,}, as this run began. The copy is {copy}.")
+    if now:
+        run_id = kept.config["state"].get("id")
+        if not run_id or now.config["state"].get("id") != run_id:
+            return False
+    if not now or now.step != kept.step:
+        notice(f"{flag} {source}: going on with its step {kept.step:,}, as this run began. The copy is {copy}.")
     return True

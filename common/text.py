@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,19 +16,14 @@ from common import backend, files
 from common.config import publishable
 from common.errors import UserError, brief, require
 
-CACHE_BYTES = 1 << 29
-_LONGEST = 128  # tokens, where the user has not chosen
+CACHE_BYTES = 1 << 29  # for the token states of recent captions
+_LONGEST = 128  # the most tokens of a caption, unless the user chooses
 _CARRIED = "text_encoder"  # a checkpoint's folder for an encoder that is not on the Hub
-_SETTINGS = (".json", ".txt", ".model")
-
-
-def _tells_of_harm(record: logging.LogRecord) -> bool:
-    """transformers also reports the tensors that an encoder has no use for, such as T5's head."""
-    return "UNEXPECTED" not in (text := record.getMessage()) or "MISSING" in text or "MISMATCH" in text
+_SETTINGS = (".json", ".txt", ".model")  # the suffixes of its tokenizer's and its configuration's files
 
 
 class TextEncoder:
-    """`length` tokens of `width` values for each caption. The model is loaded when it is first needed."""
+    """Turns each caption into `length` tokens of `width` values. The model is loaded when it is first needed."""
 
     def __init__(self, source: str, length: int = 0, width: int = 0, digest: str = "", commit: str = "") -> None:
         self.source = source
@@ -38,24 +34,26 @@ class TextEncoder:
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker needs no model."""
+        """Pickles it without its model, which a spawned worker does not need."""
         return TextEncoder, (self.source, self.length, self.width, self.digest, self.commit)
 
     @classmethod
     def fit(cls, source: str, captions: Sequence[str], length: int) -> "TextEncoder":
-        """For a new run. A `length` of 0 holds the longest of `captions`."""
+        """Makes the encoder of a new run. A `length` of 0 is chosen to hold the longest of `captions`."""
         encoder = cls(backend.kept_copy("text_encoder", source, _CARRIED))
-        config, tokenizer = encoder.model.config, encoder._tokenizer
-        limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**9))
+        config = encoder.model.config
+        limit = min(encoder._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**9))
         if length > limit:
             raise UserError(f"--caption_length {length} is more than the {limit} tokens that {source} takes.")
         longest = max(map(encoder.count_tokens, captions))
-        encoder.length, encoder.width = length or min(-(-longest // 4) * 4, _LONGEST, limit), config.hidden_size
+        encoder.length = length or min(math.ceil(longest / 4) * 4, _LONGEST, limit)
+        encoder.width = config.hidden_size
         return encoder
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any], checkpoint: Path) -> "TextEncoder":
-        files.hub_ids.update(filter(None, [stored["hub_id"]]))
+        if stored["hub_id"]:
+            files.hub_ids.add(stored["hub_id"])
         source = stored["hub_id"] or str(checkpoint / _CARRIED)
         return cls(source, stored["length"], stored["width"], stored["digest"], stored.get("commit", ""))
 
@@ -66,17 +64,17 @@ class TextEncoder:
     def files(self) -> dict[str, Path]:
         if self._hub_id:
             return {}
-        return {f"{_CARRIED}/{path.name}": path for path in self._ending(".safetensors", *_SETTINGS)}
+        return {f"{_CARRIED}/{path.name}": path for path in self._files_ending(".safetensors", *_SETTINGS)}
 
     def settings_digest(self) -> str:
-        """Of its tokenizer and configuration. `digest` is of its weights."""
+        """Returns a digest of its tokenizer and configuration. `digest` is that of its weights."""
         carried = (publishable(path) for path in self.settings_files())  # as its copy in a checkpoint has them
-        return files.digest([each if isinstance(each, bytes) else files.read_bytes(each) for each in carried])
+        return files.digest([file if isinstance(file, bytes) else files.read_bytes(file) for file in carried])
 
     def settings_files(self) -> list[Path]:
-        return self._ending(*_SETTINGS)
+        return self._files_ending(*_SETTINGS)
 
-    def _ending(self, *suffixes: str) -> list[Path]:
+    def _files_ending(self, *suffixes: str) -> list[Path]:
         return [path for path in sorted(self._folder.iterdir()) if path.suffix in suffixes]
 
     @property
@@ -102,11 +100,11 @@ class TextEncoder:
         if not weights:
             raise UserError(f"--text_encoder {self.source} has no .safetensors weights, and pickles are not read.")
         digest = files.digest_contents(weights)
-        if digest != (self.digest or digest):
+        if self.digest and digest != self.digest:
             raise UserError(f"The text encoder {self.source} is damaged, or has changed since this model was trained.")
         self.digest = digest
-        halves = require("transformers", "--text_encoder").MODEL_FOR_TEXT_ENCODING_MAPPING  # T5 without its decoder
-        kind = "AutoModelForTextEncoding" if type(self._load("AutoConfig")) in halves else "AutoModel"
+        encoders = require("transformers", "--text_encoder").MODEL_FOR_TEXT_ENCODING_MAPPING  # as T5's alone
+        kind = "AutoModelForTextEncoding" if type(self._load("AutoConfig")) in encoders else "AutoModel"
         logging.getLogger("transformers.modeling_utils").addFilter(_tells_of_harm)
         model = self._load(kind, use_safetensors=True, dtype=torch.float32)
         model = model.get_encoder() if hasattr(model, "decoder") else getattr(model, "text_model", model)
@@ -115,7 +113,8 @@ class TextEncoder:
         return model.eval().requires_grad_(False)
 
     def _load(self, kind: str, **options: Any) -> Any:
-        loader, folder = getattr(require("transformers", "--text_encoder"), kind), self._folder
+        loader = getattr(require("transformers", "--text_encoder"), kind)
+        folder = self._folder
         load = functools.partial(loader.from_pretrained, folder, trust_remote_code=False, **options)
         try:
             with torch.random.fork_rng(devices=[]):  # loading must not shift the weights of a model made next
@@ -128,34 +127,37 @@ class TextEncoder:
         return len(self._tokenizer(caption, verbose=False)["input_ids"])
 
     def flaw(self, caption: str) -> str:
-        """What is amiss with a caption, as the log counts it."""
-        return "captions_absent" if not caption else "captions_cut" if self.count_tokens(caption) > self.length else ""
+        """Returns the key under which the log counts a faulty caption, and an empty string for a sound one."""
+        if not caption:
+            return "captions_absent"
+        return "captions_cut" if self.count_tokens(caption) > self.length else ""
 
     def cut(self, captions: Sequence[str | None]) -> list[str]:
-        """Those that are too long for it."""
-        return [each for each in captions if each and self.count_tokens(each) > self.length]
+        """Returns the captions that are longer than `length` tokens."""
+        return [caption for caption in captions if caption and self.count_tokens(caption) > self.length]
 
     def as_read(self, caption: str, cut: bool = True) -> str:
-        """What is left of a caption without its unknown words."""
+        """Returns what the encoder reads of a caption: without its unknown words, and if `cut`, without its excess."""
         tokens = self._tokenizer(caption, truncation=cut, max_length=self.length if cut else None, verbose=False)
         return self._tokenizer.decode(tokens["input_ids"], skip_special_tokens=True).strip()
 
     def unknown(self, captions: Sequence[str | None]) -> list[str]:
-        """Those of which it can read less than half."""
-        return [each for each in captions if each and 2 * len(self.as_read(each, cut=False)) < len(each)]
+        """Returns the captions of which the tokenizer knows less than half."""
+        return [text for text in captions if text and 2 * len(self.as_read(text, cut=False)) < len(text)]
 
     def __call__(self, captions: Sequence[str], device: torch.device) -> Tensor:
-        """(B, length, width). Each token has unit scale, padding is zeros, and an empty caption is all padding."""
-        if device.type == "xla":  # which takes two stacks of one shape for one graph, whichever rows repeat in them
+        """Returns (B, length, width) states. A token has unit scale, and padding, as of an empty caption, is zeros."""
+        if device.type == "xla":  # no cache: XLA takes two stacks of one shape for one graph, whichever rows repeat
             masks: Any = require("transformers.masking_utils", "--text_encoder", "transformers")
-            masks.is_tracing = lambda *_: True  # as XLA is. Otherwise transformers reads each mask back
+            masks.is_tracing = lambda *_: True  # otherwise transformers reads each mask back from the device
             return self._encode(list(captions), device).float()
         new = [caption for caption in dict.fromkeys(captions) if caption not in self._cache]
         # Alone, a caption is encoded to the same bits whatever the cache holds. Accelerators need one shape instead.
         size = 1 if device.type == "cpu" else 32
-        for some in (new[first : first + size] for first in range(0, len(new), size)):
-            states = self._encode(some + [""] * (size - len(some)), device)
-            self._cache.update(zip(some, (each.half() for each in states), strict=False))
+        for first in range(0, len(new), size):
+            chunk = new[first : first + size]
+            states = self._encode(chunk + [""] * (size - len(chunk)), device)
+            self._cache.update(zip(chunk, (state.half() for state in states), strict=False))
         for caption in captions:
             self._cache.move_to_end(caption)
         result = torch.stack([self._cache[caption].float() for caption in captions])  # autocast cannot stack fp16
@@ -165,20 +167,25 @@ class TextEncoder:
 
     @torch.no_grad()
     def _encode(self, captions: list[str], device: torch.device) -> Tensor:
-        tokens = [
-            self._tokenizer(each, truncation=True, max_length=self.length)["input_ids"] or [0] for each in captions
-        ]
-        length = len(tokens[0]) if len(tokens) == 1 and device.type == "cpu" else self.length
-        ids = torch.tensor([each + [0] * (length - len(each)) for each in tokens]).to(device)
-        counts = torch.tensor([len(each) * bool(caption) for each, caption in zip(tokens, captions, strict=True)])
+        tokenize = functools.partial(self._tokenizer, truncation=True, max_length=self.length)
+        rows = [tokenize(caption)["input_ids"] or [0] for caption in captions]
+        length = len(rows[0]) if len(rows) == 1 and device.type == "cpu" else self.length
+        ids = torch.tensor([row + [0] * (length - len(row)) for row in rows]).to(device)
+        counts = torch.tensor([len(row) if caption else 0 for row, caption in zip(rows, captions, strict=True)])
         self.model.to(device)
         return F.pad(self.of_tokens(ids, counts.to(device)), (0, 0, 0, self.length - length))
 
     def of_tokens(self, ids: Tensor, counts: Tensor) -> Tensor:
-        """From (B, tokens) ids, of which each row's first `counts` are real."""
-        places = torch.arange(ids.shape[1], device=ids.device)
+        """Returns the states of (B, tokens) ids, of which each row's first `counts` are real and the rest padding."""
+        positions = torch.arange(ids.shape[1], device=ids.device)
         with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in fp16
-            seen = (places < counts[:, None].clamp_min(1)).long()  # attention needs something to look at
-            states = self.model(input_ids=ids, attention_mask=seen).last_hidden_state
-        states = F.layer_norm(states, states.shape[-1:]) * (places < counts[:, None])[..., None]
+            mask = (positions < counts[:, None].clamp_min(1)).long()  # attention needs something to look at
+            states = self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+        states = F.layer_norm(states, states.shape[-1:]) * (positions < counts[:, None])[..., None]
         return states.half().float()  # as the cache keeps them
+
+
+def _tells_of_harm(record: logging.LogRecord) -> bool:
+    """Filters out transformers' report of tensors that an encoder has no use for, such as T5's head."""
+    text = record.getMessage()
+    return "UNEXPECTED" not in text or "MISSING" in text or "MISMATCH" in text

@@ -1,4 +1,4 @@
-"""What every kind of data offers: examples by index or as a stream, and one ordered pass shared among processes."""
+"""`Data`, which every reader extends: examples by index or from a stream, and one pass shared among the processes."""
 
 import contextlib
 import copy
@@ -25,13 +25,13 @@ from common.files import Fingerprint, digest, fingerprint, read_bytes
 from common.interfaces import Batch, Condition, Space
 from common.rng import Rng, random_subset
 
-_NAMED = 20  # skipped files that are named, before the rest are only counted
-_WORTH_WORKERS = 512  # samples in one pass
+_NAMED = 20  # this many skipped files are named, and the rest are only counted
+_WORTH_WORKERS = 512  # a pass over fewer samples starts no workers
 EMPTY: Any = np.zeros(0, np.float32)  # stands for a part of an example that is not in use
 
 
 class Unreadable(Exception):
-    """(name, reason) of one bad file or sample, which is skipped."""
+    """Raised with (name, reason) for one bad file or sample, which is then skipped."""
 
 
 class LabelError(UserError):
@@ -39,73 +39,93 @@ class LabelError(UserError):
 
 
 class Example(NamedTuple):
+    """One row of a `Batch`, on the host."""
+
     x: np.ndarray  # uint8 for an image that the codec has yet to encode; float32 once in the model's space
     label: int = 0
-    context: Any = EMPTY  # or a Condition of a caption and two arrays
+    context: Any = EMPTY  # an array, or a Condition of a caption and two arrays
 
 
-class Loads(Protocol):
+class ExampleCache(Protocol):
+    """Gives examples in a reader's place, as the cache of latents does."""
+
     def load(self, record: Any, chance: np.ndarray | None = None) -> Example: ...
 
 
 class Data:
-    """A `size`, a `read` of one example on the host, and a `prepare` of a batch for the model.
+    """A data set, which reads examples on the host and prepares batches of them for the model.
 
-    A reader defines `load`, and a stream also `records`, `random_subset` and `endless`. What is added to a reader is an
-    attribute of a `view` of it, and `read` puts them together.
+    A reader defines `load`, and a stream also `records`, `random_subset` and `endless`. A subset, a cache of latents
+    and conditions are attributes of a `view` of the reader, and `read` puts them together.
+
+    An index counts the samples of this view. A record is what the reader itself knows a sample by.
     """
 
     name: str
     space: Space
-    size: int | None = None  # None for a stream of unknown length
-    noun = "images"
-    is_stream = False
+    """Describes the samples as the model sees them."""
+    size: int | None = None
+    """Counts the samples, and is None for a stream of unknown length."""
+    noun = "images"  # what messages call the samples
+    is_open = False  # `open_data` has finished with the reader
+    is_stream = False  # it has no random access
+    from_datasets = False  # Hugging Face `datasets` reads it: a Hub id, a saved data set or Parquet files
     in_memory = False  # reading is too cheap to need workers
     holds_images = True  # `load` gives uint8
     keeps_pixels = False  # `prepare` puts the images that it encodes in the batch's context
     samples_posterior = False  # training samples its latents, so `prepare` also takes an `Rng`
-    other_splits: Sequence[str] = ()  # those that its source has beside it
-    max_skipped = 0.05  # as the flag has it
+    other_splits: Sequence[str] = ()  # the splits that its source has beside this one
+    max_skipped = 0.05  # --max_skipped
     chosen: np.ndarray | None = None  # the reader's record for each index, if only some of them are used
     class_numbers: Sequence[int] = ()  # a model's number for each of the reader's classes, if they differ
-    latents: "Loads | None" = None  # a cache, which is read in the reader's place
+    decoder: Any = None  # the `Decoder` of a reader of images
+    folder_metadata: Any = None  # the `FolderMetadata` of a folder or zip of images
+    latents: ExampleCache | None = None  # a cache, which is read in the reader's place
     conditions: Any = None  # the `Conditions` that give each record's caption and conditioning image
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
         self.left_out: Counter[str] = Counter()  # what was never a sample, by the reason
         self.tally: Counter[str] = Counter()  # flawed samples since the last log line, by their key in it
-        self._fingerprint: list[Fingerprint] = []  # once it is known, to any view
+        self._fingerprint: list[Fingerprint] = []  # empty until it is known; a list, so that all views share it
 
     def view(self, **attributes: Any) -> Self:
-        """The same reader with other attributes. The two share what they find out about its files."""
+        """Returns the same reader with other attributes. The two share what they find out about its files."""
         view = copy.copy(self)
         vars(view).update(attributes)
         return view
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
-        return self.view(chosen=np.array(indices) if self.chosen is None else self.chosen[indices], size=len(indices))
+        chosen = np.array(indices) if self.chosen is None else self.chosen[indices]
+        return self.view(chosen=chosen, size=len(indices))
 
     def record(self, index: Any) -> Any:
-        """What the reader knows an example by. A stream's records stand for themselves."""
+        """Returns what the reader knows an example by. A stream's records stand for themselves."""
         return index if self.chosen is None else int(self.chosen[index])
 
     def load(self, record: Any, chance: np.ndarray | None = None) -> Example:
         raise NotImplementedError
 
     def read(self, index: Any, chance: np.ndarray | None = None) -> Example:
-        """`chance` is five uniform numbers, for the crop and the mirror."""
+        """Returns one example with its conditions. `chance` is five uniform numbers, for a random crop and flip."""
         record = self.record(index)
         x, label, context = (self.latents or self).load(record, chance)
         if self.conditions:
             return Example(x, 0, self.conditions.read(record, chance)._replace(pixels=context))
-        return Example(x, self.class_numbers[label] if self.class_numbers else label, context)
+        if self.class_numbers:
+            label = self.class_numbers[label]
+        return Example(x, label, context)
 
     def prepare(self, batch: Batch, device: torch.device, rng: Rng | None = None) -> Batch:
-        """On the device and in the model's space. Latents are drawn with `rng`, and are the mode without it."""
-        x, labels, context = (to_device(each, device) for each in (batch.x, batch.labels, batch.pixels))
+        """Puts a batch from `shares` on the device, and encodes it into the model's space.
+
+        Where training samples the posterior, `rng` gives the noise. Without one, the latents are the posterior's mean.
+        """
+        x, labels, context = (to_device(tensor, device) for tensor in (batch.x, batch.labels, batch.pixels))
         if x.dtype == torch.uint8:
-            x, context = self.encode(x), x if self.keeps_pixels else context
+            if self.keeps_pixels:
+                context = x
+            x = self.encode(x)
         if self.samples_posterior:
             mean, std = x.chunk(2, dim=1)
             x = mean + std * rng.normal(*mean.shape[1:]) if rng else mean
@@ -113,115 +133,123 @@ class Data:
             return Batch(x, labels, encode_condition(batch.condition, self.space, device)._replace(pixels=context))
         return Batch(x, labels, context)
 
-    def encode(self, pictures: Tensor) -> Tensor:
-        """From uint8 to the model's space, or if it `draws`, to the posterior's mean and deviation."""
+    def encode(self, images: Tensor) -> Tensor:
+        """Maps uint8 images to the model's space, or with `samples_posterior`, to the posterior's mean and std."""
         codec: Any = self.space.codec
+        encode = codec.model.moments if self.samples_posterior else codec.encode
         with torch.no_grad(), autocast():
-            return (codec.model.moments if self.samples_posterior else codec.encode)(pictures / 127.5 - 1)
+            return encode(images / 127.5 - 1)
 
     def draw(self, rng: Rng) -> Condition:
-        """The condition of a random record for each of `rng`'s positions, on its device. No sample is read."""
-        return encode_condition(self.conditions.draw(rng), self.space, rng.device)
+        """Samples the condition of a random record for each of `rng`'s positions, on its device. No image is read."""
+        return encode_condition(self.conditions.sample(rng), self.space, rng.device)
 
-    # ---- what a reader may define
+    # ----------------------------------------------------------------------------------------- what a reader may define
 
     def records(self) -> Iterable[Any]:
-        """One pass, in order."""
+        """Returns every record once, in order."""
         return range(self.size or 0)
 
     def random_subset(self, limit: int) -> Iterable[Any]:
-        """The same one every time, in order."""
+        """Returns `limit` random records in their order, the same ones every time."""
         return random_subset(self.size or 0, limit)
 
     def endless(self, seed: int, reader: int, readers: int) -> Iterator[Any]:
-        """A stream's shuffled records, for one of several readers."""
+        """Yields a stream's shuffled records without end, for one of several readers."""
         raise NotImplementedError
 
     def files(self) -> Sequence[Any]:
-        """The paths of all files that hold its samples."""
+        """Returns the paths of all files that hold its samples."""
         return ()
 
     def metadata(self, record: Any) -> Mapping[str, Any]:
-        """What came with a record beside its image, by column: its caption may be among them."""
+        """Returns what came with a record beside its image, by column. Its caption may be among that."""
         return {}
 
     def names(self, record: Any) -> Sequence[str]:
-        """A record's path within the data, if it has one, and then without the folders of its split and wrappers."""
+        """Returns a record's path within the data, if any: in full, and without its split's and wrapping folders."""
         return ()
 
     def stored_image(self, record: Any) -> tuple[Any, str]:
-        """A record's path, bytes or pixels, and its name in messages."""
+        """Returns a record's path, bytes or pixels, and its name in messages."""
         return b"", self.name
 
     def content(self, record: Any) -> bytes:
-        """A sample as it is stored. Exact copies have the same."""
+        """Returns the bytes of a sample as it is stored, which are the same for exact copies."""
         source = self.stored_image(record)[0] if self.holds_images else self.load(record).x
         if isinstance(source, str):
             return read_bytes(Path(source))
         return source if isinstance(source, bytes) else source.tobytes()
 
     def identify(self) -> Fingerprint:
-        """What `fingerprint` remembers."""
-        return fingerprint("samples", paths) if (paths := self.files()) else Fingerprint({}, None)
+        """Computes the fingerprint of the samples, which `fingerprint` then remembers."""
+        paths = self.files()
+        return fingerprint("samples", paths) if paths else Fingerprint({}, None)
 
     def labels_digest(self) -> str:
+        """Returns a digest of the labels, if they can change while the files stay the same."""
         return ""
 
-    # ---- knowing it again
+    # ------------------------------------------------------------------------------------------------- knowing it again
 
     def fingerprint(self) -> Fingerprint:
-        """By this a resume, a cache, a journal and a default reference know the samples again."""
+        """Returns what a resume, a cache, a journal and a default reference recognise the samples by."""
         if not self._fingerprint:
             self._fingerprint.append(self.identify())
         return self._fingerprint[0]
 
     def annotated(self) -> Fingerprint:
-        """The fingerprint, with that of whichever labels, captions and conditioning images come with the samples."""
+        """Returns the fingerprint, with that of the labels, captions and conditioning images that the samples have."""
         if self.conditions:
             return self.fingerprint() | self.conditions.fingerprint()
         labels = self.labels_digest()
         return self.fingerprint() | Fingerprint({"labels": labels} if labels else {})
 
     def digest(self) -> str:
-        """Of the samples and what comes with them, wherever they lie."""
+        """Returns a digest of the samples and what comes with them, which does not depend on where they lie."""
         return digest(self.annotated().contents)
 
     def cache_key(self) -> str | None:
-        """Follows all that `read` gives. None if a change could go unseen, so that nothing is cached."""
-        decoder, whole = getattr(self, "decoder", None), self.annotated()
-        if whole.times is None:
+        """Returns a digest of all that decides what `read` gives, or None if a change could go unseen."""
+        annotated = self.annotated()
+        if annotated.times is None:
             return None
-        return digest(whole, self.size, decoder and decoder.describe(), *self.subset_rows())
+        decoding = self.decoder.describe() if self.decoder else None
+        return digest(annotated, self.size, decoding, *self.subset_rows())
 
     def subset_rows(self) -> list[int]:
-        """What tells a subset from its whole set, which has none."""
+        """Returns the records of a subset, and an empty list for the whole set."""
         return [] if self.chosen is None else self.chosen.tolist()
 
-    # ---- what cannot be used
+    # ---------------------------------------------------------------------------------------------- what cannot be used
 
     def skip(self, name: str, reason: str) -> None:
+        """Records a sample that cannot be read, and warns of the first few."""
         if name in self.skipped:
             return
         self.skipped[name] = reason
-        if get_worker_info() is None and len(self.skipped) <= _NAMED:  # workers hand their list to the loader
-            message = printable(f"warning: skipped {name}: {reason}")
-            message += "\nFurther skipped files are only counted." * (len(self.skipped) == _NAMED)
-            if hasattr(self, "space"):  # found while reading, perhaps by this process alone
-                tqdm.write(redact(message), file=sys.stderr)
-            else:
-                notice(message)
+        if get_worker_info() is not None or len(self.skipped) > _NAMED:  # workers hand their list to the loader
+            return
+        message = printable(f"warning: skipped {name}: {reason}")
+        if len(self.skipped) == _NAMED:
+            message += "\nFurther skipped files are only counted."
+        if self.is_open:  # perhaps only this process has met it, so every process speaks
+            tqdm.write(redact(message), file=sys.stderr)
+        else:
+            notice(message)
 
     def leave_out(self, names: Sequence[str], reason: str) -> None:
+        """Counts files that were never samples, and warns of them once."""
         if names:
             self.left_out[reason] += len(names)
             notice(printable(f"warning: left out {len(names):,}, such as {names[0]}: {reason}."))
 
     def reasons(self) -> Counter[str]:
-        """How many things are not used, for each reason."""
+        """Counts the files and samples that are not used, by the reason."""
         return self.left_out + Counter(self.skipped.values())
 
     def refuse_losses(self, lost: int, among: int, why: str = "", error: type[UserError] = UserError) -> None:
-        """A few samples may be skipped, and much of a set may not. Unset, `why` is the last reason for a skip."""
+        """Refuses to go on if more is lost than --max_skipped allows. Unset, `why` is the last reason for a skip."""
         if too_many(lost, among, self.max_skipped):
             why = why or "For example, {}: {}".format(*next(reversed(self.skipped.items())))
             raise error(
@@ -230,38 +258,47 @@ class Data:
             )
 
     def nothing_readable(self) -> UserError:
-        example = "".join(f" For example, {name}: {reason}." for name, reason in list(self.skipped.items())[:1])
-        return UserError(f"{self.name} holds no readable {self.noun}.{example}")
+        message = f"{self.name} holds no readable {self.noun}."
+        if self.skipped:
+            name, reason = next(iter(self.skipped.items()))
+            message += f" For example, {name}: {reason}."
+        return UserError(message)
 
-    # ---- one pass, shared among the processes
+    # ----------------------------------------------------------------------------- one pass, shared among the processes
 
     def shares(
         self, batch_size: int, limit: int | None = None, spread: bool = False, *, begin: int = 0
     ) -> Iterator[tuple[Sequence[int], Batch | None]]:
-        """One pass in order: this process's (positions, batch) in each round. All get the same number of rounds.
+        """Yields this process's (positions, batch) in each round of one ordered pass, on the host and not yet encoded.
 
-        `limit` takes the first samples, or with `spread` a seeded random part, which stands for the whole set.
+        All processes get the same number of rounds, so a batch may be None. `limit` takes the first samples, or with
+        `spread` a seeded random subset, which stands for the whole set. `begin` leaves out that many at the start.
         """
         state = PartialState()
         records = itertools.islice(enumerate(self.selection(limit, spread)), begin, None)
         rounds = iter(lambda: list(itertools.islice(records, batch_size * state.num_processes)), [])
-        own = (each[state.process_index * batch_size :][:batch_size] for each in rounds)
-        for examples in self.read_ahead(own, limit or self.size):
-            yield list(examples), collate(list(examples.values())) if examples else None
+        first = state.process_index * batch_size
+        chunks = (global_batch[first : first + batch_size] for global_batch in rounds)
+        for examples in self.read_ahead(chunks, limit or self.size):
+            batch = collate(list(examples.values())) if examples else None
+            yield list(examples), batch
 
     def read_ahead(
         self, chunks: Iterable[Sequence[tuple[int, Any]]], total: int | None
     ) -> Generator[dict[int, Example], None, None]:
-        """For each chunk of (position, record), the readable examples by position. Workers read a large `total`."""
-        few = self.in_memory or (total is not None and total < _WORTH_WORKERS)
-        with contextlib.closing(Workers(self, self._read_chunk, chunks, 0 if few else loader_workers())) as workers:
-            known, read = len(self.skipped), 0
+        """Yields the readable examples of each chunk of (position, record), by position. Workers read a long pass."""
+        is_cheap = self.in_memory or (total is not None and total < _WORTH_WORKERS)
+        num_workers = 0 if is_cheap else loader_workers()
+        with contextlib.closing(Workers(self, self._read_chunk, chunks, num_workers)) as workers:
+            skipped_before = len(self.skipped)
+            asked_so_far = 0
             for examples, asked in workers:
-                read += asked
-                self.refuse_losses(len(self.skipped) - known, max(read, total or 0))
+                asked_so_far += asked
+                self.refuse_losses(len(self.skipped) - skipped_before, max(asked_so_far, total or 0))
                 yield examples
 
     def _read_chunk(self, records: Sequence[tuple[int, Any]]) -> tuple[dict[int, Example], int]:
+        """Returns the readable examples by their position, and how many were asked for."""
         examples = {}
         for position, record in records:
             try:
@@ -271,13 +308,19 @@ class Data:
         return examples, len(records)
 
     def batches(self, batch_size: int, limit: int | None = None, spread: bool = True) -> Iterator[Batch]:
-        """This process's share of one ordered pass, on the device and in the model's space."""
+        """Yields this process's share of one ordered pass, on the device and in the model's space.
+
+        `limit` takes a random subset of that many samples, or with `spread=False` the first ones.
+        """
         for _, batch in self.shares(batch_size, limit, spread):
             if batch is not None:
                 yield self.prepare(batch, PartialState().device)
 
     def head(self, count: int, spread: bool = False) -> Batch:
-        """The first samples, or with `spread` a random part: the same on every process, and ready for the model."""
+        """Returns the first `count` samples as one batch that is ready for the model, the same on every process.
+
+        With `spread`, they are a random subset.
+        """
         examples, asked = self._read_chunk(list(enumerate(self.selection(count, spread))))
         if not examples:
             raise UserError(f"{self.name}: none of {count} samples could be read. Is the data still there?")
@@ -285,7 +328,7 @@ class Data:
         return self.prepare(collate(list(examples.values())), PartialState().device)
 
     def selection(self, limit: int | None, spread: bool) -> Iterable[Any]:
-        """The first `limit` records, or with `spread` a random part of that many, in their order."""
+        """Returns the first `limit` records, or with `spread` a random subset of that many, in their order."""
         if not (spread and limit):
             return itertools.islice(self.records(), limit)
         if self.conditions and limit > (self.size or limit):  # a caption can serve twice
@@ -294,7 +337,7 @@ class Data:
 
 
 def encode_condition(raw: Condition, space: Space, device: torch.device) -> Condition:
-    """From captions and uint8 conditioning images on the host to what the model sees."""
+    """Maps captions and uint8 conditioning images on the host to what the model sees."""
     image = to_device(raw.partner, device)
     if space.condition_shape:
         image = image / 127.5 - 1
@@ -317,12 +360,13 @@ class _Refusal(str):
 
 
 def reason_for(error: BaseException, words: str = "") -> str:
-    """Why a file is skipped, in `words` or else the error's own."""
-    return (_Refusal if isinstance(error, OSError) and error.errno else str)(words or brief(error))
+    """Says why a file is skipped, in `words` or else in the error's own."""
+    reason = words or brief(error)
+    return _Refusal(reason) if isinstance(error, OSError) and error.errno else str(reason)
 
 
 def may_pass(reasons: Iterable[str]) -> bool:
-    """Whether a skipped file might be read another time, so that nothing should be cached without it."""
+    """Whether a skipped file might be readable another time, so that nothing should be cached without it."""
     return any(isinstance(reason, _Refusal) for reason in reasons)
 
 
@@ -333,15 +377,16 @@ def collate(examples: Sequence[Example]) -> Batch:
 
 def _stack(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], Condition):
-        captions, partners, pixels = zip(*parts, strict=True)
-        return Condition(np.array(captions, object), _stack(partners), _stack(pixels))
+        captions, images, pixels = zip(*parts, strict=True)
+        return Condition(np.array(captions, object), _stack(images), _stack(pixels))
     return torch.from_numpy(np.array(parts))
 
 
 def choose_size(resolution: str, sizes: set[tuple[int, int]], train: bool) -> tuple[int, int]:
-    """The height and width that --resolution asks for, given those that the data has."""
+    """Returns the height and width that --resolution asks for, given the `sizes` that the data has."""
     if resolution and resolution != "own":
-        if not (match := re.fullmatch(r"([1-9]\d*)(?:\s*[xX×]\s*([1-9]\d*))?", str(resolution).strip())):
+        match = re.fullmatch(r"([1-9]\d*)(?:\s*[xX×]\s*([1-9]\d*))?", str(resolution).strip())
+        if not match:
             raise UserError(f"--resolution {resolution} must be a size such as 64, or a height and width: 96x64.")
         return int(match[1]), int(match[2] or match[1])
     size = next(iter(sizes))

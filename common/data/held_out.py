@@ -15,47 +15,12 @@ from common.data.base import Data, Unreadable
 from common.errors import progress
 from common.interfaces import HeldOut, Source
 
-FEWEST = 100  # different samples that a set must have to spare some
-_COMPARED = 4096  # samples of each side, in the estimate of an overlap
-
-
-def _digests(data: Data, indices: Iterable[Any], total: int | None) -> dict[int, str]:
-    """Of each readable sample, by its position in `indices`."""
-    digests = {}
-    with progress("looking for copies", total, delay=2) as bar:
-        for position, index in enumerate(indices):
-            with contextlib.suppress(Unreadable, OSError):  # training names what it cannot read
-                digests[position] = xxhash.xxh3_64_hexdigest(data.content(data.record(index)))
-            bar.update()
-    return digests
-
-
-def _copies(data: Data) -> dict[str, list[int]]:
-    """The rows that hold each digest."""
-    rows = defaultdict(list)
-    for row, digest in _digests(data, data.records(), data.size).items():
-        rows[digest].append(row)
-    return rows
-
-
-def _take(data: Data, copies: Mapping[str, list[int]], candidates: Iterable[str], count: int) -> HeldOut:
-    """The record of the first `count` candidates that can be read, and that leave every class a training image."""
-    left = Counter(dict(enumerate(data.space.class_counts)))
-    taken: list[str] = []
-    for digest in candidates:
-        if len(taken) == count:
-            break
-        with contextlib.suppress(Unreadable):
-            labels = Counter(int(data.read(row).label) for row in copies[digest])
-            if not data.space.classes or all(left[label] > labels[label] for label in labels):
-                left -= labels
-                taken.append(digest)
-    rows = sorted(row for digest in taken for row in copies[digest])
-    return HeldOut(digests=taken, rows=rows, size=data.size or 0)
+FEWEST = 100  # a set needs this many different samples to spare some
+_COMPARED = 4096  # the overlap of two sets is estimated from this many samples of each
 
 
 def choose(data: Data) -> HeldOut:
-    """The record of a sixteenth of the different samples, from 8 to 256."""
+    """Chooses a sixteenth of the different samples to hold out: at least 8, and at most 256."""
 
     def take_lowest() -> HeldOut:
         copies = _copies(data)
@@ -66,7 +31,7 @@ def choose(data: Data) -> HeldOut:
 
 
 def find_again(data: Data, source: Source) -> HeldOut | None:
-    """The record of what a run has held out, in `data` as it is now, or none. `source` is that of the run's space."""
+    """Finds the samples that a run has held out in `data` as it is now, if any. `source` is that of the run's space."""
     if not (record := source.held_out):
         return None
 
@@ -74,9 +39,11 @@ def find_again(data: Data, source: Source) -> HeldOut | None:
         if is_source(data, source) and data.size == record["size"]:
             digests = record["digests"] or list(_digests(data, record["rows"], None).values())
             return HeldOut(digests=digests, rows=record["rows"], size=record["size"])
-        copies = _copies(data) if record["digests"] and not data.is_stream else {}
-        found = [digest for digest in record["digests"] if digest in copies]
-        return _take(data, copies, found, len(found)) if found else None
+        if data.is_stream or not record["digests"]:
+            return None
+        copies = _copies(data)
+        present = [digest for digest in record["digests"] if digest in copies]
+        return _take(data, copies, present, len(present)) if present else None
 
     return backend.on_main(find)
 
@@ -90,9 +57,45 @@ def is_largely_in(data: Data, training: Data) -> bool:
     """Whether over half of `data` is exact copies of samples of `training`. Large sets are compared by subsets."""
 
     def compare() -> bool:
-        ours, theirs = (list(_digests(each, each.random_subset(_COMPARED), None).values()) for each in (data, training))
+        digests = _digests(data, data.random_subset(_COMPARED), None).values()
+        trained_on = set(_digests(training, training.random_subset(_COMPARED), None).values())
         searched = min(1.0, _COMPARED / (training.size or _COMPARED))  # the chance that a copy is found
-        found = sum(map(set(theirs).__contains__, ours))
-        return found > searched * len(ours) / 2 and (searched == 1 or found > 2)  # one or two may be luck
+        copies = sum(digest in trained_on for digest in digests)
+        return copies > searched * len(digests) / 2 and (searched == 1 or copies > 2)  # one or two may be luck
 
     return backend.on_main(compare)
+
+
+def _digests(data: Data, indices: Iterable[Any], total: int | None) -> dict[int, str]:
+    """Returns the digest of each readable sample, by its position in `indices`."""
+    digests = {}
+    with progress("looking for copies", total, delay=2) as bar:
+        for position, index in enumerate(indices):
+            with contextlib.suppress(Unreadable, OSError):  # training names what it cannot read
+                digests[position] = xxhash.xxh3_64_hexdigest(data.content(data.record(index)))
+            bar.update()
+    return digests
+
+
+def _copies(data: Data) -> dict[str, list[int]]:
+    """Returns the rows that hold each digest. Several rows with one digest are exact copies."""
+    rows = defaultdict(list)
+    for row, digest in _digests(data, data.records(), data.size).items():
+        rows[digest].append(row)
+    return rows
+
+
+def _take(data: Data, copies: Mapping[str, list[int]], candidates: Iterable[str], count: int) -> HeldOut:
+    """Holds out the first `count` candidates that can be read, and that leave every class a training image."""
+    left = Counter(dict(enumerate(data.space.class_counts)))
+    taken: list[str] = []
+    for digest in candidates:
+        if len(taken) == count:
+            break
+        with contextlib.suppress(Unreadable):
+            labels = Counter(int(data.read(row).label) for row in copies[digest])
+            if not data.space.classes or all(left[label] > labels[label] for label in labels):
+                left -= labels
+                taken.append(digest)
+    rows = sorted(row for digest in taken for row in copies[digest])
+    return HeldOut(digests=taken, rows=rows, size=data.size or 0)

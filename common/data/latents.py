@@ -17,7 +17,7 @@ from common.data.conditions import refuse_gray_maps
 from common.data.images import Images
 from common.data.store import Store, rows_per_shard
 from common.errors import UserError, notice
-from common.interfaces import Input
+from common.interfaces import Input, VariationalAutoencoder
 
 FORMAT_VERSION = 1
 
@@ -25,10 +25,10 @@ FORMAT_VERSION = 1
 def encode_data(
     data: Data, vae: str, script: Sequence[str] = (), keep_pixels: bool = False, draw: bool = False
 ) -> Data:
-    """`data` in the latent space of `vae`: a train_tae.py run or a diffusers autoencoder.
+    """Returns `data` in the latent space of `vae`, which is a train_tae.py run or a diffusers autoencoder.
 
-    With `keep_pixels`, a batch's context is the uint8 images that its latents stand for. With `draw`, training
-    draws the latents of images from the posterior, where the autoencoder has one.
+    With `keep_pixels`, `batch.pixels` holds the uint8 images that the latents stand for. With `draw`, training
+    samples the latents of images from the posterior, where the autoencoder has one.
     """
     if not (data.space.codec.bounded or data.space.kind == "arrays"):
         raise UserError("--vae encodes images or arrays. It does not combine with beatmaps or k-space.")
@@ -44,50 +44,63 @@ def encode_data(
     data.space.inputs.append(Input("vae", name=vae, folder=folder))  # the codec has its fingerprint
     refuse_gray_maps(data.space)
     notice(f"Latents: {'x'.join(map(str, codec.shape))}.")
-    data.keeps_pixels, data.samples_posterior = (
-        keep_pixels,
-        draw and data.holds_images and hasattr(codec.model, "moments"),
-    )
-    pictures = data.view(conditions=None)
-    if not isinstance(pictures, Images) or pictures.decoder.crop != "center":
+    data.keeps_pixels = keep_pixels
+    data.samples_posterior = draw and data.holds_images and isinstance(codec.model, VariationalAutoencoder)
+
+    images = data.view(conditions=None)
+    if not isinstance(images, Images) or images.decoder.crop != "center":
         return data
-    if (key := backend.on_main(pictures.cache_key)) and (cache := LatentCache(pictures, key)).complete():
-        return data.view(latents=cache, in_memory=False)
-    return data
+    key = backend.on_main(images.cache_key)
+    if not key:
+        return data
+    cache = LatentCache(images, key)
+    return data.view(latents=cache, in_memory=False) if cache.complete() else data
 
 
 class LatentCache:
-    """Those of all `pictures`, in shards that any run with the same images and autoencoder finds again."""
+    """The latents of all `images`, in shards that any run with the same images and autoencoder finds again."""
 
-    def __init__(self, pictures: Images, key: str) -> None:
-        self.pictures, self.flip = pictures, pictures.decoder.flip
-        space, size, draws = pictures.space, pictures.size, pictures.samples_posterior
-        per_shard = rows_per_shard(math.prod(space.shape) * (1 + self.flip) * (1 + draws))
+    def __init__(self, images: Images, key: str) -> None:
+        self.images = images
+        self.flip = images.decoder.flip
+        floats_per_row = math.prod(images.space.shape)
+        if self.flip:
+            floats_per_row *= 2
+        if images.samples_posterior:
+            floats_per_row *= 2
+        per_shard = rows_per_shard(floats_per_row)
         self.manifest = {
-            "format_version": FORMAT_VERSION, "data": key, "flip": self.flip,
-            "classes": files.digest(space.classes), "codec": space.codec.describe(), "count": size,
-            "rows_per_shard": per_shard, **({"moments": True} if draws else {}),
-        }  # fmt: skip
-        self.store = Store(files.cache_folder("latents") / backend.on_main(self._name), size or 0, per_shard)
+            "format_version": FORMAT_VERSION,
+            "data": key,
+            "flip": self.flip,
+            "classes": files.digest(images.space.classes),
+            "codec": images.space.codec.describe(),
+            "count": images.size,
+            "rows_per_shard": per_shard,
+        }
+        if images.samples_posterior:
+            self.manifest["moments"] = True
+        self.store = Store(files.cache_folder("latents") / backend.on_main(self._name), images.size or 0, per_shard)
 
     def _name(self) -> str:
-        cache, name = files.cache_folder("latents"), files.digest(self.manifest)
-        if (cache / name).is_dir():
+        name = files.digest(self.manifest)
+        if (files.cache_folder("latents") / name).is_dir():
             return name
-        return migration.latent_cache(self.manifest, self.pictures, backend.is_resuming()) or name
+        return migration.latent_cache(self.manifest, self.images, backend.is_resuming()) or name
 
     def complete(self) -> bool:
-        """Encode what the cache lacks, or return False if it cannot be written."""
+        """Encodes what the cache lacks, or returns False if it cannot be written."""
         store = self.store
         store.scan_together()
-        if todo := backend.on_main(lambda: sorted({*store.missing(), *filter(self._can_be_mended, store.shards)})):
+        todo = backend.on_main(lambda: sorted({*store.missing(), *filter(self._can_be_mended, store.shards)}))
+        if todo:
             if not all(backend.gather(files.can_write(store.folder))):
                 notice(f"warning: {store.folder} cannot be written, so each batch is encoded when it is needed.")
                 return False
             backend.on_main(lambda: files.write_json(store.folder / "latents.json", self.manifest))
             backend.require_shared(store.folder, "GENERATIVE_SCRIPTS_CACHE")
-            chunks = ([(row, row) for row in store.rows(shard)] for shard in store.own(todo))
-            with contextlib.closing(self.pictures.read_ahead(chunks, self.pictures.size)) as decoded:
+            chunks = ([(row, row) for row in store.rows(shard)] for shard in store.share_of(todo))
+            with contextlib.closing(self.images.read_ahead(chunks, self.images.size)) as decoded:
                 store.fill(todo, lambda rows: self._encode(rows, next(decoded)), "encoding")
             store.scan_together()
         store.check_shared()
@@ -96,31 +109,37 @@ class LatentCache:
 
     def _can_be_mended(self, shard: int) -> bool:
         """Whether an image that could not be read when the shard was made can be read now."""
-        for place in self.store.scan(shard)[1]:
+        _, unreadable = self.store.scan(shard)
+        for position in unreadable:
             with contextlib.suppress(Unreadable):
-                self.pictures.read(self.store.rows(shard)[place])
+                self.images.read(self.store.rows(shard)[position])
                 return True
         return False
 
     def _encode(self, rows: range, readable: dict[int, Example]) -> dict[str, Tensor]:
-        """'latents' is (rows, views, C, H, W), the mirrored view second, 2 C if it draws. -1 labels a bad file."""
-        blank = Example(np.zeros(self.pictures.decoder.shape, np.uint8), -1)
+        """Returns the tensors of one shard, in which the label -1 marks an unreadable image.
+
+        'latents' is (rows, 1, C, H, W), or with flips (rows, 2, C, H, W) with the mirrored image second. Where training
+        samples the posterior, there are 2 C channels: the mean, and then the std.
+        """
+        blank = Example(np.zeros(self.images.decoder.shape, np.uint8), -1)
         examples = [readable.get(row, blank) for row in rows]
         pieces = []
         for first in range(0, len(examples), 32):
             x = backend.to_device(collate(examples[first : first + 32]).x, PartialState().device)
-            pieces.append(
-                torch.stack([self.pictures.encode(view) for view in (x, x.flip(-1))[: 1 + self.flip]], dim=1).cpu()
-            )
-        if not (latents := torch.cat(pieces)).isfinite().all():
+            versions = [x, x.flip(-1)] if self.flip else [x]
+            pieces.append(torch.stack([self.images.encode(version) for version in versions], dim=1).cpu())
+        latents = torch.cat(pieces)
+        if not latents.isfinite().all():
             raise UserError("--vae gave latents that are not finite. Try --mixed_precision bf16 or no.")
         return {"latents": latents, "labels": torch.tensor([int(example.label) for example in examples])}
 
     def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         label = int(self.store.read("labels", record))
         if label < 0:
-            raise Unreadable(f"image {record} of {self.pictures.name}", "it was unreadable when the cache was made")
-        latents = self.store.read("latents", record)[int(self.flip and chance is not None and chance[0] < 0.5)]
-        if self.pictures.keeps_pixels:  # the same chance mirrors the image too
-            return Example(latents, label, self.pictures.read(record, chance).x)
+            raise Unreadable(f"image {record} of {self.images.name}", "it was unreadable when the cache was made")
+        is_mirrored = self.flip and chance is not None and chance[0] < 0.5
+        latents = self.store.read("latents", record)[int(is_mirrored)]
+        if self.images.keeps_pixels:  # the same chance mirrors the image too
+            return Example(latents, label, self.images.read(record, chance).x)
         return Example(latents, label)

@@ -18,29 +18,33 @@ from common.errors import UserError
 from common.interfaces import Batch
 from common.rng import Rng, mix
 
-_PATIENCE = 1000  # unreadable samples in a row that end a run
+_PATIENCE = 1000  # this many unreadable samples in a row end a run
 
 
 class Loader:
-    """This process's share of each of `steps`, read ahead."""
+    """Reads ahead this process's share of the batch of each of `steps`."""
 
     def __init__(self, data: Data, cfg: RunConfig, steps: range) -> None:
-        count = 0 if data.in_memory and cfg.num_workers is None else loader_workers()
-        pin = PartialState().device.type == "cuda"
-        self._workers = Workers(data, _Steps(data, cfg, steps.start), steps, count, pin)
-        self._data, self._step = data, steps.start - 1  # the last that was read
+        num_workers = 0 if data.in_memory and cfg.num_workers is None else loader_workers()
+        pin_memory = PartialState().device.type == "cuda"
+        self._workers = Workers(data, _StepReader(data, cfg, steps.start), steps, num_workers, pin_memory)
+        self._data = data
+        self._step = steps.start - 1  # the last that was read
         self._shares: dict[int, Batch] = {}
-        self._known, self._read = len(data.skipped), 0
+        self._skipped_before = len(data.skipped)
+        self._samples_read = 0
 
     def share(self, step: int) -> Batch:
-        """Steps come in order, though the last two may be asked for again."""
+        """Returns a step's batch, on the host. Steps come in order, though the last two may be asked for again."""
+        data = self._data
         while self._step < step:
-            self._shares[self._step + 1] = batch = next(self._workers)
-            if text := self._data.space.text:
-                self._data.tally.update(filter(None, map(text.flaw, batch.context.text)))
-            self._read += len(batch.x)
-            lost = len(self._data.skipped) - self._known
-            self._data.refuse_losses(lost, min(self._read + lost, self._data.size or sys.maxsize))
+            batch = next(self._workers)
+            self._shares[self._step + 1] = batch
+            if encoder := data.space.text:
+                data.tally.update(filter(None, map(encoder.flaw, batch.context.text)))
+            self._samples_read += len(batch.x)
+            lost = len(data.skipped) - self._skipped_before
+            data.refuse_losses(lost, min(self._samples_read + lost, data.size or sys.maxsize))
             self._shares.pop(self._step - 1, None)
             self._step += 1
         return self._shares[step]
@@ -49,12 +53,16 @@ class Loader:
         self._workers.close()
 
 
-class _Steps:
-    """Reads this process's share of a step's batch."""
+class _StepReader:
+    """Reads this process's share of one step's batch. Each worker has a copy."""
 
-    def __init__(self, data: Data, cfg: RunConfig, first: int) -> None:
-        self.data, self.seed, self.batch_size, self.first = data, cfg.seed, cfg.batch_size, first
-        self.rank, self.processes = PartialState().process_index, PartialState().num_processes
+    def __init__(self, data: Data, cfg: RunConfig, first_step: int) -> None:
+        self.data = data
+        self.seed = cfg.seed
+        self.batch_size = cfg.batch_size
+        self.first_step = first_step
+        self.rank = PartialState().process_index
+        self.processes = PartialState().num_processes
         size = cfg.batch_size // self.processes
         self.positions = range(self.rank * size, (self.rank + 1) * size)
 
@@ -64,8 +72,9 @@ class _Steps:
         return collate([_first_readable(self.data, *pair) for pair in zip(sources, chances, strict=True)])
 
     def _indices(self, step: int) -> list[Iterator[int]]:
-        """For each position, its sample and then others to stand in for it."""
-        size, first = self.data.size or 0, (step - 1) * self.batch_size + self.positions.start
+        """Returns, for each position, the index of its sample and then others to stand in if that is unreadable."""
+        size = self.data.size or 0
+        first = (step - 1) * self.batch_size + self.positions.start
 
         def with_stand_ins(index: int) -> Iterator[int]:
             yield index
@@ -75,15 +84,17 @@ class _Steps:
 
     @functools.cached_property
     def _stream(self) -> Iterator[Any]:
-        """Each worker opens its own."""
-        worker, workers = (info.id, info.num_workers) if (info := get_worker_info()) else (0, 1)
-        return self.data.endless(mix(self.seed, self.first), self.rank * workers + worker, self.processes * workers)
+        """The stream's records for this worker. It is opened on first use, so that each worker has its own."""
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        seed = mix(self.seed, self.first_step)
+        return self.data.endless(seed, self.rank * workers + worker, self.processes * workers)
 
 
 def indices(seed: int, size: int, first: int, count: int) -> list[int]:
-    """Samples `first` to `first + count` of the endless sequence of shuffled epochs."""
-    epochs, places = np.divmod(np.arange(first, first + count), size)
-    pieces = [_permutation(seed, int(epoch), size)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+    """Returns `count` indices, from the `first` on, of the endless sequence of shuffled epochs."""
+    epochs, positions = np.divmod(np.arange(first, first + count), size)
+    pieces = [_permutation(seed, int(epoch), size)[positions[epochs == epoch]] for epoch in np.unique(epochs)]
     return np.concatenate(pieces).tolist()
 
 

@@ -1,4 +1,4 @@
-"""The data that a model records, opened again as the model needs it, or other data in its place."""
+"""Opening a model's training data again, or other data in its place, and matching its classes to the model's."""
 
 import dataclasses
 import os
@@ -32,21 +32,22 @@ def source_data(
     unchanged: bool = True,
     **typed: Any,
 ) -> Data:
-    """The model's training data, or other `data`, opened as the model needs it and without augmentation.
+    """Opens the model's training data, or other `data`, as the model needs it and without augmentation.
 
     Other data may do without `labels`. The training data must be `unchanged` since the model learned from it.
     `typed` are data flags of the command, which win over the recorded ones unless they are unset.
     """
-    cfg = _reading(space, data, flag, labels, **typed)
+    cfg = _data_flags(space, data, flag, labels, **typed)
     source = space.source or Source(DataConfig())
     must_match = data is None and unchanged and source.fingerprint
     may_have_subset = split == "val" and source.held_out
 
     def read() -> tuple[Data | None, Data | None]:
-        """The training split and the held-out one, each only if it is needed."""
+        """Opens the training split and the held-out one, each only if it is needed."""
         needs_training = split != "val" or must_match or may_have_subset
         training = open_data(cfg, train=False, flag=flag) if needs_training else None
-        return training, open_held_out(cfg, flag) if split == "val" else None
+        validation = open_held_out(cfg, flag) if split == "val" else None
+        return training, validation
 
     try:
         training, validation = read()
@@ -62,8 +63,10 @@ def source_data(
             f"The files of {training.name} have changed since this model was trained on them. Name the data with "
             f"{flag}: where the old files are now, or to take today's, {flag} {shlex.quote(cfg.data)}."
         )
-    if training and may_have_subset and (record := held_out.find_again(training, source)):
-        validation = training.subset(record["rows"]).view(name=f"{training.name} (held out)")
+    if training and may_have_subset:
+        record = held_out.find_again(training, source)
+        if record:
+            validation = training.subset(record["rows"]).view(name=f"{training.name} (held out)")
     opened = validation if split == "val" else training
     if opened is None:
         raise UserError(f"--split val: {cfg.data} has no validation or test split, and the model held none of it out.")
@@ -71,11 +74,13 @@ def source_data(
     return opened
 
 
-def _reading(space: Space, data: str | None, flag: str, labels: bool, **typed: Any) -> DataConfig:
-    """The data flags of the model's training, or for other `data`, those of them that the model itself depends on."""
+def _data_flags(space: Space, data: str | None, flag: str, labels: bool, **typed: Any) -> DataConfig:
+    """Returns the data flags of the model's training, or for other `data`, just those that the model depends on."""
     cfg = space.source.flags if space.source else DataConfig()
     if data is not None:
-        kept = ("kspace", "seq_len", "stride", "value_range", *["label_column"] * labels)
+        kept = ["kspace", "seq_len", "stride", "value_range"]
+        if labels:
+            kept.append("label_column")
         cfg = DataConfig(data=data, **{name: getattr(cfg, name) for name in kept})
     cfg = dataclasses.replace(cfg, **{name: value for name, value in typed.items() if value not in (None, "")})
     if data is None and not space.source:
@@ -86,11 +91,14 @@ def _reading(space: Space, data: str | None, flag: str, labels: bool, **typed: A
             "not its password or query."
         )
     channels, height, width = space.codec.image_shape
-    cfg.resolution, cfg.channels, cfg.known_classes = f"{height}x{width}", channels, space.classes
+    cfg.resolution = f"{height}x{width}"
+    cfg.channels = channels
+    cfg.known_classes = space.classes
     return cfg
 
 
 def refuse_unusable(condition_data: str | None, space: Space) -> None:
+    """Refuses --condition_data for a model that takes no conditioning images."""
     if condition_data and not space.condition_shape:
         raise UserError("--condition_data: this model was trained without conditioning images. Leave it out.")
 
@@ -105,7 +113,11 @@ def source_conditions(
     unchanged: bool = True,
     **typed: Any,
 ) -> Data:
-    """`source_data`, with any conditions that the model needs. Unset, its conditioning images are those of training."""
+    """Opens the data that a model was trained on, or other `data`, with the conditions that the model needs.
+
+    Unless `condition_data` names others, the conditioning images are those of training. The other arguments are
+    those of `source_data`.
+    """
     refuse_unusable(condition_data, space)
     if backend.is_resuming() or backend.job.run.new_data:
         unchanged = False  # the run compares it with its own record
@@ -115,12 +127,16 @@ def source_conditions(
 
 
 def held_out_data(space: Space, data: str | None) -> Data:
-    """As a model in training needs it: the held-out split of its own data or of `data`, or else all of `data`."""
+    """Opens data to validate on: the held-out split of the model's own data or of `data`, or else all of `data`."""
     flag = "--val_data" if data else "--data"
-    cfg = _reading(space, data, flag, labels=bool(space.classes))
+    cfg = _data_flags(space, data, flag, labels=bool(space.classes))
     cfg.conditional = bool(space.classes)
     split = open_held_out(cfg, flag)
-    if not (opened := split or (open_data(cfg, train=False, flag=flag) if data else None)):
+    if split:
+        opened = split
+    elif data:
+        opened = open_data(cfg, train=False, flag=flag)
+    else:
         raise UserError(f"{cfg.data} has no validation or test split.")
     adopt_codec(opened, space.codec, flag)
     return _with_conditions(opened, space, None, flag, "val" if split else None)
@@ -141,7 +157,8 @@ def _with_conditions(opened: Data, space: Space, condition_data: str | None, fla
         held_out=None,
         condition_data=condition_data,
     )
-    split = split if opened.chosen is None else "train"  # a held-out subset lies in the training split
+    if opened.chosen is not None:
+        split = "train"  # a held-out subset lies in the training split
     folder = ConditionImages(condition_data, split or "train", opened) if space.condition_shape else None
     conditions = Conditions(opened, source.caption_column, folder, strict=False)
     if space.text:
@@ -150,24 +167,32 @@ def _with_conditions(opened: Data, space: Space, condition_data: str | None, fla
 
 
 def real_pictures(data: Data, space: Space, count: int, seed: int) -> Iterator[tuple[Tensor, Batch, Rng]]:
-    """This process's share of a random part of `data`: images in [-1, 1], and batches with `space`'s labels."""
+    """Yields this process's share of `count` random real images, as (images in [-1, 1], batch, rng).
+
+    Each batch is in the model's space, and has the class numbers of `space`.
+    """
     if space.kind == "arrays":
         raise UserError("--match needs a model of images, and this one is of arrays.")
-    numbers, device = _class_numbers(data, space), PartialState().device
+    numbers = _class_numbers(data, space)
+    device = PartialState().device
 
-    def read() -> Iterator[tuple[Tensor, Batch, Rng]]:
+    def read() -> Iterator[tuple[Tensor, Batch, Rng]]:  # apart, so that the checks above do not wait for a first read
         for rows, raw in data.shares(32, min(count, data.size or count), spread=True):
-            if raw:
-                batch = data.prepare(raw if numbers is None else raw._replace(labels=numbers[raw.labels]), device)
-                images = raw.x.to(device) / 127.5 - 1 if raw.x.dtype == torch.uint8 else space.codec.decode(batch.x)
-                yield images, batch, Rng(seed, "real", positions=rows, device=device)
+            if raw is None:
+                continue
+            if numbers is not None:
+                raw = raw._replace(labels=numbers[raw.labels])
+            batch = data.prepare(raw, device)
+            images = raw.x.to(device) / 127.5 - 1 if raw.x.dtype == torch.uint8 else space.codec.decode(batch.x)
+            yield images, batch, Rng(seed, "real", positions=rows, device=device)
 
     return read()
 
 
 def _class_numbers(data: Data, space: Space) -> Tensor | None:
-    """The model's number for each class of `data`. Names that are only numbers or synsets are taken in their order."""
-    ours, theirs = space.classes, data.space.classes
+    """Returns the model's number for each class of `data`. Mere numbers or synsets are matched by their order."""
+    ours = space.classes
+    theirs = data.space.classes
     if not ours:
         return None
     numbers = known_rows(theirs, ours)
@@ -182,8 +207,8 @@ def _class_numbers(data: Data, space: Space) -> Tensor | None:
             f"name among its {len(ours)}, such as {ours[0]!r}. Give --data images of just the model's classes."
         )
     present = {number for number, count in zip(numbers, data.space.class_counts, strict=True) if count}
-    drawn = (number for number, count in enumerate(space.class_counts or [1] * len(ours)) if count)
-    if missing := [ours[number] for number in drawn if number not in present]:
+    sampled = (number for number, count in enumerate(space.class_counts or [1] * len(ours)) if count)
+    if missing := [ours[number] for number in sampled if number not in present]:
         raise UserError(
             f"--match: {data.name} has no image of {len(missing)} of the model's {len(ours)} classes, such as "
             f"{missing[0]!r}, so nothing would keep those samples to their class. Give --data that has every class."
@@ -192,29 +217,34 @@ def _class_numbers(data: Data, space: Space) -> Tensor | None:
 
 
 def known_rows(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Each class's index in `known`: by its name, or else by an alias or synset that only one of them has."""
-    exact, by_name, by_alias = {name: row for row, name in enumerate(known)}, defaultdict(set), defaultdict(set)
+    """Finds each class's index in `known`: by its name, or else by an alias or synset that only one of them has."""
+    exact = {name: row for row, name in enumerate(known)}
+    by_name = defaultdict(set)
+    by_alias = defaultdict(set)
     for row, (name, others) in enumerate(zip(known, _imagenet_names(known), strict=True)):
         by_name[_plain(name)].add(row)
         for alias in (*name.split(","), *others):
             by_alias[_plain(alias)].add(row)
 
     def find(name: str) -> int | None:
+        if name in exact:
+            return exact[name]
         aliases = (by_alias[_plain(alias)] for alias in name.split(","))
-        rows = {exact[name]} if name in exact else by_name[_plain(name)] or set.intersection(*aliases)
+        rows = by_name[_plain(name)] or set.intersection(*aliases)
         return min(rows) if len(rows) == 1 else None
 
     return list(map(find, classes))
 
 
 def _imagenet_names(known: Sequence[str]) -> list[list[str]]:
-    """Each class's synset and other names, if these are ImageNet's 1,000 in their usual order."""
+    """Returns each class's synset and other names, if these are ImageNet's 1,000 in their usual order."""
     if len(known) == 1000:
         from timm.data import ImageNetInfo
 
         info = ImageNetInfo()
         names = [[info.index_to_label_name(i), *info.index_to_description(i).split(",")] for i in range(1000)]
-        agree = sum(_plain(own.split(",")[0]) in map(_plain, each) for own, each in zip(known, names, strict=True))
+        pairs = zip(known, names, strict=True)
+        agree = sum(_plain(name.split(",")[0]) in map(_plain, aliases) for name, aliases in pairs)
         if agree > 900:  # lists of them differ in a few spellings
             return names
     return [[] for _ in known]

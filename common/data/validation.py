@@ -5,18 +5,21 @@ import contextlib
 import numpy as np
 
 from common import backend, files
-from common.config import ValidationConfig
+from common.config import RunConfig, ValidationConfig
 from common.data import held_out
 from common.data.base import Data, Unreadable
 from common.data.recorded import held_out_data, known_rows
 from common.errors import UserError, notice
 from common.interfaces import HeldOut, Input, Source
 
-_SEARCHED = 2048  # held-out samples, for those of the classes that training has
+_SEARCHED = 2048  # this many held-out samples are searched for those of the classes that training has
 
 
 def hold_out(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
-    """The data to train on, and in the same space --val_data, or the held-out split, or a subset of `data`."""
+    """Returns the data to train on, and the data to validate on or None, both in the same space.
+
+    The second is --val_data, or else the data's held-out split, or else a subset that is taken out of `data`.
+    """
     wanted = cfg.val_data.lower() != "none"
     validation = _open(cfg.val_data, data) if wanted and cfg.eval_every else None
     if validation:
@@ -39,7 +42,7 @@ def hold_out(cfg: ValidationConfig, data: Data) -> tuple[Data, Data | None]:
 
 
 def _subset(cfg: ValidationConfig, data: Data, needed: bool) -> HeldOut | None:
-    """The record of the subset to hold out. A run keeps the choice that it made at its start, even if that was none."""
+    """Decides which subset to hold out, if any. A run keeps the choice that it made at its start, even that of none."""
     if cfg.past_source is not None:
         past = Source.restore(cfg.past_source)
         if not (past and past.held_out):
@@ -50,9 +53,9 @@ def _subset(cfg: ValidationConfig, data: Data, needed: bool) -> HeldOut | None:
             notice("This run knows its held-out samples only by their positions, which have changed. It trains on all.")
             return None
         notice(f"None of the samples that were held out is found in {data.name}, so it counts as other data.")
-    is_paper = vars(cfg).get("recipe") == "paper"  # the papers train on everything
-    are_apart = data.space.kind in ("pictures", "arrays")  # a beatmap's windows, or a scan's slices, are too alike
-    if not needed or is_paper or not are_apart or data.is_stream or (data.size or 0) < held_out.FEWEST:
+    is_paper = isinstance(cfg, RunConfig) and cfg.recipe == "paper"  # the papers train on everything
+    are_independent = data.space.kind in ("pictures", "arrays")  # a beatmap's windows or a scan's slices are too alike
+    if not needed or is_paper or not are_independent or data.is_stream or (data.size or 0) < held_out.FEWEST:
         return None
     record = held_out.choose(data)
     if not record["rows"]:
@@ -61,6 +64,7 @@ def _subset(cfg: ValidationConfig, data: Data, needed: bool) -> HeldOut | None:
 
 
 def _open(val_data: str, training: Data) -> Data | None:
+    """Opens --val_data, or else the held-out split. An unusable split is only reported, since nobody asked for it."""
     if not (val_data or {"val", "test"} & set(training.other_splits)):
         return None
     try:
@@ -76,7 +80,7 @@ def _open(val_data: str, training: Data) -> Data | None:
 
 
 def _with_classes_of(training: Data, data: Data) -> Data:
-    """`data` with the model's class numbers, and without the classes that the model lacks."""
+    """Returns `data` with the model's class numbers, and without the classes that the model lacks."""
     classes = training.space.classes
     if not classes or data.space.classes == classes:
         return data
@@ -89,10 +93,11 @@ def _with_classes_of(training: Data, data: Data) -> Data:
         unknown = data.space.classes[numbers.index(None)]
         lacking = f"{numbers.count(None):,} of the classes of {data.name} are not trained on, such as {unknown!r}"
         rows = []
-        for row in [] if data.is_stream else data.random_subset(_SEARCHED):
-            with contextlib.suppress(Unreadable):
-                if numbers[data.read(row).label] is not None:
-                    rows.append(row)
+        if not data.is_stream:  # a stream has no subsets
+            for row in data.random_subset(_SEARCHED):
+                with contextlib.suppress(Unreadable):
+                    if numbers[data.read(row).label] is not None:
+                        rows.append(row)
         if not rows:
             raise UserError(f"{lacking}. Give --val_data the training data's classes, or 'none'.")
         notice(f"{lacking}. Validation leaves them out.")

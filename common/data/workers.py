@@ -1,4 +1,4 @@
-"""Processes that read ahead."""
+"""Worker processes that read ahead, on torch's DataLoader."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,19 +19,21 @@ from torch.utils.data import DataLoader
 
 from common.errors import UserError, brief
 
-_SHARED_MEMORY, _SPARE = "/dev/shm", 1 << 24  # bytes that are left there for others
+_SHARED_MEMORY = "/dev/shm"
+_SPARE = 1 << 24  # bytes that are left there for other programs
 
 
 class Workers(Iterator[Any]):
-    """`work(key)` for each of `keys` in order. The workers take the keys in turn, and `data` learns what they skip."""
+    """Yields `work(key)` for each key in order. Workers take the keys in turn, and `data` learns what they skip."""
 
     def __init__(
-        self, data: Any, work: Callable[[Any], Any], keys: Iterable[Any], count: int, pin: bool = False
+        self, data: Any, work: Callable[[Any], Any], keys: Iterable[Any], num_workers: int, pin_memory: bool = False
     ) -> None:
-        self._data, jobs = data, cast(Any, _Jobs(data, work))
+        self._data = data
+        jobs: Any = _Jobs(data, work)
         loader = DataLoader(
-            jobs, sampler=keys, batch_size=None, collate_fn=_unchanged, num_workers=count, worker_init_fn=_start,
-            pin_memory=pin, generator=torch.Generator(),
+            jobs, sampler=keys, batch_size=None, collate_fn=_unchanged, num_workers=num_workers,
+            worker_init_fn=_start_worker, pin_memory=pin_memory, generator=torch.Generator(),
         )  # fmt: skip
         self._iterator: Iterator[Any] = iter(loader)
         self._processes = getattr(self._iterator, "_workers", [])
@@ -43,7 +45,8 @@ class Workers(Iterator[Any]):
         try:
             result, skipped = next(self._iterator)
         except (RuntimeError, OSError, EOFError) as error:
-            if not multiprocessing.connection.wait([process.sentinel for process in self._processes], timeout=1):
+            dead = multiprocessing.connection.wait([process.sentinel for process in self._processes], timeout=1)
+            if not dead:
                 raise
             raise UserError(
                 f"A worker that reads {self._data.name} has died ({brief(error)}). "
@@ -62,21 +65,25 @@ class Workers(Iterator[Any]):
 
 
 class _Jobs:
-    """Maps a key to the work's result and the files newly skipped for it. Raised here, an error would gain a trace."""
+    """Maps a key to the work's result and the files that were newly skipped for it.
+
+    A `UserError` is returned as the result. Raised in a worker, it would gain a traceback.
+    """
 
     def __init__(self, data: Any, work: Callable[[Any], Any]) -> None:
-        self.data, self.work = data, work
+        self.data = data
+        self.work = work
 
     def __getitem__(self, key: Any) -> tuple[Any, list[tuple[str, str]]]:
-        known = len(self.data.skipped)
+        skipped_before = len(self.data.skipped)
         try:
             result = self.work(key)
         except UserError as error:
             result = error
-        return result, list(itertools.islice(self.data.skipped.items(), known, None))
+        return result, list(itertools.islice(self.data.skipped.items(), skipped_before, None))
 
 
-def _start(_: int) -> None:
+def _start_worker(_: int) -> None:
     ForkingPickler.register(Tensor, _send)
     gc.freeze()  # a collection would write to every object that a fork shares, and so copy it
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer needs its workers until it has saved
@@ -84,7 +91,10 @@ def _start(_: int) -> None:
 
 
 def _send(tensor: Tensor) -> Any:
-    """Through shared memory if that has room, and else through the pipe. torch would lose the batch, and we wait."""
+    """Pickles a tensor through shared memory if that has room, and else through the pipe.
+
+    Without room, torch would lose the batch, and the trainer would wait for it.
+    """
     with contextlib.suppress(RuntimeError):  # another worker has taken the room
         if not os.path.isdir(_SHARED_MEMORY) or shutil.disk_usage(_SHARED_MEMORY).free > 2 * tensor.nbytes + _SPARE:
             return reduce_tensor(tensor.share_memory_())
