@@ -1,6 +1,7 @@
 """Messages for the user: errors that are theirs to fix, and notices."""
 
 import contextlib
+import functools
 import importlib
 import os
 import re
@@ -36,6 +37,12 @@ def notice(message: str) -> None:
     if is_main_process():
         with contextlib.suppress(OSError):  # a run must be able to save after its terminal has gone
             tqdm.write(redact(message), file=sys.stderr)
+
+
+@functools.cache
+def notice_once(message: str) -> None:
+    """Print a notice, unless this process has already printed the same one here."""
+    notice(message)
 
 
 def printable(text: str) -> str:

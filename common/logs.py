@@ -41,10 +41,6 @@ class Meters:
             for name, (total, count) in sums.items():
                 before = self.totals.get(name, [0.0, 0.0])
                 self.totals[name] = [before[0] + total, before[1] + count]
-        self.forget()
-
-    def forget(self) -> None:
-        """Drop what has not been collected."""
         self._on_device = {}
 
     def pop_means(self) -> dict[str, float | None]:
@@ -104,9 +100,7 @@ class Logs:
                         kept.write(line.rstrip() + b"\n")
 
     def _note(self, record: dict[str, Any]) -> None:
-        if record.get("loss") is not None:
-            self._losses.add(record["step"], record["loss"])
-        for name, curve in (("val_loss", self._val_losses), ("fid", self._fids)):
+        for name, curve in (("loss", self._losses), ("val_loss", self._val_losses), ("fid", self._fids)):
             if record.get(name) is not None:
                 curve.add(record["step"], record[name])
 

@@ -2,9 +2,10 @@
 
 A checkpoint has `LOCAL` in the place of every path and URL. The run's `paths.json` has them, and a checkpoint that is
 read where the run left it gets them back. A URL's password and query are stored nowhere.
+
+The licence of other people's weights holds for whatever is fine-tuned or distilled from them, so it is passed on.
 """
 
-import functools
 import json
 import os
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from typing import Any
 import yaml
 
 from common import files
-from common.errors import UserError, notice, redact
+from common.errors import UserError, notice_once, redact
 from common.files.places import hub_commits
 
 LOCAL = "<local>"
@@ -29,7 +30,12 @@ _WORDS = {
     "features": ("inception", "inception-clean", "inception-tf", "dinov2"),
     "val_data": ("none",),
 }
-_warn_once = functools.cache(notice)
+DIT_LICENCE = (
+    "DiT's released weights are by William Peebles and Saining Xie, under CC-BY-NC 4.0: not for commercial use."
+)
+UNKNOWN_LICENCE = (
+    "Another project's weights were converted. They keep their own licence, which their file does not state."
+)
 
 
 def public(flag: str, value: Any) -> Any:
@@ -105,7 +111,7 @@ def with_paths(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     try:
         record = files.read_json(path)
     except UserError as error:
-        _warn_once(f"warning: {error} The run's checkpoints do not need it, but commands will ask where the data is.")
+        notice_once(f"warning: {error} The run's checkpoints do not need it, but commands will ask where the data is.")
         return config
     if record.get("id") != config["state"].get("id"):
         return config
@@ -114,16 +120,6 @@ def with_paths(config: dict[str, Any], folder: Path) -> dict[str, Any]:
             if LOCAL in (stored[flag] if isinstance(stored[flag], list) else [stored[flag]]):
                 stored[flag] = known[flag]
     return config
-
-
-# JOINED The terms of other people's weights, which hold for whatever is fine-tuned or distilled from them.
-
-DIT_LICENCE = (
-    "DiT's released weights are by William Peebles and Saining Xie, under CC-BY-NC 4.0: not for commercial use."
-)
-UNKNOWN_LICENCE = (
-    "Another project's weights were converted. They keep their own licence, which their file does not state."
-)
 
 
 def licences_of_card(folder: Path) -> list[str]:

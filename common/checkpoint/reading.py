@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from common import domains, files, privacy
-from common.codecs import Latents, Pixels, size_text
+from common.checkpoint.scripts import edited_since, find_script
+from common.codecs import Fields, Latents, Pixels, size_text
 from common.config import check_stored, former, from_dict, read_config
 from common.config.stored import FORMAT_VERSION
 from common.errors import UserError, brief, notice
@@ -105,8 +106,6 @@ class Checkpoint:
 
     def build(self) -> Any:
         """What the `load` function of the checkpoint's script makes of it."""
-        from common.checkpoint.scripts import edited_since, find_script
-
         script, hint = find_script(self.path, self.config, self.scripts)
         self.script_file = Path(str(script.__file__))
         self.is_edited = edited_since(self.config, self.script_file)
@@ -195,8 +194,6 @@ def restore_space(stored: Mapping[str, Any], folder: Path, scripts: Sequence[str
     if kind == "pixels":
         codec = Pixels(shape)
     elif kind == "fields":
-        from common.codecs import Fields
-
         codec = Fields(shape, *(stored["codec"][key] for key in ("axes", "mean", "std")))
     elif kind == "latents":
         codec = open_autoencoder(folder / "autoencoder", stored["codec"]["image_shape"], scripts, device)

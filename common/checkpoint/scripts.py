@@ -17,6 +17,7 @@ from common.errors import UserError, brief, notice
 PACKAGE = Path(__file__).resolve().parents[2]
 SHIPPED = ("train_dit.py", "train_tae.py", "train_get.py", "train_speedup.py", "train_classifier.py")
 MODULE_PREFIX = "_script_"  # of a loaded script's name in sys.modules
+_importing = threading.Lock()
 
 
 def fingerprint(text: bytes) -> str:
@@ -52,9 +53,6 @@ def is_stored(path: Path) -> bool:
     return False
 
 
-_importing = threading.Lock()
-
-
 def find_script(folder: Path, config: Mapping[str, Any], given: Sequence[str]) -> tuple[ModuleType, str]:
     """The imported script, and a hint to add to any error if it is not the text that made the checkpoint."""
     name = PurePosixPath(str(config["script"]))
@@ -68,8 +66,7 @@ def find_script(folder: Path, config: Mapping[str, Any], given: Sequence[str]) -
     chosen = [Path(path).expanduser() for path in given]
     if missing := [path for path in chosen if not path.is_file()]:
         raise UserError(f"--script {missing[0]} does not exist.")
-    named = [path for path in chosen if path.name == name.name]
-    if named:
+    if named := [path for path in chosen if path.name == name.name]:
         return _import(named[0]), ""
 
     places = [Path.cwd()] + ([PACKAGE] if str(name.parent) in (".", "examples") else [])

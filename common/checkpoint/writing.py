@@ -22,7 +22,7 @@ from common.config import publishable
 from common.config.stored import FORMAT_VERSION
 from common.errors import UserError, notice
 
-# JOINED A checkpoint in memory, and how it gets to the disk.
+_READERS = "checkpoints/.readers"
 
 
 def _is_finite(value: Tensor) -> bool:
@@ -107,9 +107,7 @@ def write(
     snapshot.write(folder, replaces_folder=False)
 
 
-# JOINED A run's series of checkpoints: finding the newest whole one, marking the best, and pruning.
-
-_READERS = "checkpoints/.readers"
+# ------------------------------------------------------------------------------------------------------- a run's series
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -171,7 +169,7 @@ def _claim(file: Path, held: contextlib.ExitStack) -> bool:
     return True
 
 
-def prune(run: Path, keep: int, kept: Collection[int], only_best: Collection[int] = ()) -> None:
+def prune(run: Path, keep: int, kept: Collection[int], only_best: Collection[int]) -> None:
     """Delete all but the `keep` newest and the steps in `kept`. One that is pinned waits for a later save.
 
     The steps in `only_best` are not counted, and stay only while they are the newest.
@@ -191,11 +189,11 @@ def link_folder(source: Path, target: Path) -> None:
                 files.link(file, partial / file.relative_to(source))
 
 
-def mark_best(run: Path, best: Mapping[str, Any]) -> None:
+def mark_best(run: Path, best: Mapping[str, Any] | None) -> None:
     """Make checkpoints/best a copy of the checkpoint at `best["step"]`, unless it holds one that scored better."""
-    source, target = step_folder(run, best["step"]), run / "checkpoints" / "best"
-    if not source.is_dir():
+    if not best or not step_folder(run, best["step"]).is_dir():
         return
+    source, target = step_folder(run, best["step"]), run / "checkpoints" / "best"
     with contextlib.suppress(Damaged):  # then there is none to protect
         old = Checkpoint(target)
         known = old.config["state"].get("best") or best

@@ -24,7 +24,7 @@ from common.optim import EMA
 from common.rng import Rng, mix
 from common.run.changes import Provenance
 from common.run.parts import Parts, Updater, bare
-from common.run.reporting import Reporter
+from common.run.reporting import Reporter, check_trackers
 from common.run.saving import Saver
 from common.run.stopping import Phase, Signals
 
@@ -67,10 +67,7 @@ class Run:
                 notice(f"--ema_decay is ignored: the decay grows with the step, and ends at {highest:.4f}.")
         microbatch = cfg.batch_size // accelerator.num_processes // accelerator.gradient_accumulation_steps
         self.inference_batch = max(16, microbatch)
-        if cfg.log_with:
-            from common.run.reporting import check_trackers
-
-            check_trackers(cfg.log_with)
+        check_trackers(cfg.log_with)
         real = self._data or self.space.real_data
         self._has_real_data = real is not None
         networks = [trained_against] if isinstance(trained_against, Input | str) else trained_against
@@ -101,7 +98,7 @@ class Run:
         self.data_is_new = not self.step or self._saver.has_new_data
         self._reporter = Reporter(cfg, accelerator, state, self.step, flops)
         if self.step < cfg.max_steps or self._saver.is_branching:  # a finished run's folder is left as it is
-            self._reporter.open(self._saver.open(self._saved_step, carry or {}))
+            self._reporter.open(self._saver.open(self.step, carry or {}), self.step)
             device = backend.device_name(accelerator.device) + ", sharded" * self._parts.sharded
             notice(
                 f"{self._parts.size():,} parameters. {cfg.max_steps:,} steps of {cfg.batch_size} samples on "
@@ -115,7 +112,7 @@ class Run:
 
         optimizers = self._parts.optimizers.items()
         self._updaters = {name: Updater(each, accelerator.scaler, cfg.max_grad_norm) for name, each in optimizers}
-        self._signals, self._phase = Signals(), Phase(parts.values())
+        self._signals, self._phase = Signals(), Phase(self._parts)
         self._latest = "", math.nan  # the score that chooses the best checkpoint
         self._loaders: dict[int, Loader] = {}  # by the id of their data
 
@@ -346,7 +343,7 @@ class Run:
             try:
                 if step < self.step:
                     self._phase.rewind()
-                self._reporter.collect_alone()
+                self._reporter.collect(step, alone=True)
                 if not signals.heard:
                     self._saver.outlast()
                 if snapshot := self._saver.snapshot(step, self._reporter.grid_file, self._reporter.is_public):

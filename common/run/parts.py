@@ -17,8 +17,6 @@ from common.backend.sharding import CANNOT, can_shard, local, total_norm
 from common.errors import UserError
 from common.optim import EMA, MaskedOptimizer
 
-# JOINED A run's models and optimizers, and the files of a checkpoint that they become.
-
 
 def bare(optimizer: Optimizer) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
@@ -37,11 +35,12 @@ class Parts:
             for name, part in parts.items()
             if not isinstance(part, Optimizer)
         }
-        self.replicated = [part for part in parts.values() if isinstance(part, DistributedDataParallel)]
+        self.models = [part for part in parts.values() if not isinstance(part, EMA | Optimizer)]
+        self.replicated = [part for part in self.models if isinstance(part, DistributedDataParallel)]
         self.emas = [part for part in parts.values() if isinstance(part, EMA)]
         self.sharded = can_shard(accelerator)
         self.frozen: set[str] = getattr(self.modules.get("model"), "frozen", set())  # stored once, for the EMA too
-        if can_shard(accelerator):
+        if self.sharded:
             if self.frozen:
                 raise UserError(CANNOT.format("--lora shares the frozen weights with the EMA"))
             accelerator.shard(self.optimizers.values())
@@ -84,10 +83,9 @@ class Parts:
         return tensors, texts
 
 
-# JOINED One optimizer update on any backend, which skips non-finite gradients without waiting for the device.
-
-
 class Updater:
+    """One optimizer update on any backend, which skips non-finite gradients without waiting for the device."""
+
     def __init__(self, optimizer: Optimizer, scaler: Any, max_norm: float) -> None:
         self.optimizer, self.scaler, self.max_norm = optimizer, scaler, max_norm
         self.count, self.lr = 0, 0.0  # of updates since this process started, and the rate of the last

@@ -35,14 +35,13 @@ class Reporter:
         self._clock, self._clock_step, self._plotted = time.perf_counter(), step, -math.inf
         self._logs: logs.Logs | None = None
         self._trackers: Any = None
-        self._first_step = step
 
-    def open(self, settings: dict[str, Any]) -> None:
+    def open(self, settings: dict[str, Any], step: int) -> None:
         def start_logs() -> None:
-            self._logs = logs.Logs(Path(self.cfg.output_dir), self._first_step, self.cfg.max_steps)
+            self._logs = logs.Logs(Path(self.cfg.output_dir), step, self.cfg.max_steps)
             backend.at_exit(self._logs.close)
             if self.cfg.log_with:
-                self._trackers = Trackers(self.accelerator, settings, self.state["id"], self._first_step)
+                self._trackers = Trackers(self.accelerator, settings, self.state["id"], step)
                 backend.at_exit(self._trackers.close)
 
         backend.on_main(start_logs)
@@ -72,19 +71,14 @@ class Reporter:
         if self._trackers:
             self._trackers.write_grid(logs.grid(images, columns), step)
 
-    def collect(self, step: int) -> float:
+    def collect(self, step: int, alone: bool = False) -> float:
         """Bring the meters and the time up to this step, and return the steps per second since the last call."""
-        self.meters.collect()
+        self.meters.collect(alone)
         now = time.perf_counter()
         seconds, steps = now - self._clock, step - self._clock_step
         self.state["seconds"] += seconds
         self._clock, self._clock_step = now, step
         return steps / seconds
-
-    def collect_alone(self) -> None:
-        """The same without the other processes, for a run that breaks off."""
-        self.meters.collect(alone=True)
-        self.state["seconds"] += time.perf_counter() - self._clock
 
     def write_line(self, step: int, lr: float, steps_per_second: float, data: Data | None) -> None:
         cfg = self.cfg
@@ -132,7 +126,7 @@ class Reporter:
             print(f"      python -m common.eval_fid {shlex.quote(str(folder))}")
 
 
-# JOINED --log_with: a run's numbers and images, sent to Accelerate's trackers too.
+# ------------------------------------------------------------------------------------------------------------- trackers
 
 
 def check_trackers(names: tuple[str, ...]) -> None:

@@ -29,7 +29,7 @@ class Saver:
         self.folder, self._script = Path(cfg.output_dir), Path(inspect.getfile(type(cfg)))
         self._script_name, self._script_text = scripts.recorded_name(self._script), files.read_bytes(self._script)
         self._provenance, self.has_new_data = provenance, False
-        self.space = self._provenance.space
+        self.space = provenance.space
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "seconds": 0.0, "best": None}
         self.state |= {"scores": {}, "meters": {}, "trained_against": [], "kept": [], "first_reported": {}}
         self.state["only_best"] = []  # the steps that were saved for their score alone
@@ -55,7 +55,9 @@ class Saver:
         self.state["commands"] = card.continued(saved.config["state"].get("commands"), saved.step, before, cfg)
         changes += restore_modules(self.parts, saved)
         if saved.step >= cfg.max_steps and not self.is_branching:
-            backend.on_main(lambda: self._mark_best(self.state))  # a kill may have come just before it
+            backend.on_main(
+                lambda: checkpoint.mark_best(self.folder, self.state["best"])
+            )  # a kill may have come just before it
             notice(f"{saved.path} is this run's last step. Nothing is left to do, unless you raise --max_steps.")
             return saved.step
 
@@ -119,9 +121,8 @@ class Saver:
             folder.tidy(self.folder, self._resumed)
             if self.is_branching and (past := backend.job.run.past):
                 folder.take_over(past, self.folder)
-            self._mark_best(self.state)
-            with files.atomic(self.folder / self._script.name) as partial:
-                partial.write_bytes(self._script_text)
+            checkpoint.mark_best(self.folder, self.state["best"])
+            files.stage(self.folder, {self._script.name: self._script_text})
             folder.copy_inputs(self.folder, self._provenance.inputs)
             carrying = {**self.space.files(), **carry}
             carried = files.stage(self.folder, {name: publishable(path) for name, path in carrying.items()})
@@ -173,7 +174,7 @@ class Saver:
         else:
             snapshot.write(target)
         state = snapshot.config["state"]
-        self._mark_best(state)
+        checkpoint.mark_best(self.folder, state["best"])
         if prune:
             checkpoint.prune(self.folder, self.cfg.keep, state["kept"], state["only_best"])
 
@@ -196,7 +197,3 @@ class Saver:
             self.check(wait=True)
         except UserError as error:
             notice(f"warning: {error}")
-
-    def _mark_best(self, state: Mapping[str, Any]) -> None:
-        if state["best"]:
-            checkpoint.mark_best(self.folder, state["best"])

@@ -4,20 +4,16 @@ import functools
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from common import backend
 from common.backend import xla
 from common.errors import UserError
-from common.optim import EMA
-from common.run.parts import bare
-
-# JOINED Turning SIGTERM, SIGHUP and Ctrl-C into a stop that all processes make after the same step.
+from common.run.parts import Parts
 
 _GRACE = 1.5  # seconds that a wait may go on after a signal. Accelerate's launcher kills a lone process after 5.
 
@@ -27,6 +23,8 @@ class Stopped(SystemExit):
 
 
 class Signals:
+    """Turns SIGTERM, SIGHUP and Ctrl-C into a stop that all processes make after the same step."""
+
     def __init__(self) -> None:
         self.agreed = 0  # the signal that all processes know of
         self.failed_together = False  # `stopping` has raised on every process
@@ -95,25 +93,23 @@ class Signals:
         return bool(self.agreed)
 
 
-# JOINED How far a script has come within a step, and so whether its weights can be saved if the step breaks off.
-# A step trains, and then it may report: validate, preview and score. `Run` sees only calls, so it takes the first `due`
-# or `save_due` that follows a change of the weights as the end of training.
-
-
 class Phase:
-    def __init__(self, parts: Iterable[nn.Module | EMA | Optimizer]) -> None:
+    """How far a script has come within a step, and so whether its weights can be saved if the step breaks off.
+
+    A step trains, and then it may report: validate, preview and score. `Run` sees only calls, so it takes the first
+    `due` or `save_due` that follows a change of the weights as the end of training.
+    """
+
+    def __init__(self, parts: Parts) -> None:
         self.reports_last = True  # until the script is seen to change weights after a `due`
         self._updates = 0
-        self._emas: list[EMA] = []
+        self._emas = parts.emas
+        for optimizer in parts.optimizers.values():
+            optimizer.register_step_pre_hook(self._count)
         self._buffers: list[Tensor] = []
-        for part in parts:
-            if isinstance(part, EMA):
-                self._emas.append(part)
-            elif isinstance(part, Optimizer):
-                bare(part).register_step_pre_hook(self._count)
-            else:
-                stored = part.state_dict().keys()
-                self._buffers += [buffer for name, buffer in part.named_buffers() if name in stored]
+        for model in parts.models:
+            stored = model.state_dict().keys()
+            self._buffers += [buffer for name, buffer in model.named_buffers() if name in stored]
         self.begin()
 
     def _count(self, *_: Any) -> None:
