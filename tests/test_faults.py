@@ -145,7 +145,7 @@ def test_without_its_optimizer_files_a_run_still_samples_and_starts_others(comma
 
 def test_no_read_error_leaves_a_gap_in_the_latent_cache(autoencoder, tmp_path):
     data = write_folder(tmp_path / "data", pictures(12)[0])
-    large = "from common.data.readers import indexed; indexed._SMALL_COUNT = 0\n"  # so that files are read as needed
+    large = "from common.data import images; images._SMALL_COUNT = 0\n"  # so that files are read as needed
     large += "import common.files.digests as digests; digests._BLOCKS = 0\n"  # and not for the fingerprint
 
     def cache(name, start=run, before=""):
