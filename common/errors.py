@@ -1,4 +1,4 @@
-"""Messages for the user: errors that are theirs to fix, and notices."""
+"""Messages for the user: errors that are theirs to fix, notices and progress bars."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ class UserError(Exception):
 
 
 def redact(text: str) -> str:
-    """Without the user, the password and the query of any URL in it."""
+    """Hide the user, the password and the query of any URL in a text."""
     start = r"(\w\w://?)"  # a Path drops one of the slashes
     text = re.sub(start + r"(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/?]*)@", r"\1***@", text)
     return re.sub(start + r"""([^\s?]*)\?\S*?(?=['")\]:,.;]*(?:\s|$))""", r"\1\2?***", text)
@@ -41,17 +41,17 @@ def notice(message: str) -> None:
 
 @functools.cache
 def notice_once(message: str) -> None:
-    """Print a notice, unless this process has already printed the same one here."""
+    """Print a notice only the first time that it is given."""
     notice(message)
 
 
 def printable(text: str) -> str:
-    """A user's text for a terminal, with control characters and line breaks spelt out."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Make a user's text safe for a terminal, by spelling out its control characters and line breaks."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def progress(description: str, total: int | None, unit: str = "images", initial: int = 0, delay: float = 0) -> tqdm:
-    """A bar on the main process, after `delay` seconds. It redraws rarely when standard error is a file."""
+    """Show a bar on the main process, after `delay` seconds. It redraws rarely when standard error is a file."""
     interval = 0.2 if sys.stderr.isatty() else 20
     return tqdm(
         desc=description, total=total, initial=initial, unit=f" {unit}", disable=not is_main_process(),
@@ -68,6 +68,6 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
 
 
 def brief(error: BaseException | None) -> str:
-    """The first line of a library's error, to quote inside one of ours."""
+    """Return the first line of a library's error, to quote inside one of ours."""
     lines = redact(str(error)).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -17,25 +17,24 @@ from common.backend.sharding import CANNOT, can_shard, local, total_norm
 from common.errors import UserError
 from common.optim import EMA, MaskedOptimizer
 
-
-def bare(optimizer: Optimizer) -> Optimizer:
-    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+MAIN_PARTS = ("model", "ema")  # the keywords of the model that is sampled from
 
 
 class Parts:
-    """Each part has the file `<name>.safetensors`. Any torch optimizer's state is keyed `<parameter>.<slot>`.
+    """The models, EMAs and optimizers that a script gives to `Run`, by their keywords.
 
-    Where two of an optimizer's parameters have one name, each in its own part, they become `<part>/<parameter>`.
+    Each part has the file `<name>.safetensors`. Any torch optimizer's state is keyed `<parameter>.<slot>`. Where two of
+    an optimizer's parameters have one name, each in its own part, they become `<part>/<parameter>`.
     """
 
     def __init__(self, parts: Mapping[str, nn.Module | EMA | Optimizer], accelerator: Accelerator) -> None:
-        self.optimizers = {name: bare(part) for name, part in parts.items() if isinstance(part, Optimizer)}
+        self.optimizers = {name: _unwrapped(part) for name, part in parts.items() if isinstance(part, Optimizer)}
         self.modules: dict[str, nn.Module] = {
             name: part.model if isinstance(part, EMA) else accelerator.unwrap_model(part, keep_torch_compile=False)
             for name, part in parts.items()
             if not isinstance(part, Optimizer)
         }
-        self.models = [part for part in parts.values() if not isinstance(part, EMA | Optimizer)]
+        self.models = [part for part in parts.values() if not isinstance(part, EMA | Optimizer)]  # still wrapped
         self.replicated = [part for part in self.models if isinstance(part, DistributedDataParallel)]
         self.emas = [part for part in parts.values() if isinstance(part, EMA)]
         self.sharded = can_shard(accelerator)
@@ -46,53 +45,77 @@ class Parts:
             accelerator.shard(self.optimizers.values())
             for ema in self.emas:
                 ema.follow_shards()
-        self.names = {name: self._name_parameters(name) for name in self.optimizers}
+        self.parameter_names = {name: self._name_parameters(name) for name in self.optimizers}
 
     def _name_parameters(self, optimizer: str) -> dict[Tensor, str]:
-        places = {p: (part, name) for part, module in self.modules.items() for name, p in module.named_parameters()}
-        own = [p for group in self.optimizers[optimizer].param_groups for p in group["params"]]
-        if lost := [p for p in own if p not in places and p.requires_grad]:
+        """Give each parameter of an optimizer the name that its state is stored under."""
+        owners = {p: (part, name) for part, module in self.modules.items() for name, p in module.named_parameters()}
+        trained = [p for group in self.optimizers[optimizer].param_groups for p in group["params"]]
+        if lost := [p for p in trained if p not in owners and p.requires_grad]:
             raise UserError(
                 f"{optimizer} trains a parameter of shape {tuple(lost[0].shape)} that no checkpoint would hold. "
                 "Put it in a module, and give that to Run under a keyword of its own."
             )
-        places = {p: places[p] for p in own if p in places}
-        uses = Counter(name for _, name in places.values())
-        return {p: name if uses[name] == 1 else f"{part}/{name}" for p, (part, name) in places.items()}
+        owners = {p: owners[p] for p in trained if p in owners}
+        uses = Counter(name for _, name in owners.values())
+        return {p: name if uses[name] == 1 else f"{part}/{name}" for p, (part, name) in owners.items()}
 
-    def size(self) -> int:
-        """The main model's number of parameters."""
-        return sum(p.numel() for p in self.modules.get("model", next(iter(self.modules.values()))).parameters())
+    def name_of(self, optimizer: Optimizer) -> str:
+        return next(name for name, known in self.optimizers.items() if known is _unwrapped(optimizer))
+
+    def count_parameters(self) -> int:
+        """Count the parameters of the part named `model`, or else of the first module."""
+        model = self.modules.get("model", next(iter(self.modules.values())))
+        return sum(p.numel() for p in model.parameters())
+
+    def synchronize(self) -> None:
+        """Give every replica the first one's weights and buffers."""
+        for module in self.modules.values():
+            backend.broadcast_weights(module)
+        for ddp in self.replicated:
+            backend.between_updates(ddp)
 
     def gather_emas(self) -> None:
         for ema in self.emas:
             ema.gather()
 
     def pack(self) -> tuple[dict[str, Mapping[str, Tensor]], dict[str, bytes]]:
-        """Each part's tensors, and JSON files for the rest of the optimizers' state."""
+        """Return each part's tensors, and JSON files for the rest of the optimizers' state."""
         self.gather_emas()
         tensors: dict[str, Mapping[str, Tensor]] = {name: module.state_dict() for name, module in self.modules.items()}
-        for name in ("model", "ema") if self.frozen else ():
-            tensors[name] = {key: value for key, value in tensors[name].items() if key not in self.frozen}
-        texts = {}
+        if self.frozen:
+            for name in MAIN_PARTS:
+                tensors[name] = {key: value for key, value in tensors[name].items() if key not in self.frozen}
+        json_files = {}
         for name, optimizer in self.optimizers.items():
-            slots = {f"{self.names[name][p]}.{k}": v for p, state in optimizer.state.items() for k, v in state.items()}
+            slots = {
+                f"{self.parameter_names[name][parameter]}.{slot}": value
+                for parameter, state in optimizer.state.items()
+                for slot, value in state.items()
+            }
             tensors[name] = {key: value for key, value in slots.items() if isinstance(value, Tensor)}
-            plain = {key: value for key, value in slots.items() if not isinstance(value, Tensor)}
-            texts[f"{name}.json"] = json.dumps({"class": type(optimizer).__name__, "values": plain}).encode()
-        return tensors, texts
+            others = {key: value for key, value in slots.items() if not isinstance(value, Tensor)}
+            json_files[f"{name}.json"] = json.dumps({"class": type(optimizer).__name__, "values": others}).encode()
+        return tensors, json_files
+
+
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
 class Updater:
-    """One optimizer update on any backend, which skips non-finite gradients without waiting for the device."""
+    """Updates one optimizer on any backend, and skips non-finite gradients without waiting for the device."""
 
     def __init__(self, optimizer: Optimizer, scaler: Any, max_norm: float) -> None:
-        self.optimizer, self.scaler, self.max_norm = optimizer, scaler, max_norm
-        self.count, self.lr = 0, 0.0  # of updates since this process started, and the rate of the last
-        self._failures: Tensor | None = None  # on the device: [in a row, since they were last read]
+        self.optimizer = optimizer
+        self.scaler = scaler
+        self.max_norm = max_norm
+        self.count = 0  # of updates since this process started
+        self.lr = 0.0  # the learning rate of the last one
+        self._failures: Tensor | None = None  # skipped updates, on the device: [in a row, since they were last read]
 
     def step(self, lr: float) -> Tensor:
-        """Average, unscale and clip the gradients, and apply them. Returns their norm."""
+        """Average, unscale and clip the gradients, and apply them. Return their norm."""
         optimizer = self.optimizer
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         backend.average_gradients(gradients)
@@ -111,15 +134,18 @@ class Updater:
             optimizer.step()
         optimizer.zero_grad()
 
-        in_a_row, total = (torch.zeros(2).to(norm.device) if self._failures is None else self._failures).unbind()
-        self._failures = torch.stack([torch.where(finite, 0.0, in_a_row + 1), total + (~finite).float()])
-        self.count, self.lr = self.count + 1, lr
+        if self._failures is None:
+            self._failures = torch.zeros(2).to(norm.device)
+        streak, total = self._failures.unbind()
+        self._failures = torch.stack([torch.where(finite, 0.0, streak + 1), total + (~finite).float()])
+        self.count += 1
+        self.lr = lr
         return norm
 
     def read_failures(self) -> tuple[int, int]:
-        """How many of the latest updates in a row were skipped, and how many in all since the last call."""
+        """Return how many of the latest updates in a row were skipped, and how many in all since the last call."""
         if self._failures is None:
             return 0, 0
-        in_a_row, total = self._failures.cpu().tolist()
-        self._failures = torch.tensor([in_a_row, 0.0]).to(self._failures.device)
-        return int(in_a_row), int(total)
+        streak, total = self._failures.cpu().tolist()
+        self._failures = torch.tensor([streak, 0.0]).to(self._failures.device)
+        return int(streak), int(total)

@@ -1,7 +1,7 @@
 """Loading a checkpoint into a run's models and optimizers: all of it for a resume, or what fits for --init_from."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +14,38 @@ from common.config import RunConfig
 from common.data.recorded import known_rows
 from common.errors import UserError, notice
 from common.interfaces import Space
-from common.run.changes import refusal
-from common.run.parts import Parts
+from common.run.parts import MAIN_PARTS, Parts
 
-_LABELS = "label_embedding.weight"
-
-
-def _load(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    own = module.state_dict()
-    module.load_state_dict({name: sharded_like(own[name], value) for name, value in weights.items()}, strict=False)
+_LABEL_EMBEDDING = "label_embedding.weight"
 
 
-def restore_modules(parts: Parts, saved: Checkpoint) -> list[str]:
-    """Returns what had to start afresh, in words: a part that a flag has added, such as --augment's."""
+# ------------------------------------------------------------------------------------------------- a resume or a branch
+
+
+def restore_modules(parts: Parts, saved: Checkpoint, refusal: Callable[[str], UserError]) -> list[str]:
+    """Load each module's weights. Return what starts afresh, in words: a part that a flag such as --augment has added.
+
+    `refusal` makes the error for a change that the weights cannot follow.
+    """
     parts.gather_emas()
     afresh = []
     for name, module in parts.modules.items():
         if f"{name}.safetensors" not in saved.config["files"]:
-            if name in ("model", "ema"):
-                raise refusal(saved, f"the script (its checkpoint has no {name})")
+            if name in MAIN_PARTS:
+                raise refusal(f"the script (its checkpoint has no {name})")
             afresh.append(f"the {name} is new, and starts afresh")
             continue
         weights = saved.read(f"{name}.safetensors")
-        weights |= saved.read_frozen() if parts.frozen and name in ("model", "ema") else {}
+        if parts.frozen and name in MAIN_PARTS:
+            weights |= saved.read_frozen()
         if difference := mismatch(module, weights):
-            raise refusal(saved, f"the model ({difference})")
+            raise refusal(f"the model ({difference})")
         _load(module, weights)
     return afresh
 
 
 def restore_optimizers(parts: Parts, saved: Checkpoint, same_kind: bool) -> list[str]:
-    """Returns what had to start afresh, in words."""
+    """Load each optimizer's state, if --optimizer is still of the `same_kind`. Return what starts afresh, in words."""
     afresh = []
     for name, optimizer in parts.optimizers.items():
         if not all((saved.path / f"{name}{suffix}").is_file() for suffix in (".json", ".safetensors")):
@@ -53,105 +54,131 @@ def restore_optimizers(parts: Parts, saved: Checkpoint, same_kind: bool) -> list
                 f"give another --output_dir and --init_from {shlex.quote(str(saved.path))}."
             )
         optimizer.state.clear()
-        plain = files.read_json(saved.path / f"{name}.json")
-        if not same_kind or plain.get("class") != type(optimizer).__name__:
+        metadata = files.read_json(saved.path / f"{name}.json")
+        if not same_kind or metadata.get("class") != type(optimizer).__name__:
             afresh.append(f"the kind of {name}, so its state starts afresh")
-        elif unused := _restore_slots(parts, name, saved.read(f"{name}.safetensors") | plain["values"]):
+            continue
+        slots = saved.read(f"{name}.safetensors") | metadata["values"]
+        if unused := _restore_slots(parts, name, slots):
             afresh.append(f"the parameters of {name}: the stored state of {', '.join(sorted(unused))} is not used")
     return afresh
 
 
 def _restore_slots(parts: Parts, part: str, slots: Mapping[str, Any]) -> set[str]:
-    """The state alone: hyperparameters come from the current settings. Returns the names that found no place."""
-    optimizer, names, unused = parts.optimizers[part], parts.names[part], set()
-    own = {names.get(p): (p, group) for group in optimizer.param_groups for p in group["params"]}
+    """Load an optimizer's state, and return the stored parameters that it lacks. Its hyperparameters stay as set."""
+    optimizer = parts.optimizers[part]
+    names = parts.parameter_names[part]
+    by_name = {names.get(p): (p, group) for group in optimizer.param_groups for p in group["params"]}
+    unused = set()
     for key, value in slots.items():
         name, slot = key.rsplit(".", 1)
-        if name not in own:
+        if name not in by_name:
             unused.add(name)
             continue
-        parameter, group = own[name]
-        on_host = slot == "step" and not (group.get("fused") or group.get("capturable") or "muon" in group)
+        parameter, group = by_name[name]
+        counts_on_device = group.get("fused") or group.get("capturable") or "muon" in group
+        device = "cpu" if slot == "step" and not counts_on_device else parameter.device
         if isinstance(value, Tensor):
-            value = sharded_like(parameter, value).to("cpu" if on_host else parameter.device, copy=True)
+            value = sharded_like(parameter, value).to(device, copy=True)
         optimizer.state[parameter][slot] = value
     return unused
 
 
-def _has_null(weights: Mapping[str, Tensor], classes: list[str]) -> bool:
-    return len(weights.get(_LABELS, ())) == len(classes) + 1
+def _load(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    current = module.state_dict()
+    module.load_state_dict({name: sharded_like(current[name], value) for name, value in weights.items()}, strict=False)
 
 
-def _fitting(
-    stored: Mapping[str, Tensor], own: Mapping[str, Tensor], known: list[str], classes: list[str]
-) -> dict[str, Tensor]:
-    """What a model of `classes` takes from one of the `known` classes. A new class starts as the null class."""
-    fitting = {
-        name: value
-        for name, value in stored.items()
-        if name in own and own[name].shape == value.shape
-        if known == classes or not ("label" in name or "class" in name)
-    }
-    if known != classes and _has_null(stored, known) and _has_null(own, classes):
-        rows = [-1 if row is None else row for row in known_rows(classes, known)]
-        fitting[_LABELS] = stored[_LABELS][[*rows, -1]]
-    return fitting
-
-
-def fresh_tensors(cfg: RunConfig, model: nn.Module, space: Space) -> set[str]:
-    """The names of the tensors of `model` that --lora must train: those that --init_from does not give.
-
-    If the samples are encoded otherwise than the source's, all that lies outside the blocks must learn to read them.
-    """
-    own = model.state_dict()
-    newest = backend.on_main(lambda: checkpoint.latest(Path(cfg.output_dir), resuming=True))
-    if cfg.branch_from and not newest:
-        newest = pretrained.locate(cfg.branch_from, "--branch_from")
-    if newest:
-        return set(map(lora.plain_name, Checkpoint(newest).read("model.safetensors"))) & set(own)  # as the run began
-    if not cfg.init_from:
-        return set()
-    source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
-    known, codec = source.config["space"]["classes"], source.config["space"]["codec"]
-    fresh = own.keys() - _fitting(source.read_weights(), own, known, space.classes).keys()
-    if any(codec.get(key) != space.codec.describe().get(key) for key in ("kind", "autoencoder")):
-        fresh |= {name for name in own if not name.startswith("blocks.")}
-    return fresh
-
-
-def _describe_classes(known: list[str], classes: list[str]) -> str:
-    new = [name for name, row in zip(classes, known_rows(classes, known), strict=True) if row is None]
-    rest = f" For the other {len(new):,}, such as {new[0]!r}, each starts as a copy of the null class." if new else ""
-    return f"The source knows {len(classes) - len(new):,} of the {len(classes):,} classes, which keep their rows.{rest}"
+# ---------------------------------------------------------------------------------------------------------- --init_from
 
 
 def initialize(parts: Parts, source: Checkpoint, space: Space) -> None:
-    """--init_from: load every tensor that still fits, and the row of each class that the source knows."""
-    known = source.config["space"]["classes"]
+    """Load every tensor of `source` that still fits, and the row of each class that it knows."""
+    source_classes = source.config["space"]["classes"]
     for part, module in parts.modules.items():
-        file = source.weights_file if part in ("model", "ema") else source.path / f"{part}.safetensors"
-        if part not in ("model", "ema") and not file.exists():
+        is_main = part in MAIN_PARTS
+        file = source.weights_file if is_main else source.path / f"{part}.safetensors"
+        if not is_main and not file.exists():
             notice(f"{source.path} has no {part}, which starts afresh.")
             continue
-        adapted = bool(parts.frozen) and part in ("model", "ema")
-        stored = source.read_weights() if part in ("model", "ema") else source.read(file.name)
-        own = lora.merged(module.state_dict()) if adapted else module.state_dict()
-        fitting = _fitting(stored, own, known, space.classes)
-        if part != "ema" and space.classes and known != space.classes and _LABELS in fitting:
-            notice(_describe_classes(known, space.classes))
-        if 2 * len(fitting) < len(own) and part in ("model", "ema"):
+        has_adapters = is_main and bool(parts.frozen)
+        stored = source.read_weights() if is_main else source.read(file.name)
+        current = lora.merged(module.state_dict()) if has_adapters else module.state_dict()
+        fitting = _fitting(stored, current, source_classes, space.classes)
+        reset = current.keys() - fitting.keys()
+
+        if part != "ema" and space.classes and source_classes != space.classes and _LABEL_EMBEDDING in fitting:
+            notice(_describe_classes(source_classes, space.classes))
+        if is_main and 2 * len(fitting) < len(current):
             raise UserError(
                 f"--init_from {source.path} is another model ({mismatch(module, stored)}). "
                 f"It was made by {source.config['script']}: use the same script, --model and --recipe."
             )
-        if adapted and (stuck := set(map(lora.plain_name, parts.frozen)) & (own.keys() - fitting.keys())):
-            raise UserError(
-                f"--lora would freeze {min(stuck)}, which starts afresh and so would never learn. In the script, "
-                "give add_lora the third argument common.fresh_tensors(cfg, model, data.space)."
-            )
-        _load(module, lora.unmerged(own | fitting, module.state_dict()) if adapted else fitting)
+        if has_adapters:
+            _refuse_frozen_among(reset, parts.frozen)
+            _load(module, lora.unmerged(current | fitting, module.state_dict()))
+        else:
+            _load(module, fitting)
         if part != "ema":
-            lists = {"Reset": own.keys() - fitting.keys(), "Left out": stored.keys() - own.keys()}
+            lists = {"Reset": reset, "Left out": stored.keys() - current.keys()}
             details = "".join(f" {what}: {', '.join(sorted(names))}." for what, names in lists.items() if names)
             notice(f"Initialised {part} from {file}.{details}")
     notice("The optimizer's state, the schedule and the step count start afresh.")
+
+
+def fresh_tensors(cfg: RunConfig, model: nn.Module, space: Space) -> set[str]:
+    """Name the tensors of `model` that --lora must train: those that --init_from does not give.
+
+    If the samples are encoded otherwise than the source's, all that lies outside the blocks must learn to read them.
+    """
+    current = model.state_dict()
+    newest = backend.on_main(lambda: checkpoint.latest(Path(cfg.output_dir), resuming=True))
+    if cfg.branch_from and not newest:
+        newest = pretrained.locate(cfg.branch_from, "--branch_from")
+    if newest:  # a run that goes on trains what it began with
+        trained = Checkpoint(newest).read("model.safetensors")
+        return set(map(lora.plain_name, trained)) & set(current)
+    if not cfg.init_from:
+        return set()
+
+    source = pretrained.open_checkpoint(cfg.init_from, "--init_from")
+    source_space = source.config["space"]
+    fresh = current.keys() - _fitting(source.read_weights(), current, source_space["classes"], space.classes).keys()
+    if any(source_space["codec"].get(key) != space.codec.describe().get(key) for key in ("kind", "autoencoder")):
+        fresh |= {name for name in current if not name.startswith("blocks.")}
+    return fresh
+
+
+def _fitting(
+    stored: Mapping[str, Tensor], current: Mapping[str, Tensor], source_classes: list[str], classes: list[str]
+) -> dict[str, Tensor]:
+    """Pick the `stored` tensors that fit the `current` model. A new class starts as the null class."""
+    fitting = {name: value for name, value in stored.items() if name in current and current[name].shape == value.shape}
+    if source_classes == classes:
+        return fitting
+    fitting = {name: value for name, value in fitting.items() if "label" not in name and "class" not in name}
+    if _has_null_class(stored, source_classes) and _has_null_class(current, classes):
+        null = -1  # the last row
+        rows = [null if row is None else row for row in known_rows(classes, source_classes)]
+        fitting[_LABEL_EMBEDDING] = stored[_LABEL_EMBEDDING][[*rows, null]]
+    return fitting
+
+
+def _has_null_class(weights: Mapping[str, Tensor], classes: list[str]) -> bool:
+    return len(weights.get(_LABEL_EMBEDDING, ())) == len(classes) + 1
+
+
+def _refuse_frozen_among(reset: set[str], frozen: set[str]) -> None:
+    if stuck := reset & set(map(lora.plain_name, frozen)):
+        raise UserError(
+            f"--lora would freeze {min(stuck)}, which starts afresh and so would never learn. In the script, "
+            "give add_lora the third argument common.fresh_tensors(cfg, model, data.space)."
+        )
+
+
+def _describe_classes(source_classes: list[str], classes: list[str]) -> str:
+    new = [name for name, row in zip(classes, known_rows(classes, source_classes), strict=True) if row is None]
+    text = f"The source knows {len(classes) - len(new):,} of the {len(classes):,} classes, which keep their rows."
+    if new:
+        text += f" For the other {len(new):,}, such as {new[0]!r}, each starts as a copy of the null class."
+    return text
