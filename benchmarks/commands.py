@@ -130,6 +130,6 @@ def checksums(on_cpu: bool, turns: int) -> Iterator[Row]:
         ours, saves = in_turns(
             turns,
             lambda: list(map(files.checksum, tensors.values())),
-            lambda: Snapshot({}, tensors, {}).write(next(names)),
+            lambda: Snapshot({"settings": {}, "space": {}}, tensors, {}).write(next(names)),
         )
     yield Row("checksums of 400 MB", "the whole save", ours, saves, f"{np.median(np.divide(ours, saves)):.0%} of it")

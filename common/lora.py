@@ -33,7 +33,6 @@ def add_lora(model: Network, rank: int, fresh: Collection[str] = ()) -> Network:
     for name, parameter in model.named_parameters():
         if plain_name(name) in fresh:
             parameter.requires_grad_(True)
-    vars(model)["frozen"] = frozen_names(model)
     return model
 
 

@@ -128,6 +128,8 @@ class _Split(NamedTuple):
 class _Rows(Data):
     """What the two readers of a `datasets` split share."""
 
+    from_datasets = True
+
     def __init__(self, split: _Split) -> None:
         super().__init__()
         self.name, self.rows, self.image, self.label, _, self.paths = split

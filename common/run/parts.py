@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import backend
+from common import backend, lora
 from common.backend.sharding import CANNOT, can_shard, local, total_norm
 from common.errors import UserError
 from common.optim import EMA, MaskedOptimizer
@@ -38,7 +38,8 @@ class Parts:
         self.replicated = [part for part in self.models if isinstance(part, DistributedDataParallel)]
         self.emas = [part for part in parts.values() if isinstance(part, EMA)]
         self.sharded = can_shard(accelerator)
-        self.frozen: set[str] = getattr(self.modules.get("model"), "frozen", set())  # stored once, for the EMA too
+        # What --lora has frozen is stored once, and serves the EMA too.
+        self.frozen = lora.frozen_names(self.modules["model"]) if "model" in self.modules else set()
         if self.sharded:
             if self.frozen:
                 raise UserError(CANNOT.format("--lora shares the frozen weights with the EMA"))
