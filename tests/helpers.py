@@ -418,6 +418,7 @@ CASES = {
     "match": "train_speedup.py --teacher {teacher} --nfe 1 --match {classifier}",
     "hsivi": "train_speedup.py --teacher {teacher} --method hsivi --nfe 2 --critic_steps 3",
     "get": "train_get.py --model GET-Nano --teacher {teacher} --teacher_steps 2 --num_pairs 22 --start noise",
+    "minimal": "examples/train_minimal.py --depth 2 --heads 1 --patch_size 4 --data {images}",
 }
 
 
