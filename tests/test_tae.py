@@ -222,7 +222,7 @@ def test_the_cache_is_shared_out_resumes_and_is_rebuilt_when_its_inputs_change(t
     os.truncate(cut, 1000)
     lost.unlink()
     in_workers = """
-import common.data.readers.indexed as images, torch
+import common.data.images as images, torch
 images._SMALL_COUNT = 0
 def read(self, *args, original=images.Images.load):
     assert torch.utils.data.get_worker_info(), "decoded by the training process"
