@@ -88,9 +88,6 @@ class History:
             groups.setdefault(_words(setting), (setting, {}))[1][score["step"], value] = score | {but: value}
         return [(setting, list(scores.values())) for setting, scores in groups.values()]
 
-    def best(self, name: str) -> float | None:
-        return _BEST[name]((line[name] for line in self.log if line.get(name) is not None), default=None)
-
 
 def table(runs: list[History]) -> tables.Table:
     """A row for each run and setting of a score, with the checkpoint that did best in it."""
@@ -104,7 +101,9 @@ def table(runs: list[History]) -> tables.Table:
         row |= {f"--{name}": run.settings.get(name) for name in differing}
         is_finished = last.get("step") == run.settings.get("max_steps")
         row |= {"paused at": None if is_finished else last.get("step"), "seconds": round(last.get("seconds", 0))}
-        row |= {"fid in training" if name == "fid" else name: run.best(name) for name in _BEST}
+        for name, best_of in _BEST.items():
+            logged = [line[name] for line in run.log if line.get(name) is not None]
+            row["fid in training" if name == "fid" else name] = best_of(logged, default=None)
         for setting, scores in run.grouped() or [({}, [{}])]:
             best = min(scores, key=lambda score: score.get("fid") or 0)
             rows.append(row | setting | {"at step": best.get("step")} | {name: best.get(name) for name in _FIGURES})

@@ -30,8 +30,8 @@ from common.domains import domain
 from common.errors import UserError, brief, notice
 from common.evaluation.copies import CANDIDATES, write_nearest
 from common.evaluation.features import is_dinov2
-from common.evaluation.protocols import departures, load_network, make_scorer
-from common.evaluation.references import PROTOCOLS, SAMPLES, read_statistics, write_statistics
+from common.evaluation.protocols import PROTOCOLS, SAMPLES, departures, load_network
+from common.evaluation.references import read_statistics, write_statistics
 from common.evaluation.scoring import Scorer, default_count, score_arrays
 from common.interfaces import Sampling, Space, takes_any_size
 from common.pretrained import Pretrained
@@ -83,8 +83,10 @@ class Config(generate.SamplingFlags, SourceFlags):
     def open(self, space: Space, name: str | None, flag: str, split: str | None = None) -> Data:
         return source_data(space, name, flag, split, **self.reading(flag))
 
-    def training_images(self, space: Space) -> Data:
+    def training_images(self, space: Space, reference: Data | None = None) -> Data:
         """Those that samples could be copies of, whichever reference they are scored against."""
+        if reference and self.split == "train" and (self.ref is None or not (space.source or self.data)):
+            return reference
         try:
             return source_data(space, None)
         except UserError as error:
@@ -160,22 +162,25 @@ class Shared:
             raise UserError(f"A score needs at least 2 images, and {cfg.source} with this --num gives {num}.")
         key, reference = files.digest(space.source, space.codec.describe(), bool(own)), None
         if key not in self._scorers:
-            reference = read_statistics(cfg.ref or "") or own or cfg.open(space, cfg.ref, "--ref", cfg.split)
+            reference = read_statistics(cfg.ref) or own or cfg.open(space, cfg.ref, "--ref", cfg.split)
         features = self.features(cfg.features, cfg.inception_file, cfg.protocol)
         features.refuse_among(trained_against)
         if reference:
             if cfg.save_ref and not isinstance(reference, Data):
                 raise UserError(f"--save_ref needs images as the reference, and {cfg.ref} holds statistics.")
-            name = reference.name if isinstance(reference, Data) else str(cfg.ref)
-            self._scorers[key] = made = make_scorer(PROTOCOLS[cfg.protocol], features, reference, name, cfg.batch_size)
+            made = Scorer(features, reference, str(cfg.ref), num, cfg.batch_size, PROTOCOLS[cfg.protocol])
+            self._scorers[key] = made
             if isinstance(reference, Data) and not own:
-                made.training = _training_images(cfg, space, reference)
+                try:
+                    made.training = cfg.training_images(space, reference)
+                except UserError as error:
+                    notice(f"There is no copy_rate without the training images. {error}")
             if cfg.save_ref:
                 flags = f"--features {privacy.public('features', cfg.features)}"
                 flags += f" --protocol {cfg.protocol}" * bool(cfg.protocol)
                 output = cfg.output("save_ref")
                 backend.on_main(lambda: write_statistics(made.reference, output, flags, features.fingerprint))
-                notice(f"Wrote the statistics of {name} to {cfg.save_ref}.")
+                notice(f"Wrote the statistics of {made.name} to {cfg.save_ref}.")
         scorer = self._scorers[key]
         for other in scorer.others.values():
             other.refuse_among(trained_against)
@@ -186,16 +191,6 @@ class Shared:
         """Delete what was kept in case the command was killed."""
         for scorer in self._scorers.values():
             scorer.forget()
-
-
-def _training_images(cfg: Config, space: Space, reference: Data) -> Data | None:
-    if cfg.split == "train" and (cfg.ref is None or not (space.source or cfg.data)):
-        return reference
-    try:
-        return cfg.training_images(space)
-    except UserError as error:
-        notice(f"There is no copy_rate without the training images. {error}")
-        return None
 
 
 def _open_images(cfg: Config) -> Data:
@@ -217,18 +212,19 @@ def _named(result: dict[str, Any], cfg: Config, scorer: Scorer) -> dict[str, Any
     if cfg.protocol == "edm" and is_dinov2(scorer.features):
         result["fd_dinov2"] = result["fid"]
     typed = {"--labels": cfg.labels, "--split val": cfg.split == "val", "--resolution": cfg.resolution}
-    found = departures(scorer, result["num_samples"]) + [flag for flag, value in typed.items() if value]
+    found = departures(scorer.protocol, scorer.features.name, scorer.reference, result["num_samples"])
+    found += [flag for flag, value in typed.items() if value]
     return result | {
         "protocol": f"{cfg.protocol}, but with {'; '.join(found)}" if cfg.protocol and found else cfg.protocol
     }
 
 
 def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
+    loads = shared or Shared()
+    result = _score_images(cfg, loads) if _holds_images(cfg.source) else _score_model(cfg, loads)
     if shared is None:
-        result = evaluate(cfg, shared := Shared())
-        shared.forget()
-        return result
-    return _score_images(cfg, shared) if _holds_images(cfg.source) else _score_model(cfg, shared)
+        loads.forget()
+    return result
 
 
 def _score_images(cfg: Config, shared: Shared) -> dict[str, Any]:
@@ -250,7 +246,7 @@ def _conditions(cfg: Config, space: Space) -> Data | None:
     """Typed prompts, or else the reference's captions, and its true image for each conditioning image."""
     if cfg.prompts or cfg.prompt_file or not space.conditioned or (cfg.condition_data and not space.condition_shape):
         return cfg.own_inputs(space)
-    name, flag = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref or "") else (cfg.ref, "--ref")
+    name, flag = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref) else (cfg.ref, "--ref")
     data = source_conditions(space, name, cfg.condition_data, flag, cfg.split, **cfg.reading(flag))
     if name or cfg.split == "val":
         cfg.check_captions(data)

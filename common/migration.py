@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -184,6 +184,17 @@ def cache_keys(data: Any, first_release: bool = False) -> list[str]:
     return [*keys, files.digest(*plain)] if first_release and not data.decoder.value_range else keys
 
 
+def data_keys(key: str, data: Any) -> Iterator[str]:
+    """Today's `key` of the data, and then its earlier ones. Those are slow to find, so they come only when asked."""
+    yield key
+    yield from cache_keys(data)
+
+
+def may_lack_images(statistics: Mapping[str, Any], metadata: Mapping[str, str], size: int | None) -> bool:
+    """Cached statistics from before there were checksums were also written when images had failed to open."""
+    return "checksum" not in metadata and bool(statistics["count"] < (size or 0))
+
+
 def latent_cache(manifest: Mapping[str, Any], images: Any, is_resuming: bool) -> str | None:
     """The name of a cache of the same latents, if there is one."""
     names = (files.digest({**manifest, "data": key}) for key in cache_keys(images, first_release=is_resuming))
@@ -198,16 +209,18 @@ def parsed_beatmaps(names: list[str], paths: list[Path]) -> Any:
     return stored if stored and (int(stored[1].get("rules", 0)) > 1 or stored[1]["skipped"] == "{}") else None
 
 
-def journal_keys(model: list[Path], script: str, how: tuple[Any, ...], asked: Any, inputs: Any, edit: Any) -> list[str]:
-    """Of unfinished samples. Those that were made for a data set start afresh, since its changes went unseen."""
+def journal_keys(
+    key: str, model: list[Path], script: str, how: tuple[Any, ...], asked: Any, inputs: Any, edit: Any
+) -> list[str]:
+    """Today's `key` of unfinished samples, and their earlier ones. Samples for a data set had none that saw changes."""
     given: Any = None
     if inputs:
-        if not hasattr(inputs, "prompts"):
-            return []
+        if type(inputs).__name__ != "Inputs":
+            return [key]
         described = {"parts": 0, "size": inputs.size, "marks": {}, "annotations": {}, "summed": ""}
         given = files.digest(inputs.prompts, listing(inputs.partners)), described
     if edit:
         originals, *rest = edit
         given = given, next(iter(cache_keys(originals)), None), *rest
     stored = listing(model)
-    return [files.digest((stored, each, *how), asked, given) for each in (script, *_SCRIPTS)]
+    return [key, *(files.digest((stored, digest, *how), asked, given) for digest in (script, *_SCRIPTS))]

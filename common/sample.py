@@ -68,7 +68,7 @@ class SourceFlags:
             if None in (known := [data.cache_key() for data in given]):
                 return []
             key = files.digest(files.fingerprint("model", stored), script, how, asked, known, edit and edit[1:])
-            return [key, *migration.journal_keys(stored, script, how, asked, request.inputs, edit)]
+            return migration.journal_keys(key, stored, script, how, asked, request.inputs, edit)
 
         return backend.on_main(find)
 
@@ -184,16 +184,18 @@ def write(
 def write_figure(requests: list[Request], cfg: Config, output: files.Output, classes: int) -> None:
     prompts = prompts_of(requests[0])
     frames = cfg.lay_out(cfg.frames(requests, cfg.batch_size), classes, prompts, animated=cfg.suffix in ANIMATIONS)
-    if cfg.suffix == ".png":
-        backend.on_main(lambda: output.save_image(frames[0]))
-    elif cfg.trajectory:  # in about two seconds, and then it rests
-        backend.on_main(
-            lambda: output.save_animation(frames, [max(20, 2000 // len(frames))] * (len(frames) - 1) + [1500])
-        )
-    else:  # there and back
-        backend.on_main(lambda: output.save_animation(frames + frames[-2:0:-1], [100] * (2 * len(frames) - 2)))
-    rows = "; ".join(f"steps {each.sampling.steps}, guidance {each.sampling.guidance or 1:g}" for each in requests)
-    backend.on_main(lambda: print(f"Wrote {output.path}." + f" From the top: {rows}." * (len(requests) > 1)))
+
+    def save() -> None:
+        if cfg.suffix == ".png":
+            output.save_image(frames[0])
+        elif cfg.trajectory:  # in about two seconds, and then it rests
+            output.save_animation(frames, [max(20, 2000 // len(frames))] * (len(frames) - 1) + [1500])
+        else:  # there and back
+            output.save_animation(frames + frames[-2:0:-1], [100] * (2 * len(frames) - 2))
+        rows = "; ".join(f"steps {each.sampling.steps}, guidance {each.sampling.guidance or 1:g}" for each in requests)
+        print(f"Wrote {output.path}." + f" From the top: {rows}." * (len(requests) > 1))
+
+    backend.on_main(save)
 
 
 def write_samples(request: Request, keys: list[str], cfg: Config, output: files.Output, classes: int) -> None:

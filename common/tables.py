@@ -82,16 +82,5 @@ class Table:
             return f"<!-- {mark} -->\n\n{rows}\n{self._note(_markdown)}\n"
         header_line, *lines_below = (" & ".join(line) + r" \\" for line in self._cells(_tex))
         start, end = rf"\begin{{tabular}}{{{'l' * len(self.rows[0])}}}", r"\end{tabular}"
-        parts = [
-            f"% {mark}",
-            start,
-            r"\hline",
-            header_line,
-            r"\hline",
-            *lines_below,
-            r"\hline",
-            end,
-            "",
-            self._note(_tex),
-        ]
-        return "\n".join(parts) + "\n"
+        tabular = "\n".join([start, r"\hline", header_line, r"\hline", *lines_below, r"\hline", end])
+        return f"% {mark}\n{tabular}\n\n{self._note(_tex)}\n"

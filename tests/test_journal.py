@@ -7,7 +7,7 @@ from helpers import Process, pictures, run, write_folder
 
 # Prints the size of each batch that a function is given, and kills the process at one of its calls.
 WATCH = """
-import os, sys, common.generate.journal, common.evaluation.networks as networks, common.generate as generate
+import os, sys, common.generate.journal, common.evaluation.features as features, common.generate as generate
 common.generate.journal._SECONDS, calls = 0, []
 def watched(original):
     def call(first, batch, *rest):
@@ -35,7 +35,7 @@ def kill_and_finish(command, target, fatal, again=(), **options):
 def test_a_killed_score_does_only_the_rest_and_gives_the_same_figures(teacher, classifier, tmp_path, fatal, left):
     command = ("common.eval_fid", teacher, "--features", classifier, "--num", 40, "--batch_size", 10, "--json")
     finished = kill_and_finish(
-        command, "networks.Features.measure", fatal, env={"GENERATIVE_SCRIPTS_CACHE": str(tmp_path)}
+        command, "features.Features.measure", fatal, env={"GENERATIVE_SCRIPTS_CACHE": str(tmp_path)}
     )
     unbroken = run(*command, env={"GENERATIVE_SCRIPTS_CACHE": str(tmp_path / "other")})
     assert work(finished) == left and finished.json == unbroken.json

@@ -21,7 +21,7 @@ from common.evaluation.references import read_statistics
 import helpers
 from helpers import edm2_features, pictures, put
 
-THIRTY = "from common.evaluation import protocols, published; protocols.SAMPLES = published.SAMPLES = 30"
+THIRTY = "from common.evaluation import protocols; protocols.SAMPLES = 30"
 # clean-fid insists on 2,048 features, whose eigendecompositions take seconds. test_eval.py has those.
 NARROW = "from cleanfid.inception_torchscript import InceptionV3W as W; W.forward = lambda self, x: self.base(x)\n"
 
@@ -175,7 +175,7 @@ def test_edm2_s_file_gives_both_distances(world, dinov2, tmp_path):
         "edm",
         *world["flags"],
     )
-    local = f"import common.evaluation.features as f; f._NAMED['dinov2'] = {str(folder)!r}\n{THIRTY}"
+    local = f"import common.evaluation.features as f; f._HUB_IDS['dinov2'] = {str(folder)!r}\n{THIRTY}"
     both = run(*command, before=local).json
     assert both["fid"] == pytest.approx(distance(made["pooled"], real["pooled"]), rel=1e-3)
     assert both["fd_dinov2"] == pytest.approx(distance(ours, theirs), rel=1e-3)

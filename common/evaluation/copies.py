@@ -15,6 +15,7 @@ from common import backend, files
 from common.data.base import Data
 from common.errors import progress
 from common.generate.sampling import captioned
+from common.interfaces import Batch
 from common.logs import grid
 from common.rng import random_subset
 
@@ -31,28 +32,27 @@ def thumbnails(images: Tensor) -> Tensor:
     return small.round().to(torch.uint8).expand(-1, 3, -1, -1).contiguous()
 
 
-def _pictures(data: Data, batch_size: int) -> Iterable[tuple[Tensor, Tensor]]:
+def uint8_images(data: Data, batch: Batch) -> Tensor:
+    return batch.x if batch.x.dtype == torch.uint8 else data.space.codec.to_uint8(batch.x, batch.context)
+
+
+def _real_images(data: Data, batch_size: int) -> Iterable[tuple[Tensor, Tensor]]:
     """This process's share, with their positions."""
     for rows, batch in data.shares(batch_size, min(MOST, data.size or MOST), spread=True):
         if batch is not None:
-            yield (
-                torch.tensor(rows),
-                batch.x if batch.x.dtype == torch.uint8 else data.space.codec.to_uint8(*batch[::2]),
-            )
+            yield torch.tensor(rows), uint8_images(data, batch)
 
 
 def real_thumbnails(data: Data, batch_size: int) -> dict[str, Tensor]:
     """Their 'positions' in the part, and 'thumbnails'. Every process must call it, and gets all."""
-    known = backend.on_main(data.cache_key)
-    path = (
-        files.cache_folder("statistics") / f"thumbnails_{files.digest(known, data.space.codec.image_shape)}.safetensors"
-    )
+    known, shape = backend.on_main(data.cache_key), data.space.codec.image_shape
+    path = files.cache_folder("statistics") / f"thumbnails_{files.digest(known, shape)}.safetensors"
     stored = files.read_tensors(path) if known else None
     if all(backend.gather(bool(stored))) and stored:
         return stored[0]
     own = []
     with progress("thumbnails", min(MOST, data.size or MOST), delay=2) as bar:
-        for rows, images in _pictures(data, batch_size):
+        for rows, images in _real_images(data, batch_size):
             own.append((rows.numpy(), thumbnails(images).numpy()))
             bar.update(len(rows))
     pieces = [piece for share in backend.gather(own) for piece in share]
@@ -96,7 +96,7 @@ def write_nearest(samples: Tensor, data: Data, batch_size: int, output: files.Ou
     distances, indices = _nearest(thumbnails(worst), real["thumbnails"], _NEIGHBOURS)
     positions = real["positions"][indices]
     own: dict[int, np.ndarray] = {}
-    for rows, images in _pictures(data, batch_size):
+    for rows, images in _real_images(data, batch_size):
         own |= {int(rows[i]): images[i].numpy() for i in torch.isin(rows, positions).nonzero()[:, 0]}
     found = {position: torch.from_numpy(image) for share in backend.gather(own) for position, image in share.items()}
 

@@ -1,8 +1,8 @@
 """The networks that --features can name: Inception, a classifier run, and a vision model from the Hub."""
 
+import http.client
 import itertools
 import math
-import shutil
 import tempfile
 import urllib.request
 from collections.abc import Callable, Sequence
@@ -19,9 +19,14 @@ from common import files, pretrained
 from common.backend import resizing_on_device
 from common.checkpoint import is_ours
 from common.errors import UserError, brief, notice, require
-from common.interfaces import Input
+from common.interfaces import Classifier, Input
 
-# JOINED What a feature network offers, and the two kinds that can be any model: a classifier run, and a Hub vision m
+_HUB_IDS = {"dinov2": "facebook/dinov2-large"}
+_INCEPTION = "inception-2015-12-05.pt"
+_OFFLINE = (
+    f"Offline, pass a copy of {_INCEPTION} as --inception_file, or give --features a local vision model "
+    "or a run of examples/train_classifier.py."
+)
 
 
 class Features(nn.Module):
@@ -62,6 +67,22 @@ class Features(nn.Module):
         return size
 
 
+def load_features(name: str, inception_file: str = "", flag: str = "--features") -> Features:
+    network: Features
+    folder = None
+    if name in ("inception", "inception-clean", "inception-tf"):
+        network = Inception(inception_file, clean=name != "inception-tf")
+    else:
+        try:
+            folder = pretrained.locate(_HUB_IDS.get(name, name), flag, kept=True)
+        except UserError as error:
+            raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {_OFFLINE}") from None
+        network = ClassifierRun(folder, flag) if is_ours(folder) else VisionModel(folder, flag)
+    network.name = name
+    network.weights = Input(flag.strip("-"), network.weights_digest, network.fingerprint, name, folder)
+    return network.to(PartialState().device).eval().requires_grad_(False)
+
+
 def _resized(images: Tensor, size: Sequence[int]) -> Tensor:
     with resizing_on_device():
         return F.interpolate(images, size, mode="bicubic", antialias=True)
@@ -85,13 +106,14 @@ def _four_of(states: Sequence[Tensor]) -> list[Tensor]:
     return [_on_a_grid(state).float() for state in states[:: -max(1, len(states) // 4)][:4]]
 
 
-class Classifier(Features):
+class ClassifierRun(Features):
     def __init__(self, folder: Path, flag: str) -> None:
         super().__init__()
         loaded = pretrained.load(folder, flag=flag)
-        if not hasattr(loaded.model, "features"):
+        if not isinstance(loaded.model, Classifier):
             raise UserError(f"{flag} {folder} is no classifier. Give a run of examples/train_classifier.py.")
-        self.network, self.shape, self.classes = loaded.model, loaded.space.shape, tuple(loaded.space.classes)
+        self.network: Any = loaded.model
+        self.shape, self.classes = loaded.space.shape, tuple(loaded.space.classes)
         self.fingerprint = self.weights_digest = loaded.fingerprint()
 
     def _pixels(self, images: Tensor) -> Tensor:
@@ -206,16 +228,9 @@ def is_dinov2(features: Features) -> TypeGuard[VisionModel]:
     )
 
 
-# JOINED The Inception network behind published FIDs, through clean-fid.
-
-_INCEPTION = "inception-2015-12-05.pt"
-OFFLINE = (
-    f"Offline, pass a copy of {_INCEPTION} as --inception_file, or give --features a local vision model "
-    "or a run of examples/train_classifier.py."
-)
-
-
 class Inception(Features):
+    """The Inception network behind published FIDs, through clean-fid."""
+
     def __init__(self, file: str, clean: bool) -> None:
         super().__init__()
         wrapper = require("cleanfid.inception_torchscript", "--features inception", "clean-fid").InceptionV3W
@@ -267,15 +282,10 @@ def _download_inception() -> Path:
         notice(f"Downloading Inception to {path}.")
         with files.atomic(path) as partial:
             try:
-                with (
-                    urllib.request.urlopen(downloads_helper.inception_url, timeout=10) as reply,
-                    open(partial, "wb") as file,
-                ):
-                    shutil.copyfileobj(reply, file)
-                    if file.tell() != int(reply.headers.get("Content-Length", file.tell())):
-                        raise OSError("the download was cut short")
-            except OSError as error:
-                raise UserError(f"Inception could not be downloaded ({brief(error)}). {OFFLINE}") from None
+                with urllib.request.urlopen(downloads_helper.inception_url, timeout=10) as reply:
+                    partial.write_bytes(reply.read())  # which raises if the download is cut short
+            except (OSError, http.client.IncompleteRead) as error:
+                raise UserError(f"Inception could not be downloaded ({brief(error)}). {_OFFLINE}") from None
     return path
 
 
@@ -290,11 +300,6 @@ class Spatial(Features):
         self.name, self.weights_digest = inception.name, inception.weights_digest
         self.fingerprint = files.digest(self.weights_digest, "spatial")
 
-    @classmethod
-    def of(cls, network: Features) -> "Spatial | None":
-        able = isinstance(network, Inception) and hasattr(getattr(network.network.layers, "mixed_6", None), "conv")
-        return cls(network) if able else None  # type: ignore[arg-type]
-
     def measure(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         x = images.to(PartialState().device).float().expand(-1, 3, -1, -1)
         for axis in (2, 3):  # TensorFlow 1's bilinear resizing, which aligns the first pixels and not the centres
@@ -302,24 +307,3 @@ class Spatial(Features):
             low, high = (x.index_select(axis, (places.long() + i).clamp_max(x.shape[axis] - 1)) for i in (0, 1))
             x = low.lerp(high, places.frac()[:, None] if axis == 2 else places.frac())
         return self.layers((x - 128) / 128)[:, :7].permute(0, 2, 3, 1).flatten(1), None
-
-
-# JOINED The networks that --features can name.
-
-_NAMED = {"dinov2": "facebook/dinov2-large"}
-
-
-def load_features(name: str, inception_file: str = "", flag: str = "--features") -> Features:
-    network: Features
-    folder = None
-    if name in ("inception", "inception-clean", "inception-tf"):
-        network = Inception(inception_file, clean=name != "inception-tf")
-    else:
-        try:
-            folder = pretrained.locate(_NAMED.get(name, name), flag, kept=True)
-        except UserError as error:
-            raise UserError(f"{error}\nThe named choices are inception, inception-tf and dinov2. {OFFLINE}") from None
-        network = Classifier(folder, flag) if is_ours(folder) else VisionModel(folder, flag)
-    network.name = name
-    network.weights = Input(flag.strip("-"), network.weights_digest, network.fingerprint, name, folder)
-    return network.to(PartialState().device).eval().requires_grad_(False)

@@ -1,10 +1,9 @@
-"""The field's evaluators, and their files of reference statistics: ADM's, EDM's, edm2's, clean-fid's and our own."""
+"""Files of reference statistics: the .npz of ADM, EDM and clean-fid, the .pkl of edm2, and our own .npz."""
 
 import codecs
 import pickle
 import zipfile
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +14,26 @@ from common import files
 from common.errors import UserError, brief
 from common.evaluation.metrics import Statistics
 
-# JOINED All that a published score depends on, for each of the field's evaluators.
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """Each takes `SAMPLES` samples, of classes drawn uniformly at random, against the whole training set."""
-
-    name: str | None = None
-    features: str = "inception"
-    figures: tuple[str, ...] = ("kid", "precision", "inception_score")  # beside the FID. Recall goes with precision
-    second: str = ""  # the figure that is a Fréchet distance in other features
-    split: int | None = None  # samples in each of the Inception Score's shuffled splits
-
-
-SAMPLES = 50_000
-PROTOCOLS = {
-    None: Protocol(),  # ours, which leaves the count and the classes free
-    "adm": Protocol("adm", "inception-tf", ("precision", "inception_score"), "sfid", split=5000),
-    "edm": Protocol("edm", "inception-tf", (), "fd_dinov2"),
-    "clean": Protocol("clean", "inception", ("kid",)),
-}
-
-
-# JOINED Files of reference statistics: ADM's, EDM's and clean-fid's .npz, edm2's .pkl, and our own.
-
 FORMAT_VERSION = 1  # of what --save_ref writes
-_SUFFIXES = {"sfid": "_s", "fd_dinov2": "_dinov2"}  # of the other features' mu and sigma in an .npz
-_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+_SUFFIXES = {"fid": "", "sfid": "_s", "fd_dinov2": "_dinov2"}  # of each distance's mu and sigma in an .npz
+
+
+def read_statistics(name: str | None) -> Statistics | None:
+    """What such a file holds, or None if `name` is something else."""
+    path = Path(name or "").expanduser()
+    if path.suffix.lower() not in (".npz", ".pkl") or not path.is_file():
+        return None
+    try:
+        return _read_pickle(path) if path.suffix.lower() == ".pkl" else _read_npz(path)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{path} cannot be read: {brief(error)}.") from None
+
+
+def write_statistics(statistics: Statistics, output: files.Output, features: str, fingerprint: str) -> None:
+    arrays: dict[str, Any] = {"feats": statistics.kept, "num_images": statistics.count}
+    for figure, each in {"fid": statistics, **statistics.others}.items():
+        arrays |= {f"mu{_SUFFIXES[figure]}": each.mean, f"sigma{_SUFFIXES[figure]}": each.covariance}
+    output.save_arrays(**arrays, features=features, fingerprint=fingerprint, format_version=FORMAT_VERSION)
 
 
 def _number_type(code: str, *_: Any) -> np.dtype:
@@ -103,7 +94,7 @@ def _read_npz(path: Path) -> Statistics | None:
             return None
         statistics = _gaussian(path, arrays["mu"], arrays["sigma"])
         for figure, suffix in _SUFFIXES.items():
-            if f"mu{suffix}" in arrays and f"sigma{suffix}" in arrays:
+            if suffix and f"mu{suffix}" in arrays and f"sigma{suffix}" in arrays:
                 statistics.others[figure] = _gaussian(path, arrays[f"mu{suffix}"], arrays[f"sigma{suffix}"])
         statistics.has_images = "arr_0" in arrays
         statistics.layout = "adm" if "arr_0" in arrays or "mu_s" in arrays else ""
@@ -112,22 +103,3 @@ def _read_npz(path: Path) -> Statistics | None:
             statistics.made_by = str(arrays["features"]), str(arrays["fingerprint"])
             statistics.count, statistics.kept = int(arrays["num_images"]), torch.from_numpy(arrays["feats"])
     return statistics
-
-
-def read_statistics(name: str) -> Statistics | None:
-    """What such a file holds, or None if `name` is something else."""
-    path = Path(name).expanduser()
-    if path.suffix.lower() not in (".npz", ".pkl") or not path.is_file():
-        return None
-    try:
-        return _read_pickle(path) if path.suffix.lower() == ".pkl" else _read_npz(path)
-    except _UNREADABLE as error:
-        raise UserError(f"{path} cannot be read: {brief(error)}.") from None
-
-
-def write_statistics(statistics: Statistics, output: files.Output, features: str, fingerprint: str) -> None:
-    arrays: dict[str, Any] = {"feats": statistics.kept, "num_images": statistics.count}
-    for figure, each in {"": statistics, **statistics.others}.items():
-        arrays |= {f"mu{_SUFFIXES.get(figure, '')}": each.mean, f"sigma{_SUFFIXES.get(figure, '')}": each.covariance}
-    arrays |= {"features": features, "fingerprint": fingerprint, "format_version": FORMAT_VERSION}
-    output.save_arrays(**arrays)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,22 @@ from torch import Tensor
 
 from common import backend, files, generate, migration, privacy
 from common.codecs import psnr
-from common.config import RunConfig
+from common.config import DataConfig, RunConfig
+from common.data import open_data
 from common.data.base import Data, may_pass
 from common.data.recorded import source_data
 from common.errors import UserError, notice, progress, redact
 from common.evaluation import copies, metrics
 from common.evaluation.features import Features, is_dinov2, load_features
 from common.evaluation.metrics import Statistics
-from common.evaluation.references import PROTOCOLS, Protocol, read_statistics
+from common.evaluation.protocols import PROTOCOLS, Protocol, second_network
+from common.evaluation.references import read_statistics
 from common.generate.journal import Journal, Round, resumable
 from common.interfaces import Input, Request, Space
 from common.logs import exact_mean
 
 FORMAT_VERSION = 1  # of cached statistics
+_FIGURES = ("fid", "fid_spread", "sfid", "fd_dinov2", "kid", "precision", "recall")
 Work = Callable[[int], Iterator[Round | None]]  # from a position on: this process's uint8 "images", with any notes
 
 
@@ -35,8 +38,8 @@ def default_count() -> int:
 class Scorer:
     """A feature network and a reference, against which images are scored.
 
-    `others` are further networks, each for the Fréchet distance of that name. A score with `keys`, which stand for
-    its images, can be killed and taken up again. Its work stays on disk until `forget`.
+    A score with `keys`, which stand for its images, can be killed and taken up again. Its work stays on disk until
+    `forget`.
     """
 
     thorough = False  # with the FID's spread and the copy rate, which can take longer than the FID itself
@@ -51,10 +54,12 @@ class Scorer:
         num: int,
         batch_size: int = 64,
         protocol: Protocol = PROTOCOLS[None],
-        others: Mapping[str, Features] | None = None,
     ) -> None:
-        self.features, self.name, self.num, self.batch_size = features, redact(name), num, batch_size
-        self.protocol, self.others = protocol, dict(others or {})
+        self.name = redact(reference.name if isinstance(reference, Data) else name)
+        self.features, self.num, self.batch_size, self.protocol = features, num, batch_size, protocol
+        second = second_network(protocol, features, reference, name)
+        self.others = {protocol.second: second} if second else {}
+        self._networks = {"fid": features} | self.others
         self._journals: list[Path] = []
         if isinstance(reference, Statistics):
             self.reference, known = self._fitting(reference), files.checksum({"mu": reference.mean})
@@ -63,6 +68,10 @@ class Scorer:
             contents = backend.on_main(reference.fingerprint).contents
             known = files.digest(contents, reference.space.codec.image_shape, *reference.subset_rows())
         self.measure = files.digest(features.fingerprint, known)[:8]  # scores compare only if this is the same
+        if protocol.name == "adm" and self.reference.has_images:  # the reference of precision and recall
+            flags = DataConfig(data=name, conditional=False, image_column="arr_0")
+            images = open_data(flags, train=False, flag="--ref")
+            self.reference.kept = Scorer(features, images, name, num, batch_size).reference.kept
 
     def describe(self, cfg: RunConfig) -> str:
         """For a card."""
@@ -73,17 +82,13 @@ class Scorer:
         """The part of a file that is in our network's features. Samples are slow to make, so this comes first."""
         with torch.no_grad():
             blank = torch.zeros(1, 3, 32, 32, dtype=torch.uint8)
-            width, *widths = (each.measure(blank)[0].shape[1] for each in (self.features, *self.others.values()))
-        if len(file.mean) != width and "fd_dinov2" in file.others and not (file.made_by or self.others):
+            widths = {figure: network.measure(blank)[0].shape[1] for figure, network in self._networks.items()}
+        if len(file.mean) != widths["fid"] and "fd_dinov2" in file.others and not (file.made_by or self.others):
             file = dataclasses.replace(file.others["fd_dinov2"], count=file.count, layout=file.layout)
-        pairs = [
-            (self.features, width, file),
-            *zip(self.others.values(), widths, map(file.others.__getitem__, self.others), strict=True),
-        ]
-        for network, ours, theirs in pairs:
-            if ours != len(theirs.mean):
+        for figure, network in self._networks.items():
+            if widths[figure] != (stored := len(file.others.get(figure, file).mean)):
                 raise UserError(
-                    f"{self.name} has {len(theirs.mean)} features, and --features {network.name} gives {ours}. "
+                    f"{self.name} has {stored} features, and --features {network.name} gives {widths[figure]}. "
                     "Use the network that made those statistics."
                 )
         if not file.made_by:
@@ -95,9 +100,10 @@ class Scorer:
     def _refuse_other_protocol(self, file: Statistics) -> None:
         """TensorFlow's and clean-fid's resizing both give 2,048 features, and a published file names neither."""
         name = self.features.name
-        if file.layout and (
-            name in ("inception", "inception-clean") or (is_dinov2(self.features) and self.features.clamps)
-        ):
+        resizes_otherwise = name in ("inception", "inception-clean") or (
+            is_dinov2(self.features) and self.features.clamps
+        )
+        if file.layout and resizes_otherwise:
             raise UserError(
                 f"{self.name} has the layout of --protocol {file.layout}, whose images are resized in another way. "
                 "Give that flag, or in training, --features inception-tf."
@@ -115,13 +121,12 @@ class Scorer:
             raise UserError(f"--fid_every: FID does not apply to {space.kind}. Score the run with common.eval_fid.")
         if (num := cfg.fid_num or default_count()) < 2:
             raise UserError("--fid_num must be at least 2.")
-        reference = read_statistics(cfg.fid_ref or "") or source_data(space, cfg.fid_ref, "--fid_ref")
+        reference = read_statistics(cfg.fid_ref) or source_data(space, cfg.fid_ref, "--fid_ref")
         features = load_features(cfg.features, cfg.inception_file)
+        scorer = cls(features, reference, str(cfg.fid_ref), num)
         if isinstance(reference, Data):
-            scorer = cls(features, reference, reference.name, num)
             fingerprint = backend.on_main(reference.digest)
         else:
-            scorer = cls(features, reference, str(cfg.fid_ref), num)
             fingerprint = files.checksum({"mu": reference.mean})
         scorer.inputs = [Input("fid_ref", fingerprint), features.weights]
         return scorer
@@ -136,9 +141,7 @@ class Scorer:
         if request.labels is None and not generator.reads_data:
             request = dataclasses.replace(request, labels=space.labels_at((torch.arange(total) + 0.5) / total))
         comparable = bool(space.classes) and self.features.classes == tuple(space.classes)
-        paired = generator.reads_data or bool(
-            space.condition_shape and data and data.conditions
-        )  # batch.x is the truth
+        paired = generator.reads_data or bool(space.condition_shape and data and data.conditions)  # batch.x is true
         if data and paired:
             total = min(total, data.size or total)
         request = dataclasses.replace(request, num=total, spread=True)
@@ -172,12 +175,13 @@ class Scorer:
             return restored if len(restored) == len(paths) else {}
 
         found: dict[str, Statistics] = {}
-        former: list[str] = []
-        if known and PartialState().is_main_process and not (found := restore(known)):  # only that one computes scores
-            former = migration.cache_keys(data)
-            found = next(filter(None, map(restore, former)), {})
+        keys = []
+        if known and PartialState().is_main_process:  # only that one computes scores
+            for data_key in migration.data_keys(known, data):
+                keys.append(key(self.features, data_key))
+                if found := restore(data_key):
+                    break
         if not backend.gather(bool(found))[0]:
-            keys = [key(self.features, each) for each in (known, *former) if each]
             found, _ = self._accumulate(self._read(data, None), data.size, self.batch_size, keys, "reference")
             if any(backend.gather(may_pass(data.skipped.values()))):
                 notice("warning: the reference statistics are not cached, since some files could not be opened.")
@@ -191,15 +195,10 @@ class Scorer:
         while self._journals:
             files.remove(self._journals.pop())
 
-    @property
-    def _networks(self) -> dict[str, Features]:
-        return {"fid": self.features} | self.others
-
     def _read(self, data: Data, limit: int | None) -> Work:
         def work(begin: int) -> Iterator[Round | None]:
             for _, batch in data.shares(self.batch_size, limit, spread=True, begin=begin):
-                drawn = batch and (batch.x if batch.x.dtype == torch.uint8 else data.space.codec.to_uint8(*batch[::2]))
-                yield None if drawn is None else {"images": drawn}
+                yield None if batch is None else {"images": copies.uint8_images(data, batch)}
 
         return work
 
@@ -272,9 +271,7 @@ class Scorer:
                     f"warning: {fewest} images are few samples for FID, which is biased upward. "
                     "Compare at equal counts."
                 )
-            result: dict[str, Any] = dict.fromkeys(
-                ("fid", "fid_spread", "sfid", "fd_dinov2", "kid", "precision", "recall")
-            )
+            result: dict[str, Any] = dict.fromkeys(_FIGURES)
             result["fid"] = metrics.frechet_distance(ours, theirs)
             result |= {name: metrics.frechet_distance(found[name], theirs.others[name]) for name in self.others}
             if self.thorough:
@@ -292,9 +289,7 @@ class Scorer:
 
 def _restore(path: Path, size: int | None) -> Statistics | None:
     tensors, metadata = files.read_tensors(path) or ({}, {})
-    if metadata.get("format_version") != str(FORMAT_VERSION):
-        return None
-    if "checksum" not in metadata and tensors["count"] < (size or 0):  # such files were written after read errors too
+    if metadata.get("format_version") != str(FORMAT_VERSION) or migration.may_lack_images(tensors, metadata, size):
         return None
     return Statistics(tensors["mean"], tensors["covariance"], int(tensors["count"]), tensors["kept"])
 
@@ -307,16 +302,15 @@ def _store(statistics: Statistics, path: Path) -> None:
         notice(f"warning: the reference statistics are not cached. {error}")
 
 
-# JOINED Scores for a model of arrays, where no feature network applies: how each channel compares with the reference
+# ---------------------------------------------------------------------------------------------------- models of arrays
 
 
 def _moments(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's mean, deviation, and correlation between neighbours."""
 
     def sums(x: Tensor) -> Tensor:
-        steps = [x.diff(dim=axis).square().mean(dim=(2, 3)) for axis in (2, 3) if x.shape[axis] > 1] or [
-            0 * x[..., 0, 0]
-        ]
+        steps = [x.diff(dim=axis).square().mean(dim=(2, 3)) for axis in (2, 3) if x.shape[axis] > 1]
+        steps = steps or [0 * x[..., 0, 0]]
         return torch.stack([x.mean(dim=(2, 3)), x.square().mean(dim=(2, 3)), torch.stack(steps).mean(dim=0)], dim=1)
 
     mean, square, step = exact_mean(map(sums, batches))

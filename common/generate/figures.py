@@ -53,14 +53,11 @@ class FigureFlags:
             )
         if total * height * width * self.scale**2 > MOST_PIXELS:
             raise UserError(f"A figure has at most {MOST_PIXELS:,} pixels. Lower --scale or --num.")
-        if longest := _LONGEST_SIDE.get(suffix):
-            cells = len(requests) * requests[0].num
-            columns = min(cells, self._columns(len(requests), requests[0].num, classes))
-            sides = (columns * (width * self.scale + 2), math.ceil(cells / columns) * (height * self.scale + 2))
-            if max(sides) + 2 > longest:
-                raise UserError(
-                    f"A {suffix} has sides of at most {longest:,} pixels. Lower --scale, --columns or --num."
-                )
+        cells = len(requests) * requests[0].num
+        columns = min(cells, self._columns(len(requests), requests[0].num, classes))
+        sides = (columns * (width * self.scale + 2), math.ceil(cells / columns) * (height * self.scale + 2))
+        if max(sides) + 2 > (longest := _LONGEST_SIDE.get(suffix, math.inf)):
+            raise UserError(f"A {suffix} has sides of at most {longest:,} pixels. Lower --scale, --columns or --num.")
 
     def _columns(self, rows: int, num: int, classes: int) -> int:
         """Of a grid of that many rows of `num` samples."""

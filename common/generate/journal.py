@@ -22,7 +22,7 @@ class Journal(NamedTuple):
     """A chain of files, each named for the position at which it begins. Delete `folder` once the result is safe."""
 
     folder: Path
-    keys: Sequence[str]  # a digest of all that decides the rounds, and then any that it went by before
+    keys: Sequence[str]  # digests, any of which stands for all that decides the rounds. New files get the first
 
     def _stored(self, first: int) -> tuple[list[Round], int] | None:
         tensors, notes = files.read_tensors(self.folder / f"{first}.safetensors") or ({}, {})

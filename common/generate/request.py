@@ -48,9 +48,9 @@ class SamplingFlags:
     metadata: str = ""
     """The table of captions or conditioning images for the data that this command reads."""
 
-    def request(self, generator: Generator, space: Space, num: int, inputs: Data | None = None) -> Request:
+    def request(self, generator: Generator, space: Space, num: int) -> Request:
         sampling = resolve(generator, space, Sampling(self.steps, self.guidance, self.sampler, self.guidance_interval))
-        return Request(generator, space, sampling, num, self.seed, choose_labels(space, self.labels, num), inputs)
+        return Request(generator, space, sampling, num, self.seed, choose_labels(space, self.labels, num))
 
     def own_inputs(self, space: Space) -> Inputs | None:
         """The prompts and conditioning images that were given, if any."""

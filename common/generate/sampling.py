@@ -91,7 +91,7 @@ def to_pil(image: Tensor) -> Image.Image:
     return Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
 
 
-# JOINED The grid that a run shows of itself.
+# ------------------------------------------------------------------------------------------------- previews in training
 
 
 class _Originals(Generator):
