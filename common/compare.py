@@ -23,10 +23,11 @@ from common.errors import UserError, notice, printable
 from common.logs import Curve
 
 Axis = Literal["step", "seconds", "guidance", "steps"]
-_BEST = {"val_loss": min, "val_mse": min, "val_psnr": max, "held_out_l1": min, "fid": min}  # of the scores in a log
-_TASK = ("protocol", "resolution", "labels", "prompts", "prompt_file", "data", "condition_data")  # flags of a score
-_METHOD = ("weights", "seed", "num_samples", "reference", "features", "measure", "edited_script")
-_NO_COLUMN = {*LAUNCH, "warm_again", "chosen"} - {"mixed_precision"}
+_BEST = {"val_loss": min, "val_mse": min, "val_psnr": max, "held_out_l1": min, "fid": min}  # of a log's scores
+# Beside the sampling settings, these flags and these fields of a line in scores.jsonl decide a score.
+_SCORE_FLAGS = ("protocol", "resolution", "labels", "prompts", "prompt_file", "data", "condition_data")
+_SCORE_FIELDS = ("weights", "seed", "num_samples", "reference", "features", "measure", "edited_script")
+_NO_COLUMN = {*LAUNCH, "warm_again", "chosen"} - {"mixed_precision"}  # settings that do not change a run's result
 _FIGURES = ("fid", "fid_spread", "kid", "precision", "recall", "copy_rate")
 
 
@@ -61,32 +62,36 @@ class History:
         folder = Path(name).expanduser()
         if not (folder / "log.jsonl").is_file():
             raise UserError(f"{name} is no run: it has no log.jsonl. Give a script's --output_dir.")
-        self.name, self.settings = name, migration.settings(files.read_json(folder / "config.json"))
-        self.log, self.scores = (list(_records(folder / file)) for file in ("log.jsonl", "scores.jsonl"))
+        self.name = name
+        self.settings = migration.settings(files.read_json(folder / "config.json"))
+        self.log = list(_records(folder / "log.jsonl"))
+        self.scores = list(_records(folder / "scores.jsonl"))
         script = max(folder.glob("*.py"), key=lambda path: path.stat().st_mtime, default=None)
         self.script_name = script.name if script else ""
         self.script = files.read_bytes(script).decode(errors="replace").splitlines() if script else []
 
     def setting(self, score: Mapping[str, Any]) -> dict[str, Any]:
-        """All that decides a score but the model. Two compare only if their `measure` is the same too."""
+        """All that decides a score, except the model. Its `measure` is a digest of the features and the reference."""
         flags = score.get("flags", {})
-        guidance = score.get("guidance") or self.settings.get("guidance") or 1.0  # a student has it folded in
+        guidance = score.get("guidance") or self.settings.get("guidance") or 1.0  # a student's is fixed in training
         is_partial = guidance != 1 and score.get("guidance_interval") not in (None, [], [0, 1])
         return {
             "sampler": score.get("sampler"), "steps": score.get("steps"), "guidance": guidance,
             "guidance_interval": score["guidance_interval"] if is_partial else None,
-            **{name: flags.get(name) or None for name in _TASK},
-            **{name: score.get(name) for name in _METHOD},
+            **{name: flags.get(name) or None for name in _SCORE_FLAGS},
+            **{name: score.get(name) for name in _SCORE_FIELDS},
         }  # fmt: skip
 
     def grouped(self, but: str = "") -> list[tuple[dict[str, Any], list[dict[str, Any]]]]:
-        """Each setting with its scores, whatever their value of `but`. Of a score that was repeated, the last."""
-        groups: dict[str, tuple[dict[str, Any], dict[Any, Any]]] = {}
+        """The scores grouped by setting, in which `but` may vary. Of a score that was repeated, the last one counts."""
+        settings = {}
+        groups: dict[str, dict[Any, Any]] = defaultdict(dict)
         for score in self.scores:
             setting = self.setting(score)
             value = setting.pop(but, None)
-            groups.setdefault(_words(setting), (setting, {}))[1][score["step"], value] = score | {but: value}
-        return [(setting, list(scores.values())) for setting, scores in groups.values()]
+            settings[_words(setting)] = setting
+            groups[_words(setting)][score["step"], value] = score | {but: value}
+        return [(settings[words], list(scores.values())) for words, scores in groups.items()]
 
 
 def table(runs: list[History]) -> tables.Table:
@@ -111,10 +116,11 @@ def table(runs: list[History]) -> tables.Table:
 
 
 def script_changes(runs: list[History]) -> Iterator[str]:
-    """From the first run's script to each other's, unless that is another method altogether."""
-    first, seen = runs[0], [runs[0].script]
+    """The lines of a diff from the first run's script to each other's, unless that is another method altogether."""
+    first = runs[0]
+    seen = [first.script]
     for run in runs[1:]:
-        old, new = (f"{each.name}/{each.script_name}" for each in (first, run))
+        old, new = f"{first.name}/{first.script_name}", f"{run.name}/{run.script_name}"
         if run.script not in seen and difflib.SequenceMatcher(None, first.script, run.script).quick_ratio() > 0.5:
             seen.append(run.script)
             lines = difflib.unified_diff(first.script, run.script, old, new, n=1, lineterm="")
@@ -122,33 +128,34 @@ def script_changes(runs: list[History]) -> Iterator[str]:
 
 
 def curves(run: History, x: str, y: str) -> Iterator[tuple[dict[str, Any], list[Any]]]:
-    """The log's line, and one for each setting of the scores."""
+    """A run's lines in a plot, as (setting, points): one from its log, and one for each setting of its scores."""
     if x in ("guidance", "steps"):
         for setting, scores in run.grouped(but=x):
             last = max(score["step"] for score in scores)
-            scores = [each for each in scores if each["step"] == last and None not in (each[x], each.get(y))]
-            yield setting | {"at step": last}, sorted((each[x], each[y]) for each in scores)
+            points = [(score[x], score.get(y)) for score in scores if score["step"] == last]
+            yield setting | {"at step": last}, sorted(point for point in points if None not in point)
         return
     logged = Curve()
     for line in run.log:
         if isinstance(line.get(y), int | float):
             logged.add(line[x], line[y])
     yield {}, logged.points
-    places = {line["step"]: line[x] for line in run.log}
+    x_at = {line["step"]: line[x] for line in run.log}
     for setting, scores in run.grouped():
-        scores = [each for each in scores if each.get(y) is not None and (x == "step" or each["step"] in places)]
-        yield setting, sorted((places.get(each["step"], each["step"]), each[y]) for each in scores)
+        points = [(score["step"] if x == "step" else x_at.get(score["step"]), score.get(y)) for score in scores]
+        yield setting, sorted(point for point in points if None not in point)
 
 
 def _draw(axes: Any, runs: list[History], x: str, y: str, legend: bool) -> None:
     """A run has a colour, and a setting a marker. A label names only what tells its line from the others."""
     lines = [(n, run, *curve) for n, run in enumerate(runs) for curve in curves(run, x, y) if curve[1]]
     settings = [setting for _, _, setting, _ in lines if setting]
-    varying = {name for each in settings for name in each if any(each[name] != other[name] for other in settings)}
+    varying = {name for setting in settings for name in setting if setting[name] != settings[0][name]}
     markers: dict[str, str] = defaultdict(lambda: "osD^v<>P"[len(markers) % 8])
     for number, run, setting, points in lines:
         words = _words({name: value for name, value in setting.items() if name in varying})
-        words = "in training" if settings and not setting else words
+        if settings and not setting:
+            words = "in training"
         label = textwrap.fill(f" {run.name}: {words}" if words else f" {run.name}", 70)
         marker = markers[words] if setting or len(points) < 2 else None
         axes.plot(*zip(*points, strict=True), color=f"C{number}", marker=marker, label=label)

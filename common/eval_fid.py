@@ -45,7 +45,7 @@ class Config(generate.SamplingFlags, SourceFlags):
     ref: str | None = None
     """Anything that --data takes, an .npz of mu and sigma, or edm2's .pkl. Unset, the model's training data."""
     split: Literal["train", "val"] = "train"
-    """Which part of the reference to use, if it has parts. 'val' is its validation or test split."""
+    """Which split of the reference to use, if it has several. 'val' is its validation or test split."""
     features: str = ""
     """inception[-clean], inception-tf, dinov2, a Hub vision model or a classifier run. Unset, the protocol's."""
     inception_file: str = ""
@@ -71,38 +71,43 @@ class Config(generate.SamplingFlags, SourceFlags):
 
     def __post_init__(self) -> None:
         self.features = self.features or PROTOCOLS[self.protocol].features
-        self.num = self.num or (SAMPLES if self.protocol else None)
+        if self.protocol and not self.num:
+            self.num = SAMPLES
         if self.data_config and self.ref is None:
             raise UserError("--data_config chooses a part of --ref, so give that too.")
 
-    def reading(self, flag: str) -> dict[str, Any]:
-        """The typed flags that say how to read the data of that flag."""
-        typed = {"value_range": self.value_range, "max_skipped": self.max_skipped, "metadata": self.metadata}
-        return typed | ({"data_config": self.data_config} if flag == "--ref" else {})
+    def data_flags(self, flag: str) -> dict[str, Any]:
+        """The flags that say how to read the data that `flag` names."""
+        flags = {"value_range": self.value_range, "max_skipped": self.max_skipped, "metadata": self.metadata}
+        if flag == "--ref":
+            flags["data_config"] = self.data_config
+        return flags
 
     def open(self, space: Space, name: str | None, flag: str, split: str | None = None) -> Data:
-        return source_data(space, name, flag, split, **self.reading(flag))
+        return source_data(space, name, flag, split, **self.data_flags(flag))
 
     def training_images(self, space: Space, reference: Data | None = None) -> Data:
-        """Those that samples could be copies of, whichever reference they are scored against."""
+        """The images that samples could be copies of. They may be the `reference`, if that is open already."""
         if reference and self.split == "train" and (self.ref is None or not (space.source or self.data)):
             return reference
         try:
             return source_data(space, None)
-        except UserError as error:
+        except UserError:  # they are not where the checkpoint says, but a flag may name them
             if self.data:
                 return self.open(space, self.data, "--data")
             if self.ref and not read_statistics(self.ref):
-                reference = self.open(space, self.ref, "--ref")
-                ours, theirs = space.source, reference.space.source
-                if not ours or (theirs and theirs.flags.data == ours.flags.data):
-                    return reference
-                if backend.on_main(lambda: is_source(reference, ours)):
-                    return reference
-            raise error
+                candidate = self.open(space, self.ref, "--ref")
+                trained_on, opened = space.source, candidate.space.source
+                if not trained_on or (opened and opened.flags.data == trained_on.flags.data):
+                    return candidate
+                if backend.on_main(lambda: is_source(candidate, trained_on)):
+                    return candidate
+            raise
 
-    def output(self, flag: str) -> files.Output:
-        return files.Output(Path(getattr(self, flag)), "eval_fid", f"--{flag}")
+    def outputs(self) -> dict[str, files.Output]:
+        """The files that this command is asked to write, by their flags."""
+        paths = {"--nearest": self.nearest, "--save_ref": self.save_ref}
+        return {flag: files.Output(Path(path), "eval_fid", flag) for flag, path in paths.items() if path}
 
 
 @dataclass(kw_only=True)
@@ -117,86 +122,125 @@ class Sweep(Config):
     """Score each checkpoint of each run."""
 
     def scores(self) -> list[Config]:
-        """One for each combination."""
-        sources = backend.on_main(lambda: [each for source in self.source for each in self._checkpoints(source)])
-        common = from_dict(Config, vars(self))
+        """The flags of a single score, for each combination of a source, --steps and --guidance."""
+        sources = backend.on_main(lambda: [path for source in self.source for path in self._checkpoints(source)])
+        flags = from_dict(Config, vars(self))
         combinations = itertools.product(sources, self.steps or [None], self.guidance or [None])
-        return [replace(common, source=source, steps=steps, guidance=scale) for source, steps, scale in combinations]
+        return [replace(flags, source=source, steps=steps, guidance=scale) for source, steps, scale in combinations]
 
     def _checkpoints(self, source: str) -> list[str]:
         if not self.all_checkpoints:
             return [source]
         run = Path(source).expanduser()
-        checkpoint.pin_all(run)  # it may still be pruning
-        if not (steps := checkpoint.saved_steps(run)):
+        checkpoint.pin_all(run)  # a run that is still training would prune them
+        steps = checkpoint.saved_steps(run)
+        if not steps:
             raise UserError(f"--all_checkpoints: {source} is no run that has saved one.")
         return [str(checkpoint.step_folder(run, step)) for step in steps]
 
 
-def _holds_images(source: str) -> bool:
-    path = Path(source).expanduser()
-    marks = ("config.json", "model_index.json", "ema.safetensors", "checkpoints", "unet")
-    if path.is_file():
-        return path.suffix.lower() not in (".pt", ".pth", ".ckpt", ".bin")
-    return path.is_dir() and not any((path / mark).exists() for mark in marks)
-
-
-class Shared:
-    """What the scores of one command load once."""
+class Cache:
+    """The models, feature networks and references that the scores of one command load only once."""
 
     def __init__(self) -> None:
-        self.features = functools.cache(load_network)
+        self._features = functools.cache(load_network)
         self._scorers: dict[str, Scorer] = {}
-        self._loaded: dict[str, Pretrained] = {}
+        self._models: dict[str, Pretrained] = {}
 
-    def load(self, cfg: Config) -> Pretrained:
-        if cfg.source not in self._loaded:
-            self._loaded.clear()  # one model at a time
-            self._loaded[cfg.source] = cfg.load()
-        return self._loaded[cfg.source]
+    def model(self, cfg: Config) -> Pretrained:
+        if cfg.source not in self._models:
+            self._models.clear()  # one model at a time
+            self._models[cfg.source] = cfg.load()
+        return self._models[cfg.source]
 
     def scorer(
-        self, cfg: Config, space: Space, num: int, trained_against: list[str], own: Data | None = None
+        self, cfg: Config, space: Space, num: int, trained_against: list[str], inputs: Data | None = None
     ) -> Scorer:
+        """A scorer of `num` images. If the command's own `inputs` are given, they are the reference."""
         if num < 2:
             raise UserError(f"A score needs at least 2 images, and {cfg.source} with this --num gives {num}.")
-        key, reference = files.digest(space.source, space.codec.describe(), bool(own)), None
+        key = files.digest(space.source, space.codec.describe(), bool(inputs))
+        reference = None
         if key not in self._scorers:
-            reference = read_statistics(cfg.ref) or own or cfg.open(space, cfg.ref, "--ref", cfg.split)
-        features = self.features(cfg.features, cfg.inception_file, cfg.protocol)
+            reference = read_statistics(cfg.ref) or inputs or cfg.open(space, cfg.ref, "--ref", cfg.split)
+        features = self._features(cfg.features, cfg.inception_file, cfg.protocol)
         features.refuse_among(trained_against)
         if reference:
             if cfg.save_ref and not isinstance(reference, Data):
                 raise UserError(f"--save_ref needs images as the reference, and {cfg.ref} holds statistics.")
-            made = Scorer(features, reference, str(cfg.ref), num, cfg.batch_size, PROTOCOLS[cfg.protocol])
-            self._scorers[key] = made
-            if isinstance(reference, Data) and not own:
+            scorer = Scorer(features, reference, str(cfg.ref), num, cfg.batch_size, PROTOCOLS[cfg.protocol])
+            scorer.thorough = True
+            if isinstance(reference, Data) and not inputs:
                 try:
-                    made.training = cfg.training_images(space, reference)
+                    scorer.training = cfg.training_images(space, reference)
                 except UserError as error:
                     notice(f"There is no copy_rate without the training images. {error}")
             if cfg.save_ref:
-                flags = f"--features {privacy.public('features', cfg.features)}"
-                flags += f" --protocol {cfg.protocol}" * bool(cfg.protocol)
-                output = cfg.output("save_ref")
-                backend.on_main(lambda: write_statistics(made.reference, output, flags, features.fingerprint))
-                notice(f"Wrote the statistics of {made.name} to {cfg.save_ref}.")
+                _save_reference(cfg, scorer)
+            self._scorers[key] = scorer
         scorer = self._scorers[key]
-        for other in scorer.others.values():
-            other.refuse_among(trained_against)
-        scorer.num, scorer.thorough = num, True
+        for network in scorer.others.values():
+            network.refuse_among(trained_against)
+        scorer.num = num
         return scorer
 
     def forget(self) -> None:
-        """Delete what was kept in case the command was killed."""
+        """Delete the journals, which were kept in case the command was killed."""
         for scorer in self._scorers.values():
             scorer.forget()
 
 
+def _save_reference(cfg: Config, scorer: Scorer) -> None:
+    flags = f"--features {privacy.public('features', cfg.features)}"
+    if cfg.protocol:
+        flags += f" --protocol {cfg.protocol}"
+    output = cfg.outputs()["--save_ref"]
+    backend.on_main(lambda: write_statistics(scorer.reference, output, flags, scorer.features.fingerprint))
+    notice(f"Wrote the statistics of {scorer.name} to {cfg.save_ref}.")
+
+
+# ------------------------------------------------------------------------------------------------------------ one score
+
+
+def evaluate(cfg: Config, shared: Cache | None = None) -> dict[str, Any]:
+    """The scores of one source. A sweep passes a `shared` cache, and deletes its journals at the end."""
+    cache = shared or Cache()
+    result = _score_images(cfg, cache) if _holds_images(cfg.source) else _score_model(cfg, cache)
+    if shared is None:
+        cache.forget()
+    return result
+
+
+def _holds_images(source: str) -> bool:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path.suffix.lower() not in (".pt", ".pth", ".ckpt", ".bin")
+    signs_of_a_model = ("config.json", "model_index.json", "ema.safetensors", "checkpoints", "unet")
+    return path.is_dir() and not any((path / name).exists() for name in signs_of_a_model)
+
+
+def _score_images(cfg: Config, cache: Cache) -> dict[str, Any]:
+    if cfg.ref is None and not cfg.save_ref:
+        raise UserError(f"{cfg.source} holds images, not a model, so name the reference with --ref.")
+    data = _open_images(cfg)
+    space = Space(Pixels((3, *data.space.shape[1:])) if data.holds_images else data.space.codec)
+    num = min(cfg.num or sys.maxsize, data.size or sys.maxsize)
+    if cfg.ref is None:  # --save_ref writes their own statistics, and there is nothing to score
+        cache.scorer(cfg, space, num, [], data)
+        return {}
+    scorer = cache.scorer(cfg, space, num, [])
+    if cfg.nearest:
+        batch = data.head(CANDIDATES, spread=True)
+        candidates = data.space.codec.to_uint8(batch.x, batch.context)
+        write_nearest(candidates, cfg.training_images(space), cfg.batch_size, cfg.outputs()["--nearest"])
+    return _with_protocol(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
+
+
 def _open_images(cfg: Config) -> Data:
-    reading = DataConfig(data=cfg.source, resolution=cfg.resolution, conditional=False, value_range=cfg.value_range)
-    reading.max_skipped = reading.max_skipped if cfg.max_skipped is None else cfg.max_skipped
-    data = open_data(reading, train=False, flag="SOURCE")
+    flags = DataConfig(data=cfg.source, resolution=cfg.resolution, conditional=False, value_range=cfg.value_range)
+    if cfg.max_skipped is not None:
+        flags.max_skipped = cfg.max_skipped
+    data = open_data(flags, train=False, flag="SOURCE")
     if data.space.kind == "arrays":
         raise UserError(
             f"{cfg.source} is not of bytes, so it holds arrays in any unit, which have no FID. If they are images, "
@@ -207,59 +251,16 @@ def _open_images(cfg: Config) -> Data:
     return data
 
 
-def _named(result: dict[str, Any], cfg: Config, scorer: Scorer) -> dict[str, Any]:
-    """`protocol` is the bare name only if nothing departs from it."""
-    if cfg.protocol == "edm" and is_dinov2(scorer.features):
-        result["fd_dinov2"] = result["fid"]
-    typed = {"--labels": cfg.labels, "--split val": cfg.split == "val", "--resolution": cfg.resolution}
-    found = departures(scorer.protocol, scorer.features.name, scorer.reference, result["num_samples"])
-    found += [flag for flag, value in typed.items() if value]
-    return result | {
-        "protocol": f"{cfg.protocol}, but with {'; '.join(found)}" if cfg.protocol and found else cfg.protocol
-    }
-
-
-def evaluate(cfg: Config, shared: Shared | None = None) -> dict[str, Any]:
-    loads = shared or Shared()
-    result = _score_images(cfg, loads) if _holds_images(cfg.source) else _score_model(cfg, loads)
-    if shared is None:
-        loads.forget()
-    return result
-
-
-def _score_images(cfg: Config, shared: Shared) -> dict[str, Any]:
-    if cfg.ref is None and not cfg.save_ref:
-        raise UserError(f"{cfg.source} holds images, not a model, so name the reference with --ref.")
-    data = _open_images(cfg)
-    space = Space(data.space.codec if not data.holds_images else Pixels((3, *data.space.shape[1:])))
-    num = min(cfg.num or sys.maxsize, data.size or sys.maxsize)
-    scorer = shared.scorer(cfg, space, num, [], data if cfg.ref is None else None)
-    if cfg.ref is None:
-        return {}
-    if cfg.nearest:
-        shown = data.space.codec.to_uint8(*data.head(CANDIDATES, spread=True)[::2])
-        write_nearest(shown, cfg.training_images(space), cfg.batch_size, cfg.output("nearest"))
-    return _named(scorer.of_data(data), cfg, scorer) | vars(Sampling()) | {"source": cfg.source}
-
-
-def _conditions(cfg: Config, space: Space) -> Data | None:
-    """Typed prompts, or else the reference's captions, and its true image for each conditioning image."""
-    if cfg.prompts or cfg.prompt_file or not space.conditioned or (cfg.condition_data and not space.condition_shape):
-        return cfg.own_inputs(space)
-    name, flag = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref) else (cfg.ref, "--ref")
-    data = source_conditions(space, name, cfg.condition_data, flag, cfg.split, **cfg.reading(flag))
-    if name or cfg.split == "val":
-        cfg.check_captions(data)
-    return data
-
-
-def _score_model(cfg: Config, shared: Shared) -> dict[str, Any]:
-    loaded = shared.load(cfg)
-    loaded = at_resolution(loaded, cfg.resolution) if takes_any_size(loaded.model) else loaded
-    generator, space, num = loaded.generator(), loaded.space, cfg.num or default_count()
-    request, described = cfg.request(generator, space, num), {"source": str(loaded.path), "weights": cfg.weights}
+def _score_model(cfg: Config, cache: Cache) -> dict[str, Any]:
+    loaded = cache.model(cfg)
+    if takes_any_size(loaded.model):
+        loaded = at_resolution(loaded, cfg.resolution)
+    generator, space = loaded.generator(), loaded.space
+    num = cfg.num or default_count()
+    request = cfg.request(generator, space, num)
+    origin = {"source": str(loaded.path), "weights": cfg.weights}
     if loaded.checkpoint and loaded.checkpoint.is_edited:
-        described["edited_script"] = fingerprint(loaded.checkpoint.script_file.read_bytes())[:8]
+        origin["edited_script"] = fingerprint(loaded.checkpoint.script_file.read_bytes())[:8]
     has_fid = space.kind not in ("arrays", "beatmaps")
     if (cfg.protocol or cfg.save_ref) and not has_fid:
         raise UserError(f"--protocol and --save_ref are for images, and this is a model of {space.kind}.")
@@ -271,33 +272,67 @@ def _score_model(cfg: Config, shared: Shared) -> dict[str, Any]:
 
     if space.kind == "arrays":
         reference = cfg.open(space, cfg.ref or cfg.data, "--ref", cfg.split)
-        return score_arrays(request, reference, cfg.batch_size) | described
+        return score_arrays(request, reference, cfg.batch_size) | origin
     if space.kind == "beatmaps":
-        ref = cfg.ref or cfg.data
-        try:
-            held_out = cfg.open(space, ref, "--ref", None if ref else "val")
-        except UserError as error:
-            raise error if ref else UserError(f"Name held-out data with --ref. ({error})") from None
-        return domain("beatmap").score_maps(request, held_out, cfg.num) | described
+        return domain("beatmap").score_maps(request, _held_out_beatmaps(cfg, space), cfg.num) | origin
 
-    own = None
+    originals = None
     if generator.reads_data:  # reconstructions are compared with the set that they come from
         from_ref = cfg.data is None and cfg.ref is not None and read_statistics(cfg.ref) is None
         name, flag = (cfg.ref, "--ref") if from_ref else (cfg.data, "--data")
         request = replace(request, inputs=cfg.open(space, name, flag, cfg.split))
-        own = request.inputs if cfg.ref is None or cfg.data is None else None
-    scorer = shared.scorer(cfg, space, num, loaded.checkpoint.trained_against if loaded.checkpoint else [], own)
+        if cfg.ref is None or cfg.data is None:
+            originals = request.inputs
+    scorer = cache.scorer(cfg, space, num, loaded.checkpoint.trained_against if loaded.checkpoint else [], originals)
     if cfg.nearest:
-        shown = torch.cat([images for images, _ in generate.image_batches(replace(request, num=min(num, CANDIDATES)))])
-        write_nearest(shown, cfg.training_images(space), cfg.batch_size, cfg.output("nearest"))
-    return _named(scorer.of_generator(request, cfg.batch_size, cfg.keys(loaded, request)), cfg, scorer) | described
+        rounds = generate.image_batches(replace(request, num=min(num, CANDIDATES)))
+        candidates = torch.cat([images for images, _ in rounds])
+        write_nearest(candidates, cfg.training_images(space), cfg.batch_size, cfg.outputs()["--nearest"])
+    result = scorer.of_generator(request, cfg.batch_size, cfg.journal_keys(loaded, request))
+    return _with_protocol(result, cfg, scorer) | origin
 
 
-def keep(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:
-    """Add a score to scores.jsonl in the run that it is of, with all that is needed to repeat it."""
+def _conditions(cfg: Config, space: Space) -> Data | None:
+    """The prompts that were typed, or else the reference's captions and conditioning images with their true images."""
+    if cfg.prompts or cfg.prompt_file or not space.conditioned or (cfg.condition_data and not space.condition_shape):
+        return cfg.own_inputs(space)
+    name, flag = (cfg.data, "--data") if cfg.data or read_statistics(cfg.ref) else (cfg.ref, "--ref")
+    data = source_conditions(space, name, cfg.condition_data, flag, cfg.split, **cfg.data_flags(flag))
+    if name or cfg.split == "val":
+        cfg.check_captions(data)
+    return data
+
+
+def _held_out_beatmaps(cfg: Config, space: Space) -> Data:
+    if name := cfg.ref or cfg.data:
+        return cfg.open(space, name, "--ref")
+    try:
+        return cfg.open(space, cfg.data, "--ref", "val")
+    except UserError as error:
+        raise UserError(f"Name held-out data with --ref. ({error})") from None
+
+
+def _with_protocol(result: dict[str, Any], cfg: Config, scorer: Scorer) -> dict[str, Any]:
+    """The result with its `protocol`, which is the bare name only if nothing departs from it."""
+    if cfg.protocol == "edm" and is_dinov2(scorer.features):
+        result["fd_dinov2"] = result["fid"]
+    flags = {"--labels": cfg.labels, "--split val": cfg.split == "val", "--resolution": cfg.resolution}
+    differences = departures(scorer.protocol, scorer.features.name, scorer.reference, result["num_samples"])
+    differences += [flag for flag, is_given in flags.items() if is_given]
+    if cfg.protocol and differences:
+        return result | {"protocol": f"{cfg.protocol}, but with {'; '.join(differences)}"}
+    return result | {"protocol": cfg.protocol}
+
+
+# ---------------------------------------------------------------------------------------------------------- the command
+
+
+def record_score(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:
+    """Add a checkpoint's score to its run's scores.jsonl, with all that is needed to repeat it."""
     if not loaded.checkpoint or loaded.path.parent.name != "checkpoints":
         return
-    script, path = loaded.checkpoint.script_file, loaded.path.parents[1] / "scores.jsonl"
+    script = loaded.checkpoint.script_file
+    path = loaded.path.parents[1] / "scores.jsonl"
     record = {
         "format_version": 1, "step": loaded.checkpoint.step, **result, "script": str(script),
         "script_digest": fingerprint(script.read_bytes()),
@@ -311,20 +346,22 @@ def keep(result: dict[str, Any], cfg: Config, loaded: Pretrained) -> None:
 
 
 def show(results: list[dict[str, Any]]) -> None:
-    """A line for each figure of one score, or a row for each of several."""
+    """Print a line for each figure of one score, or a row for each of several scores."""
     if len(results) > 1:
-        first = dict.fromkeys(("source", "sampler", "steps", "guidance"))
-        print(Table.of([first | result for result in results], always=("source", "fid")))
-    for name, value in results[0].items() if len(results) == 1 else ():
-        if value is not None:
-            print(f"{name:<24}{value:.5g}" if isinstance(value, float) else f"{name:<24}{value}")
+        first_columns = dict.fromkeys(("source", "sampler", "steps", "guidance"))
+        print(Table.of([first_columns | result for result in results], always=("source", "fid")))
+    elif results:
+        for name, value in results[0].items():
+            if value is not None:
+                print(f"{name:<24}{value:.5g}" if isinstance(value, float) else f"{name:<24}{value}")
 
 
 @backend.command
 def main() -> None:
     sweep = parse(Sweep)
     accelerator = backend.connect(sweep.mixed_precision, sweep.threads)
-    if not (scores := sweep.scores()):
+    scores = sweep.scores()
+    if not scores:
         raise UserError("Give a source to score, such as runs/dit.")
     if sweep.nearest and (len(scores) > 1 or not sweep.nearest.lower().endswith(".png")):
         raise UserError("--nearest takes a name that ends in .png, and a single score.")
@@ -332,18 +369,19 @@ def main() -> None:
         raise UserError(f"--save_ref {sweep.save_ref} must end in .npz.")
     if sweep.save_ref and len(sweep.source) > 1 and sweep.ref is None:
         raise UserError("--save_ref writes one reference, so give one source, or name it with --ref.")
-    for flag in (flag for flag in ("nearest", "save_ref") if getattr(sweep, flag)):
-        backend.on_main(functools.partial(sweep.output(flag).check, files.inputs_of(sweep)))
-    shared = Shared()
+    for output in sweep.outputs().values():
+        backend.on_main(functools.partial(output.check, files.inputs_of(sweep)))
+
+    cache = Cache()
     results = []
     try:
         for cfg in scores:
             with backend.scope(nested=True):  # which closes each checkpoint's files in turn
-                result = evaluate(cfg, shared)
+                result = evaluate(cfg, cache)
             if not (result and accelerator.is_main_process):
                 continue
             if not _holds_images(cfg.source):
-                keep(result, cfg, shared.load(cfg))
+                record_score(result, cfg, cache.model(cfg))
             result.pop("measure", None)  # which only `common.compare` reads
             if cfg.json:
                 print(json.dumps(result), flush=True)
@@ -351,7 +389,7 @@ def main() -> None:
                 results.append(result)
     finally:  # so that a sweep that breaks off shows what it has
         show(results)
-    shared.forget()
+    cache.forget()
 
 
 if __name__ == "__main__":

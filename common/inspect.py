@@ -33,7 +33,7 @@ class Config(ConditionConfig, DataConfig):
 
 
 def describe(data: Data, cfg: Config) -> dict[str, Any]:
-    """`count` is None for a stream, and so is that of a split, unless it is short enough to be counted."""
+    """What --json prints. A stream's `count` is None, and so is a split's size, unless it is short enough to count."""
     splits: dict[str, int | None] = {"train": data.size}
     unusable = {}
     for name in data.other_splits:
@@ -52,8 +52,8 @@ def describe(data: Data, cfg: Config) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def draw(data: Data, output: files.Output) -> None:
-    """A random part of the samples, with the crops and flips of training."""
+def write_grid(data: Data, output: files.Output) -> None:
+    """Write a random subset of the samples, with the crops and flips of training."""
     chances = Rng(0, "inspect", positions=range(48)).uniform(5).numpy()
     examples = []
     for record, chance in zip(data.selection(len(chances), spread=True), chances, strict=False):
@@ -65,32 +65,33 @@ def draw(data: Data, output: files.Output) -> None:
         raise data.nothing_readable()
     raw = collate(examples)
     batch = data.prepare(raw, torch.device("cpu"))
-    pictures, classes = data.space.codec.to_uint8(batch.x, batch.context), data.space.classes
-    if data.space.condition_shape:  # on the left
-        pictures = torch.cat([each.expand(-1, 3, -1, -1) for each in (raw.context.partner, pictures)], dim=3)
-    if text := data.space.text:
-        pictures = captioned(pictures, list(map(text.as_read, raw.context.text)))
-    elif classes:
-        pictures = captioned(pictures, [classes[label] for label in batch.labels])
-    output.save_image(grid(pictures, 8))
+    space = data.space
+    images = space.codec.to_uint8(batch.x, batch.context)
+    if space.condition_shape:  # each conditioning image goes on the left of its sample
+        images = torch.cat([side.expand(-1, 3, -1, -1) for side in (raw.context.partner, images)], dim=3)
+    if space.text:
+        images = captioned(images, [space.text.as_read(caption) for caption in raw.context.text])
+    elif space.classes:
+        images = captioned(images, [space.classes[label] for label in batch.labels])
+    output.save_image(grid(images, 8))
 
 
-def show(found: dict[str, Any]) -> None:
+def show(summary: dict[str, Any]) -> None:
     def counted(count: int | None) -> str:
         return "a stream" if count is None else f"{count:,}"
 
-    print(f"{found['kind']}: " + ", ".join(f"{name} {counted(count)}" for name, count in found["splits"].items()))
-    for name, reason in found["unusable_splits"].items():
+    print(f"{summary['kind']}: " + ", ".join(f"{name} {counted(count)}" for name, count in summary["splits"].items()))
+    for name, reason in summary["unusable_splits"].items():
         print(f"  {printable(name)} cannot be used: {printable(reason)}")
-    print("shape: " + " x ".join(map(str, found["shape"])))
-    if found["kind"] == "images":
-        print("black and white: {:g} and {:g}".format(*found["value_range"] or (0, 255)))
-    print(f"classes: {len(found['classes']):,}")
-    for index, name in enumerate(found["classes"]):
-        share = f": {found['class_counts'][index]:,}" if found["class_counts"] else ""
+    print("shape: " + " x ".join(map(str, summary["shape"])))
+    if summary["kind"] == "images":
+        print("black and white: {:g} and {:g}".format(*summary["value_range"] or (0, 255)))
+    print(f"classes: {len(summary['classes']):,}")
+    for index, name in enumerate(summary["classes"]):
+        share = f": {summary['class_counts'][index]:,}" if summary["class_counts"] else ""
         print(f"  {index:>4}  {printable(name)}{share}")
-    print(f"skipped: {found['skipped']:,}")
-    for reason, count in found["skipped_because"].items():
+    print(f"skipped: {summary['skipped']:,}")
+    for reason, count in summary["skipped_because"].items():
         print(f"  {count:>4,}  {printable(reason)}")
 
 
@@ -104,12 +105,12 @@ def main() -> None:
         output.check(files.inputs_of(cfg))
     data = open_data(cfg, flag="DATA")
     if cfg.out:
-        draw(data, output)
-    found = describe(data, cfg)
+        write_grid(data, output)
+    summary = describe(data, cfg)
     if cfg.json:
-        print(json.dumps(found))
+        print(json.dumps(summary))
     else:
-        show(found)
+        show(summary)
 
 
 if __name__ == "__main__":

@@ -41,11 +41,11 @@ _ADDED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
-# ---------------------------------------------------------------------------------------------- settings and records
+# ------------------------------------------------------------------------------------------------- settings and records
 
 
 def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's settings, or the data flags in a space."""
+    """A run's settings, or the data flags in a space, with those that have been added since they were stored."""
     added = {name: value for known, row in _ADDED.items() if known in stored for name, value in row.items()}
     now = added | {name: value for name, value in stored.items() if name not in ("data_rules", "bf16_stream")}
     if now.get("guidance_interval") == []:
@@ -54,16 +54,17 @@ def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _first_interval(settings: Mapping[str, Any]) -> list[float]:
-    """Of their 20 steps, the shifted samplers guided those that ended at a noise level of 0.6 or less."""
+    """The guidance interval before it had a flag: the shifted samplers guided the steps that ended at 0.6 or less."""
     if settings["sampler"] not in ("shifted", "sde") or settings.get("recipe") == "paper":
         return [0.0, 1.0]
+    # They took 20 steps.
     odds = math.exp(0.6 if settings.get("time_shift") is None else settings["time_shift"])
     times = [odds * (20 - i) / (odds * (20 - i) + i) for i in range(21)]
     return [0.0, min(1.0, next(t for t, t_next in itertools.pairwise(times) if t_next <= 0.6) + 1e-6)]
 
 
 def space(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """As a checkpoint, a folder of pairs or a converted model describes it."""
+    """The description of a space in a checkpoint, a folder of pairs or a converted model."""
     if not isinstance(source := stored.get("source"), dict):
         return dict(stored)
     return {**stored, "source": _without_new_labels(source, stored)}
@@ -94,18 +95,20 @@ def checkpoint(config: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _from_version_2(config: dict[str, Any], folder: Path) -> None:
     config["settings"] = settings(config["settings"])
     source = config["space"].get("source") or {}
-    # Any name that it does not hide was taken for a Hub id.
+    # Any name that was not hidden as private was taken for a Hub id.
     names = (name for name in (*config["settings"].values(), *source.values()) if isinstance(name, str))
     config["hub_ids"] = [name for name in names if files.is_hub_id(name)]
 
-    # It held out random positions.
-    if (count := config["settings"].get("held_out")) and (trained := config.get("data", {}).get("size")):
+    # That version held out random positions.
+    count = config["settings"].get("held_out")
+    if count and (trained := config.get("data", {}).get("size")):
         priorities = np.random.PCG64(_HELD_OUT_SEED).random_raw(trained + count)
         rows = sorted(np.argsort(priorities)[:count].tolist())
         source["held_out"] = {"digests": [], "rows": rows, "size": trained + count}
 
     # Its val_loss was the training loss, which does not compare with today's.
-    if (best := config["state"].get("best")) and best["measure"].startswith("val_loss"):
+    best = config["state"].get("best")
+    if best and best["measure"].startswith("val_loss"):
         best["measure"] = f"earlier {best['measure']}"
 
 
@@ -122,7 +125,7 @@ def _from_version_1(config: dict[str, Any], folder: Path) -> None:
         state.get("first_reported", {}).pop(flag, None)
 
     state.pop("unreported", None)
-    # These named paths.
+    # These two descriptions of a score held local paths.
     state.get("scores", {}).pop("fid_method", None)
     if best := state.get("best"):
         best["measure"] = re.sub(r"(?s) against .*", "", best["measure"])
@@ -137,14 +140,14 @@ def _from_version_1(config: dict[str, Any], folder: Path) -> None:
 
 
 def _mend_converted(config: dict[str, Any], folder: Path) -> None:
-    """Its licence was only in its card, and a flow had DiT-Mini's rate, by which students scale theirs."""
+    """A converted model's licence was only in its card. A flow had DiT-Mini's learning rate, which students scale."""
     is_dit = (folder / "README.md").is_file() and privacy.DIT_LICENCE.encode() in files.read_bytes(folder / "README.md")
     config["state"]["licences"] = [privacy.DIT_LICENCE if is_dit else privacy.UNKNOWN_LICENCE]
     if config["settings"].get("network") == "paper":
         config["settings"]["lr"] = 1e-4
 
 
-# ---------------------------------------------------------------------------------------------- the names of caches
+# -------------------------------------------------------------------------------------------------- the names of caches
 
 
 def listing(paths: Iterable[str | Path]) -> str:
@@ -158,8 +161,12 @@ def listing(paths: Iterable[str | Path]) -> str:
 
 
 def cache_keys(data: Any, first_release: bool = False) -> list[str]:
-    """What `data.cache_key()` was. The `first_release` ignored colour profiles, so its caches are for its own runs."""
-    paths, reader = data.files(), type(data).__name__
+    """What `data.cache_key()` gave in earlier releases.
+
+    The `first_release` ignored colour profiles, so only its own runs may ask for its keys.
+    """
+    paths = data.files()
+    reader = type(data).__name__
     if not paths or files.is_url(str(paths[0])) or data.chosen is not None:
         return []
     if reader == "Slices":
@@ -196,31 +203,32 @@ def may_lack_images(statistics: Mapping[str, Any], metadata: Mapping[str, str], 
 
 
 def latent_cache(manifest: Mapping[str, Any], images: Any, is_resuming: bool) -> str | None:
-    """The name of a cache of the same latents, if there is one."""
+    """The name of an earlier cache of the same latents, if there is one."""
     names = (files.digest({**manifest, "data": key}) for key in cache_keys(images, first_release=is_resuming))
     return next((name for name in names if (files.cache_folder("latents") / name).is_dir()), None)
 
 
 def parsed_beatmaps(names: list[str], paths: list[Path]) -> Any:
-    """The tensors and metadata, unless they were made by a reader that skipped maps which today's can read."""
-    stored = files.read_tensors(
-        files.cache_folder("beatmaps") / f"{files.digest(1, names, listing(paths))}.safetensors"
-    )
+    """An earlier cache's tensors and metadata, unless its reader skipped maps that today's can read."""
+    name = files.digest(1, names, listing(paths))
+    stored = files.read_tensors(files.cache_folder("beatmaps") / f"{name}.safetensors")
     return stored if stored and (int(stored[1].get("rules", 0)) > 1 or stored[1]["skipped"] == "{}") else None
 
 
 def journal_keys(
-    key: str, model: list[Path], script: str, how: tuple[Any, ...], asked: Any, inputs: Any, edit: Any
+    key: str, model: list[Path], script: str, setup: Any, asked: Any, request: Any, edit: Any
 ) -> list[str]:
-    """Today's `key` of unfinished samples, and their earlier ones. Samples for a data set had none that saw changes."""
+    """Today's `key` of unfinished samples, and their earlier ones.
+
+    Samples that were made for a data set start afresh, since their earlier keys did not follow its changes.
+    """
     given: Any = None
-    if inputs:
+    if inputs := request.inputs:
         if type(inputs).__name__ != "Inputs":
             return [key]
         described = {"parts": 0, "size": inputs.size, "marks": {}, "annotations": {}, "summed": ""}
-        given = files.digest(inputs.prompts, listing(inputs.partners)), described
+        given = (files.digest(inputs.prompts, listing(inputs.partners)), described)
     if edit:
-        originals, *rest = edit
-        given = given, next(iter(cache_keys(originals)), None), *rest
+        given = (given, next(iter(cache_keys(request.generator.originals)), None), *edit)
     stored = listing(model)
-    return [key, *(files.digest((stored, digest, *how), asked, given) for digest in (script, *_SCRIPTS))]
+    return [key, *(files.digest((stored, digest, *setup), asked, given) for digest in (script, *_SCRIPTS))]

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,49 +19,52 @@ _TEX = {
 def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return " ".join(map(_text, value))
-    return "" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(str(value))
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return "" if value is None else printable(str(value))
 
 
 def _markdown(value: Any) -> str:
-    """GitHub would also link what looks like an address, and take $ for mathematics."""
+    """Escape Markdown's marks, and also what GitHub would link as an address or take for mathematics."""
     return re.sub(r"[\\`*_\[\]<>|&~$@:#!]|(?<=www)\.", r"\\\g<0>", _text(value))
 
 
 def _tex(value: Any) -> str:
-    return "".join(_TEX.get(each, each) for each in _text(value))
+    return "".join(_TEX.get(character, character) for character in _text(value))
 
 
 def _csv(value: Any) -> Any:
-    """A spreadsheet would run text that begins as a formula does."""
+    """Put a ' before text that begins as a formula does, since a spreadsheet would run it."""
     return value if isinstance(value, int | float) else re.sub(r"^(?=\s*[=+@-])", "'", _text(value))
 
 
 @dataclass
 class Table:
-    """Each row by its columns' names. What `shared` says holds for every row, and stands once, under them."""
+    """Each row maps column names to values. What is `shared` holds for every row, and is printed once, under them."""
 
     rows: Sequence[Mapping[str, Any]]
     shared: Mapping[str, Any]
 
     @classmethod
     def of(cls, rows: Sequence[Mapping[str, Any]], always: Sequence[str]) -> "Table":
-        """Without empty columns. Any that is the same in all rows is shared, except those that are `always` shown."""
+        """A table without empty columns. One that is the same in all rows is shared, unless it is `always` shown."""
         names = dict.fromkeys(name for row in rows for name in row)
-        values = {name: [row.get(name) for row in rows] for name in names}
-        values = {name: column for name, column in values.items() if any(map(_text, column))}
-        same = {
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        columns = {name: column for name, column in columns.items() if any(map(_text, column))}
+        shared = {
             name: column[0]
-            for name, column in values.items()
-            if name not in always and column == column[:1] * len(rows)
+            for name, column in columns.items()
+            if name not in always and column.count(column[0]) == len(column)
         }
-        return cls([{name: row.get(name) for name in values if name not in same} for row in rows], same)
+        return cls([{name: row.get(name) for name in columns if name not in shared} for row in rows], shared)
 
-    def _cells(self, escape: Any) -> list[list[str]]:
+    def _cells(self, escape: Callable[[Any], str]) -> list[list[str]]:
+        """The header, and then each row."""
         return [list(map(escape, line)) for line in (self.rows[0], *(row.values() for row in self.rows))]
 
-    def _note(self, escape: Any) -> str:
+    def _note(self, escape: Callable[[Any], str]) -> str:
         facts = "; ".join(f"{escape(name)} {escape(value)}" for name, value in self.shared.items())
-        return facts and f"In every row: {facts}."
+        return f"In every row: {facts}." if facts else ""
 
     def __str__(self) -> str:
         cells = self._cells(_text)
@@ -70,17 +73,18 @@ class Table:
         return "\n".join([*lines, "", self._note(_text)]).rstrip()
 
     def as_file(self, suffix: str, mark: str) -> str:
-        """`mark` goes in a comment, or in a CSV, which has none, at the head of a last and empty column."""
+        """The text of a file. Its `mark` goes in a comment, or in a CSV, which has none, heads a last, empty column."""
         if suffix == ".csv":
             text = io.StringIO()
-            lines = [[*self.rows[0], *self.shared], *([*row.values(), *self.shared.values()] for row in self.rows)]
-            csv.writer(text).writerows([*map(_csv, line), mark * (not i)] for i, line in enumerate(lines))
+            writer = csv.writer(text)
+            writer.writerow([*map(_csv, [*self.rows[0], *self.shared]), mark])
+            writer.writerows([*map(_csv, [*row.values(), *self.shared.values()]), ""] for row in self.rows)
             return text.getvalue()
         if suffix == ".md":
             header, *body = self._cells(_markdown)
             rows = "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *body))
             return f"<!-- {mark} -->\n\n{rows}\n{self._note(_markdown)}\n"
-        header_line, *lines_below = (" & ".join(line) + r" \\" for line in self._cells(_tex))
-        start, end = rf"\begin{{tabular}}{{{'l' * len(self.rows[0])}}}", r"\end{tabular}"
-        tabular = "\n".join([start, r"\hline", header_line, r"\hline", *lines_below, r"\hline", end])
+        header_line, *lines = (" & ".join(line) + r" \\" for line in self._cells(_tex))
+        begin = r"\begin{tabular}{" + "l" * len(self.rows[0]) + "}"
+        tabular = "\n".join([begin, r"\hline", header_line, r"\hline", *lines, r"\hline", r"\end{tabular}"])
         return f"% {mark}\n{tabular}\n\n{self._note(_tex)}\n"

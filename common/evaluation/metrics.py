@@ -14,21 +14,24 @@ _CHUNK = 1024  # rows of a distance or kernel matrix held at once
 
 @dataclass
 class Statistics:
+    """The features of a set of images, as a Gaussian. The last three fields describe the file that it was read from."""
+
     mean: Tensor
     covariance: Tensor
     count: int | None = None
-    kept: Tensor | None = None  # a uniform sample of the vectors
-    others: dict[str, "Statistics"] = field(default_factory=dict)  # in other features, by the name of their figure
-    made_by: tuple[str, str] | None = None  # of a file: the network's name and fingerprint, if it says
-    has_images: bool = False  # of a file: it has `arr_0` too, as ADM's do
-    layout: str = ""  # of a file: the protocol that it plainly belongs to
+    kept: Tensor | None = None  # a random subset of the feature vectors
+    others: dict[str, "Statistics"] = field(default_factory=dict)  # in other features, by the name of their distance
+    made_by: tuple[str, str] | None = None  # the network's flags and fingerprint, if the file has them
+    has_images: bool = False  # the file holds images too, as ADM's do
+    layout: str = ""  # the protocol that the file plainly belongs to
 
 
 class Accumulator:
     """Takes features in any batches. The result does not depend on how they were batched, up to rounding."""
 
     def __init__(self, keep: int = KEPT) -> None:
-        self.count, self.keep = 0, keep
+        self.count = 0
+        self.keep = keep
         self._random = np.random.default_rng(0)
 
     def add(self, features: Tensor) -> None:
@@ -36,7 +39,8 @@ class Accumulator:
         if not self.count:
             width = x.shape[1]
             self._origin = x[0].clone()  # sums about a typical point lose no precision to a large mean
-            self._sum, self._outer = x.new_zeros(width), x.new_zeros(width, width)
+            self._sum = x.new_zeros(width)
+            self._outer = x.new_zeros(width, width)
             self._kept = torch.empty(self.keep, width)
         x = x - self._origin
         self._sum += x.sum(dim=0)
@@ -54,7 +58,10 @@ class Accumulator:
 
 
 def frechet_distance(a: Statistics, b: Statistics) -> float:
-    """By symmetric eigendecompositions in float64, which singular covariances do not trouble."""
+    """|mean_a - mean_b|^2 + tr(A + B - 2 (A B)^(1/2)), for the covariances A and B.
+
+    It uses symmetric eigendecompositions in float64, which singular covariances do not trouble.
+    """
 
     def clean(values: Tensor) -> Tensor:  # rounding turns zeros into small numbers, whose roots are not small
         return torch.where(values > values.max() * 1e-14, values, 0.0)
@@ -66,11 +73,13 @@ def frechet_distance(a: Statistics, b: Statistics) -> float:
 
 
 def frechet_spread(samples: Statistics, reference: Statistics, resamples: int = 16) -> float:
-    """The distance's standard deviation when the samples are drawn again with replacement. The reference stands."""
+    """The bootstrap std of the Fréchet distance. The samples are resampled, and the reference is held fixed."""
     assert samples.kept is not None and samples.count
     values, vectors = torch.linalg.eigh(reference.covariance)
-    kept, random, distances = (samples.kept - reference.mean) @ vectors, np.random.default_rng(0), []
-    for _ in range(resamples):  # along the reference's own axes, its root is a scale for each
+    kept = (samples.kept - reference.mean) @ vectors  # along these axes, the reference's covariance is diagonal
+    random = np.random.default_rng(0)
+    distances = []
+    for _ in range(resamples):
         x = kept[random.integers(len(kept), size=len(kept))]
         centred = (x - x.mean(dim=0)) / (len(x) - 1) ** 0.5
         y = centred * values.clamp_min(0).sqrt()
@@ -116,21 +125,23 @@ class InceptionScore:
     """
 
     def __init__(self, total: int = 0, split: int | None = None) -> None:
-        self._places = torch.from_numpy(np.random.default_rng(0).permutation(total) // split) if split else None
-        self._count, self._splits = 0, math.ceil(total / split) if split else 1
+        self._split_of = torch.from_numpy(np.random.default_rng(0).permutation(total) // split) if split else None
+        self._splits = math.ceil(total / split) if split else 1
+        self._count = 0
 
     def add(self, logits: Tensor) -> None:
         p = logits.double().softmax(dim=1)
         rows = torch.cat([p, torch.xlogy(p, p).sum(dim=1, keepdim=True)], dim=1)
         if not self._count:
             self._sums = rows.new_zeros(self._splits, rows.shape[1])
-        places = torch.zeros(len(p), dtype=torch.long) if self._places is None else self._places[self._count :]
-        self._sums.index_add_(0, places[: len(p)], rows)
+        splits = torch.zeros(len(p), dtype=torch.long) if self._split_of is None else self._split_of[self._count :]
+        self._sums.index_add_(0, splits[: len(p)], rows)
         self._count += len(p)
 
     def result(self) -> float | None:
         if not self._count:
             return None
         means = self._sums / self._sums[:, :-1].sum(dim=1, keepdim=True)  # each image's probabilities sum to 1
-        mean, negative_entropy = means[:, :-1], means[:, -1]
+        mean = means[:, :-1]
+        negative_entropy = means[:, -1]
         return float((negative_entropy - torch.xlogy(mean, mean).sum(dim=1)).exp().nanmean())

@@ -19,7 +19,7 @@ _SUFFIXES = {"fid": "", "sfid": "_s", "fd_dinov2": "_dinov2"}  # of each distanc
 
 
 def read_statistics(name: str | None) -> Statistics | None:
-    """What such a file holds, or None if `name` is something else."""
+    """The statistics in the file of that name, or None if it is anything else, such as a set of images."""
     path = Path(name or "").expanduser()
     if path.suffix.lower() not in (".npz", ".pkl") or not path.is_file():
         return None
@@ -30,16 +30,19 @@ def read_statistics(name: str | None) -> Statistics | None:
 
 
 def write_statistics(statistics: Statistics, output: files.Output, features: str, fingerprint: str) -> None:
+    """Write an .npz that also says which network made it: `features` are its flags, for messages."""
     arrays: dict[str, Any] = {"feats": statistics.kept, "num_images": statistics.count}
-    for figure, each in {"fid": statistics, **statistics.others}.items():
-        arrays |= {f"mu{_SUFFIXES[figure]}": each.mean, f"sigma{_SUFFIXES[figure]}": each.covariance}
+    for figure, gaussian in {"fid": statistics, **statistics.others}.items():
+        arrays[f"mu{_SUFFIXES[figure]}"] = gaussian.mean
+        arrays[f"sigma{_SUFFIXES[figure]}"] = gaussian.covariance
     output.save_arrays(**arrays, features=features, fingerprint=fingerprint, format_version=FORMAT_VERSION)
 
 
 def _number_type(code: str, *_: Any) -> np.dtype:
-    if (kind := np.dtype(code, copy=True)).kind not in "fiu":
-        raise pickle.UnpicklingError(f"it holds an array of {kind}")
-    return kind
+    dtype = np.dtype(code, copy=True)
+    if dtype.kind not in "fiu":
+        raise pickle.UnpicklingError(f"it holds an array of {dtype}")
+    return dtype
 
 
 class _ArraysOnly(pickle.Unpickler):
@@ -47,14 +50,14 @@ class _ArraysOnly(pickle.Unpickler):
 
     BUILDERS = {
         "dtype": _number_type,
-        "ndarray": None,  # it is only ever an argument of the next
+        "ndarray": None,  # it is only ever an argument of `_reconstruct`
         "_reconstruct": lambda *_: np.empty(0),
-        "_frombuffer": lambda data, kind, shape, order: np.frombuffer(data, kind).reshape(shape, order=order),
-        "scalar": lambda kind, data: np.frombuffer(data, kind)[0],
+        "_frombuffer": lambda data, dtype, shape, order: np.frombuffer(data, dtype).reshape(shape, order=order),
+        "scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
     }
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+        if (module, name) == ("_codecs", "encode"):  # this is how version 2 of pickle stores bytes
             return lambda text, _: codecs.encode(text, "latin1")
         if module.split(".")[0] != "numpy" or name not in self.BUILDERS:
             raise pickle.UnpicklingError(f"it holds {module}.{name}, which was not run")
@@ -62,7 +65,8 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def _gaussian(path: Path, mu: Any, sigma: Any) -> Statistics:
-    mean, covariance = (torch.from_numpy(np.array(each, np.float64)) for each in (mu, sigma))
+    mean = torch.from_numpy(np.array(mu, np.float64))
+    covariance = torch.from_numpy(np.array(sigma, np.float64))
     if mean.ndim != 1 or covariance.shape != (len(mean),) * 2 or not (mean.sum() + covariance.sum()).isfinite():
         raise UserError(f"{path}: mu must be a finite vector, and sigma a square matrix of its length.")
     return Statistics(mean, covariance)
@@ -71,12 +75,12 @@ def _gaussian(path: Path, mu: Any, sigma: Any) -> Statistics:
 def _read_pickle(path: Path) -> Statistics:
     try:
         with open(path, "rb") as file:
-            held = _ArraysOnly(file).load()
-        found = {
-            key: _gaussian(path, held[key]["mu"], held[key]["sigma"]) for key in ("fid", "fd_dinov2") if key in held
-        }
-        statistics = found.pop("fid") if "fid" in found else found.pop("fd_dinov2")
-        statistics.count, statistics.others = int(held.get("num_images", 0)) or None, found
+            stored = _ArraysOnly(file).load()
+        figures = [figure for figure in ("fid", "fd_dinov2") if figure in stored]
+        gaussians = {figure: _gaussian(path, stored[figure]["mu"], stored[figure]["sigma"]) for figure in figures}
+        statistics = gaussians.pop("fid" if "fid" in gaussians else "fd_dinov2")
+        statistics.count = int(stored.get("num_images", 0)) or None
+        statistics.others = gaussians
         statistics.layout = "edm"
     except UserError:
         raise
@@ -101,5 +105,6 @@ def _read_npz(path: Path) -> Statistics | None:
         if "fingerprint" in arrays and "format_version" in arrays:
             files.check_version(int(arrays["format_version"]), FORMAT_VERSION, path)
             statistics.made_by = str(arrays["features"]), str(arrays["fingerprint"])
-            statistics.count, statistics.kept = int(arrays["num_images"]), torch.from_numpy(arrays["feats"])
+            statistics.count = int(arrays["num_images"])
+            statistics.kept = torch.from_numpy(arrays["feats"])
     return statistics

@@ -54,7 +54,8 @@ class SamplingFlags:
 
     def own_inputs(self, space: Space) -> Inputs | None:
         """The prompts and conditioning images that were given, if any."""
-        prompts, folder = self._prompts(), self.condition_data
+        prompts = self._prompts()
+        folder = self.condition_data
         if prompts and not space.text:
             raise UserError("--prompts: this model was trained without --text_encoder, and cannot read them.")
         refuse_unusable(folder, space)
@@ -73,12 +74,13 @@ class SamplingFlags:
             return self.prompts
         if self.prompts:
             raise UserError("Give --prompts or --prompt_file, not both.")
-        if not (prompts := [*filter(None, read_prompts(Path(self.prompt_file).expanduser()))]):
+        prompts = [prompt for prompt in read_prompts(Path(self.prompt_file).expanduser()) if prompt]
+        if not prompts:
             raise UserError(f"--prompt_file {self.prompt_file} is empty, or a table with no column 'prompt' or 'text'.")
         return prompts
 
     def check_captions(self, data: Data) -> None:
-        """Of data that the model was not trained on, all but a few must be read whole."""
+        """Refuse data, other than the model's own, if its text encoder cannot read over 5% of the captions whole."""
         if data.space.text:
             refuse_misread(data.conditions.captions(), data.space.text, self.cut_prompts, share=0.05)
 
@@ -95,16 +97,18 @@ class ImageFlags(SamplingFlags):
     """An image that is white, or transparent, where --init_image is repainted. The rest comes back unchanged."""
 
     def image_request(self, generator: Generator, space: Space) -> Request:
-        """With the inputs that the model needs, and any editing."""
+        """The `request`, completed with any editing and with the inputs that the model needs."""
         request = edit(self.request(generator, space, 0), self.init_image, self.strength, self.mask)
         inputs = self.own_inputs(space) or self._recorded_inputs(generator, space)
         num = self._count(request.generator, inputs)
         return dataclasses.replace(request, num=num, labels=choose_labels(space, self.labels, num), inputs=inputs)
 
     def _recorded_inputs(self, generator: Generator, space: Space) -> Data | None:
+        """The inputs from --data, or else from the training data that the checkpoint records."""
+        if not (space.conditioned or generator.reads_data):
+            return None
         if not space.conditioned:
-            reads = generator.reads_data
-            return source_data(space, self.data, unchanged=False, metadata=self.metadata) if reads else None
+            return source_data(space, self.data, unchanged=False, metadata=self.metadata)
         try:
             data = source_conditions(space, self.data, unchanged=False, metadata=self.metadata)
         except UserError as error:
@@ -115,10 +119,16 @@ class ImageFlags(SamplingFlags):
         return data
 
     def _count(self, generator: Generator, inputs: Data | None) -> int:
-        images, prompts = (len(inputs.partners), len(inputs.prompts)) if isinstance(inputs, Inputs) else (0, 0)
+        """The number of samples, as the help of --num describes it."""
+        images = len(inputs.partners) if isinstance(inputs, Inputs) else 0
+        prompts = len(inputs.prompts) if isinstance(inputs, Inputs) else 0
         originals = (generator.originals.size or 0) if isinstance(generator, Editor) else 0
-        one_each = max(images, originals) if images or originals > 1 else 0
-        num = self.num or one_each or max(64, prompts)
+        if self.num:
+            num = self.num
+        elif images or originals > 1:
+            num = max(images, originals)
+        else:
+            num = max(64, prompts)
         return min(num, inputs.size or num) if inputs and generator.reads_data else num
 
 
@@ -133,15 +143,17 @@ def resolve(generator: Generator, space: Space, asked: Sampling) -> Sampling:
     if asked.guidance_interval is not None:
         if defaults.guidance_interval is None:
             raise UserError("--guidance_interval: this model's script has no such setting. Leave it out.")
-        if (defaults.guidance if asked.guidance is None else asked.guidance) in (None, 1):
+        guidance = defaults.guidance if asked.guidance is None else asked.guidance
+        if guidance in (None, 1):
             notice("--guidance_interval has no effect without --guidance.")
     if asked.steps is not None and (defaults.steps is None or asked.steps < 1):
         raise UserError("--steps must be at least 1." if defaults.steps else "This model has no --steps to set.")
     if asked.sampler is not None and asked.sampler not in generator.samplers:
         raise UserError(f"--sampler {asked.sampler}: this model has {', '.join(generator.samplers) or 'no choice'}.")
-    if asked.sampler and (steps := generator.usual_steps.get(asked.sampler)):  # another sampler may need more
-        defaults = dataclasses.replace(defaults, steps=steps)
-    sampling = dataclasses.replace(defaults, **{name: v for name, v in vars(asked).items() if v is not None})
+    if asked.sampler and generator.usual_steps.get(asked.sampler):  # another sampler may need more
+        defaults = dataclasses.replace(defaults, steps=generator.usual_steps[asked.sampler])
+    overrides = {name: value for name, value in vars(asked).items() if value is not None}
+    sampling = dataclasses.replace(defaults, **overrides)
     generator.check_sampling(sampling)
     return sampling
 
@@ -152,26 +164,32 @@ def choose_labels(space: Space, asked: Sequence[int | str], num: int) -> Tensor 
         return None
     if not space.classes:
         raise UserError("--labels: this model has no classes. Leave it out.")
-    indices = []
-    for given in asked:  # text is a name if it can be, and a number is an index
-        label = str(given)
-        named = [i for i, name in enumerate(space.classes) if name == given]
-        if label.isdecimal() and int(label) < space.num_classes:
-            if named and named != [int(label)]:
-                notice(f"--labels {label} is the class of that name, not '{space.classes[int(label)]}' at that index.")
-            named = named or [int(label)]
-        elif not isinstance(given, str):
-            raise UserError(f"labels: {given} is no index from 0 to {space.num_classes - 1}. Give a name as a string.")
-        named = named or [i for i, name in enumerate(space.classes) if PurePath(name).name in (label, f"{label}.osu")]
-        synonyms = ([each.strip().casefold() for each in name.split(",")] for name in space.classes)
-        named = named or [i for i, names in enumerate(synonyms) if label.strip().casefold() in names]
-        if len(named) > 1:
-            choices = " or ".join(f"{i} for {space.classes[i]!r}" for i in named[:10])
-            raise UserError(f"--labels {label} names {len(named)} classes. Give an index: {choices}.")
-        if not named:
-            raise UserError(
-                f"--labels {label} names 0 classes. Give an index from 0 to {space.num_classes - 1}, "
-                f"or a name such as '{space.classes[0]}'."
-            )
-        indices += named
+    indices = [_class_index(space, label) for label in asked]
     return torch.tensor(list(itertools.islice(itertools.cycle(indices), num)))
+
+
+def _class_index(space: Space, given: int | str) -> int:
+    """Text is tried as a class's name, an index, a file's name and a synonym, in that order. A number is an index."""
+    label = str(given)
+    matches = [i for i, name in enumerate(space.classes) if name == given]
+    if label.isdecimal() and int(label) < space.num_classes:
+        if not matches:
+            matches = [int(label)]
+        elif matches != [int(label)]:
+            notice(f"--labels {label} is the class of that name, not '{space.classes[int(label)]}' at that index.")
+    elif not isinstance(given, str):
+        raise UserError(f"labels: {given} is no index from 0 to {space.num_classes - 1}. Give a name as a string.")
+    if not matches:
+        matches = [i for i, name in enumerate(space.classes) if PurePath(name).name in (label, f"{label}.osu")]
+    if not matches:
+        synonyms = ([word.strip().casefold() for word in name.split(",")] for name in space.classes)
+        matches = [i for i, words in enumerate(synonyms) if label.strip().casefold() in words]
+    if not matches:
+        raise UserError(
+            f"--labels {label} names 0 classes. Give an index from 0 to {space.num_classes - 1}, "
+            f"or a name such as '{space.classes[0]}'."
+        )
+    if len(matches) > 1:
+        choices = " or ".join(f"{i} for {space.classes[i]!r}" for i in matches[:10])
+        raise UserError(f"--labels {label} names {len(matches)} classes. Give an index: {choices}.")
+    return matches[0]

@@ -21,38 +21,41 @@ from common.rng import Between, Rng
 
 
 def samples(request: Request, batch_size: int = 64, begin: int = 0) -> Iterator[tuple[Tensor, Batch] | None]:
-    """This process's (samples, batch they were made for) in each round, or None when a round has nothing for it."""
-    generator, space, labels = request.generator, request.space, request.labels
+    """In each round, this process's samples and the batch that they were made for, or None if it has no share."""
+    generator, space = request.generator, request.space
     device = backend.device_of(generator)
     data = request.inputs if generator.reads_data or space.conditioned else None
     rounds: Iterator[tuple[Sequence[int], Batch | None]]
     if data:
         rounds = data.shares(batch_size, request.num, request.spread or space.conditioned, begin=begin)
     else:
-        parts = backend.shares(request.num, batch_size, begin)
-        rounds = ((rows, space.blank(len(rows), device) if rows else None) for rows in parts)
+        shares = backend.shares(request.num, batch_size, begin)
+        rounds = ((rows, space.blank(len(rows), device) if rows else None) for rows in shares)
     for rows, batch in rounds:
         if batch is None:
             yield None
             continue
         if data:
             batch = data.prepare(batch, device)
-        if labels is not None:
-            batch = batch._replace(labels=labels[list(rows)].to(device))
+        if request.labels is not None:
+            batch = batch._replace(labels=request.labels[list(rows)].to(device))
         elif not (data and data.space.classes == space.classes):
             batch = batch._replace(labels=(torch.tensor(rows) % max(1, space.num_classes)).to(device))
         rng = Rng(request.seed, "sample", positions=rows, device=device)
-        rng = Between(rng, request.towards_next) if request.towards_next else rng
-        noise = rng.normal(*batch.x.shape[1:])  # even if it is given, so that later draws stay the same
-        noise = noise if request.noise is None else request.noise[list(rows)].to(device)
+        if request.towards_next:
+            rng = Between(rng, request.towards_next)
+        noise = rng.normal(*batch.x.shape[1:])  # even if noise is given, so that the sampler's later noise is the same
+        if request.noise is not None:
+            noise = request.noise[list(rows)].to(device)
         with backend.inference():
-            made = generator.generate(noise, batch, rng, request.sampling).float()
+            x = generator.generate(noise, batch, rng, request.sampling).float()
         backend.flush()
-        yield made, batch
+        yield x, batch
 
 
 def _finite(x: Tensor) -> Tensor:
-    if count := len(x) - int(x.isfinite().flatten(1).all(dim=1).sum().cpu()):
+    count = len(x) - int(x.isfinite().flatten(1).all(dim=1).sum().cpu())
+    if count:
         raise UserError(
             f"{count} of a batch of {len(x)} samples are not finite. Try --mixed_precision no, or less guidance."
         )
@@ -60,31 +63,41 @@ def _finite(x: Tensor) -> Tensor:
 
 
 def to_uint8(space: Space, x: Tensor, batch: Batch) -> Tensor:
+    """Samples as uint8 images on the host. Any that are not finite are refused."""
+    codec = space.codec
     with backend.inference():
-        if isinstance(codec := space.codec, Latents):  # its decoder can overflow too
-            x, codec = codec.decode(x), codec.outer
+        if isinstance(codec, Latents):  # decoded before the check, since a decoder can overflow too
+            x = codec.decode(x)
+            codec = codec.outer
         return codec.to_uint8(_finite(x), batch.context)
 
 
 def in_units(space: Space, x: Tensor, batch: Batch) -> Tensor:
-    """In place of `draw`, for a model of arrays: samples as the user's own."""
+    """Samples of a model of arrays, in the units of the user's data. It takes the place of `to_uint8`."""
     fields = fields_of(space.codec)
     assert fields
     with backend.inference():
         return torch.from_numpy(fields.to_user(_finite(space.codec.decode(x))))
 
 
-def join(own: dict[str, Tensor] | None) -> dict[str, Tensor]:
+def join(part: dict[str, Tensor] | None) -> dict[str, Tensor]:
     """All processes' rows of each host tensor, in order. Every process must call it."""
-    parts = list(filter(None, backend.gather({name: value.numpy() for name, value in (own or {}).items()})))
-    return {name: torch.cat([torch.from_numpy(part[name]) for part in parts]) for name in parts[0]} if parts else {}
+    arrays = {name: value.numpy() for name, value in (part or {}).items()}
+    parts = [gathered for gathered in backend.gather(arrays) if gathered]
+    if not parts:
+        return {}
+    return {name: torch.cat([torch.from_numpy(gathered[name]) for gathered in parts]) for name in parts[0]}
 
 
 def image_batches(request: Request, batch_size: int = 64) -> Iterator[tuple[Tensor, Tensor]]:
     """Each round's uint8 images and labels from all processes, in order."""
-    for made in samples(request, batch_size):
-        if each := join(made and {"images": to_uint8(request.space, *made), "labels": made[1].labels.cpu()}):
-            yield each["images"], each["labels"]
+    for sampled in samples(request, batch_size):
+        part = None
+        if sampled:
+            x, batch = sampled
+            part = {"images": to_uint8(request.space, x, batch), "labels": batch.labels.cpu()}
+        if joined := join(part):
+            yield joined["images"], joined["labels"]
 
 
 def to_pil(image: Tensor) -> Image.Image:
@@ -95,7 +108,10 @@ def to_pil(image: Tensor) -> Image.Image:
 
 
 class _Originals(Generator):
-    defaults, reads_data = Sampling(), True
+    """Returns the real samples, to be shown beside what a model makes of them."""
+
+    defaults = Sampling()
+    reads_data = True
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:
         return batch.x
@@ -106,12 +122,14 @@ def preview(
 ) -> tuple[Tensor, int]:
     """Images for a grid, and its number of columns. Each generator has a panel, after the originals if it has any."""
     small = max(space.codec.image_shape[1:]) <= 64
-    columns = space.num_classes if small and 4 <= space.num_classes <= 16 else 8 if small else 4
-    columns = 4 if space.condition_shape or space.kind == "arrays" else columns  # their panels are many, or wide
+    if not small or space.condition_shape or space.kind == "arrays":  # their panels are wide, or many
+        columns = 4
+    else:
+        columns = space.num_classes if 4 <= space.num_classes <= 16 else 8
     num = columns * (6 if small else 3)
     share = math.ceil(num / PartialState().num_processes)
     batch_size = math.ceil(share / math.ceil(share / batch_size))  # equal batches, so that no process waits for a round
-    jobs = [each if isinstance(each, tuple) else (each, _quick(each)) for each in generators]
+    jobs = [job if isinstance(job, tuple) else (job, _quick(job)) for job in generators]
     if jobs[0][0].reads_data or space.condition_shape:
         jobs.insert(0, (_Originals(), Sampling()))
     panels = []
@@ -119,21 +137,21 @@ def preview(
         rounds = image_batches(Request(generator, space, sampling, num, inputs=data, spread=True), batch_size)
         panels.append(torch.cat([images for images, _ in rounds]))
     if data and space.conditioned:
-        own = [
+        local = [
             (batch.context.text, batch.context.partner.numpy()) if batch else None
             for _, batch in data.shares(batch_size, num, spread=True)
         ]
-        shares = [share for round_ in zip(*backend.gather(own), strict=True) for share in round_ if share]
-        captions, partners = (np.concatenate(side) for side in zip(*shares, strict=True))
+        shares = [share for round_ in zip(*backend.gather(local), strict=True) for share in round_ if share]
+        captions, conditioning_images = (np.concatenate(arrays) for arrays in zip(*shares, strict=True))
         if space.condition_shape:
-            panels = [panel.expand(-1, 3, -1, -1) for panel in (torch.from_numpy(partners), *panels)]
+            panels = [panel.expand(-1, 3, -1, -1) for panel in (torch.from_numpy(conditioning_images), *panels)]
         if space.text:
             panels = [captioned(panel, captions.tolist()) for panel in panels]
     return side_by_side(panels, columns)
 
 
 def captioned(images: Tensor, captions: Sequence[str]) -> Tensor:
-    """uint8 (N, C, H, W), enlarged until a caption fits under each."""
+    """uint8 (N, C, H, W) images with a caption under each. They are enlarged until it fits."""
     images = F.interpolate(images, scale_factor=math.ceil(96 / images.shape[3]))
     strips = []
     for caption in captions:
@@ -145,6 +163,7 @@ def captioned(images: Tensor, captions: Sequence[str]) -> Tensor:
 
 
 def _quick(generator: Generator) -> Sampling:
+    """The generator's default sampling, cut to 50 steps if its sampler takes more."""
     sampling = generator.defaults
     if sampling.steps and generator.samplers:
         return dataclasses.replace(sampling, steps=min(sampling.steps, 50))
@@ -152,6 +171,7 @@ def _quick(generator: Generator) -> Sampling:
 
 
 def side_by_side(panels: Sequence[Tensor], columns: int) -> tuple[Tensor, int]:
+    """The images of one grid that holds the panels from left to right with gray between, and its number of columns."""
     columns = min(columns, len(panels[0]))
     rows = [panel[: len(panel) // columns * columns].unflatten(0, (-1, columns)) for panel in panels]
     gap = torch.full_like(rows[0][:, :1], 128)
