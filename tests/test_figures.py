@@ -60,6 +60,13 @@ def test_a_class_has_a_column_and_each_setting_a_row(teacher, tmp_path):
         assert np.array_equal(row, alone[..., 0].repeat(2, 1).repeat(2, 2))
 
 
+@pytest.mark.parametrize("labels", [(0, 2), (0, 1, 2)])
+def test_a_grid_of_few_classes_is_about_square_with_one_class_in_each_column(labels, teacher, tmp_path):
+    levels = cells(figure(teacher, tmp_path / "a.png", "--labels", *labels, "--num", 36)).mean(axis=(2, 3))
+    assert levels.shape == (6, 6)
+    assert np.abs(levels - np.resize(np.take([40, 125, 210], labels), 6)).max() < 40
+
+
 @pytest.mark.parametrize("sampler", ["whitened", "sde"])
 def test_a_walk_goes_from_one_seed_s_samples_to_the_next_s(sampler, teacher, tmp_path):
     flags = ("--sampler", sampler, "--steps", 4, "--num", 2)

@@ -26,7 +26,7 @@ _LONGEST_SIDE = {".gif": 65_535, ".webp": 16_383}  # in pixels
 @dataclass(kw_only=True)
 class FigureFlags:
     columns: PositiveInt | None = None
-    """Columns of the grid. Unset, one for each class if there are up to 16, and otherwise about as many as rows."""
+    """Columns of the grid. Unset, about as many as rows, and with up to 16 classes, each column shows one class."""
     scale: PositiveInt = 1
     """Enlarge each image this many times, with sharp pixels."""
     interpolate: PositiveInt | None = None
@@ -69,7 +69,9 @@ class FigureFlags:
         """The columns of a grid of that many requests, of `num` samples each. Several requests get a row each."""
         if self.columns or requests > 1:
             return self.columns or num
-        return classes if has_class_columns(classes) and num <= 256 else math.ceil(num**0.5)
+        if has_class_columns(classes):  # a multiple of the classes keeps each column to one of them
+            return classes * max(1, round(num**0.5 / classes))
+        return math.ceil(num**0.5)
 
     def frames(self, requests: Sequence[Request], batch_size: int) -> Tensor:
         """uint8 (requests, samples, frames, C, H, W). A trajectory that is shorter than another stays at its end."""
