@@ -2,7 +2,9 @@
 
 import csv
 import io
+import math
 import re
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +14,34 @@ from common.errors import printable
 SUFFIXES = (".md", ".csv", ".tex")
 _TEX = {
     "\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "-": "{-}", **{c: f"\\{c}" for c in "&%$#_{}"},
+    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "-": "{-}", "±": r"$\pm$",
+    **{c: f"\\{c}" for c in "&%$#_{}"},
 }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A score's mean over runs, and its sample std, which is NaN for a single run."""
+
+    mean: float
+    std: float = math.nan
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Mean":
+        mean = statistics.fmean(values)
+        return cls(mean, statistics.stdev(values) if len(values) > 1 and math.isfinite(mean) else math.nan)
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.mean:{spec}}" if math.isnan(self.std) else f"{self.mean:{spec}} ± {self.std:{spec}}"
+
+
+def rounded(column: Sequence[Mean | float | None]) -> list[str | None]:
+    """Scores with equally many decimals: enough for three digits of each, and for one of each std."""
+    cells = [cell if isinstance(cell, Mean) else Mean(cell) for cell in column if cell is not None]
+    wanted = [(abs(cell.mean), 3) for cell in cells if 0 < abs(cell.mean) < math.inf] or [(1.0, 3)]
+    wanted += [(cell.std, 1) for cell in cells if cell.std > 0]
+    decimals = max(0, *(digits - 1 - math.floor(math.log10(size)) for size, digits in wanted))
+    return [None if cell is None else f"{cell:.{decimals}f}" for cell in column]
 
 
 def _text(value: Any) -> str:

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 from PIL import Image, ImageSequence
 
+from common import compare
 from common.errors import UserError
 from common.pretrained import load
 from common.rng import Between, Rng
-from common.tables import Table
+from common.tables import Mean, Table, rounded
 
 from helpers import NANO, ROOT, put, refused, run, sample, write_unet
 
@@ -157,17 +159,120 @@ def test_from_two_scripts_to_a_table_and_a_plot(images, classifier, tmp_path):
     kept = [json.loads(line) for name in ("dit", "mine") for line in (tmp_path / f"runs/{name}/scores.jsonl").open()]
     assert [row.split()[header.split().index("fid")] for row in rows] == [f"{each['fid']:.5g}" for each in kept]
 
-    compare = ("common.compare", "runs/dit", "runs/mine", "--out")
+    command = ("common.compare", "runs/dit", "runs/mine", "--out")
     for _ in range(2):
-        shown = run(*compare, "table.csv", cwd=tmp_path).out
+        shown = run(*command, "table.csv", cwd=tmp_path).out
     assert re.findall(r"^([-+]) .*sum\(early\)", shown, re.MULTILINE) == ["-", "+"]
     rows = list(csv.DictReader((tmp_path / "table.csv").open()))
     assert [(row["script"], float(row["guidance"]), float(row["fid"])) for row in rows] == [
         (script, each["guidance"], each["fid"])
         for script, each in zip(["train_dit.py"] * 2 + ["mine.py"] * 2, kept, strict=True)
     ]
-    run(*compare, "x.png", "--x", "guidance", "--y", "fid", "recall", cwd=tmp_path)
+    run(*command, "x.png", "--x", "guidance", "--y", "fid", "recall", cwd=tmp_path)
     assert (np.asarray(Image.open(tmp_path / "x.png").convert("RGB")) == [255, 127, 14]).all(axis=-1).sum() > 500
-    assert "grad_norm" in refused(*compare, "x.png", "--y", "gradnorm", cwd=tmp_path)
+    assert "grad_norm" in refused(*command, "x.png", "--y", "gradnorm", cwd=tmp_path)
     shutil.copy(ROOT / "README.md", tmp_path)
-    assert "was not written by" in refused(*compare, "README.md", cwd=tmp_path)
+    assert "was not written by" in refused(*command, "README.md", cwd=tmp_path)
+
+
+FIDS = np.random.default_rng(0).uniform(10, 30, (2, 3, 2))  # by learning rate, seed and guidance
+
+
+@pytest.fixture
+def ablation(tmp_path):
+    """The records of two learning rates on three seeds, each scored at two guidances."""
+    folders = []
+    for i, seed in np.ndindex(2, 3):
+        folders.append(folder := tmp_path / f"runs/{i}_{seed}")
+        settings = {"lr": (0.001, 0.002)[i], "seed": seed, "max_steps": 2, "model": "DiT-S/2", "data": f"{tmp_path}/x"}
+        put(folder / "config.json", json.dumps(settings).encode())
+        how = {"step": 2, "features": f"{tmp_path}/judge", "reference": f"{tmp_path}/photos"}
+        records = {
+            "log": [{"step": step, "seconds": step + seed, "loss": FIDS[i, seed, 0] / step} for step in (1, 2)],
+            "scores": [how | {"guidance": j + 1, "fid": FIDS[i, seed, j], "recall": 0.5} for j in range(2)],
+        }
+        for name, lines in records.items():
+            put(folder / f"{name}.jsonl", "\n".join(map(json.dumps, lines)).encode())
+    return folders
+
+
+def test_a_variant_s_row_has_numpy_s_mean_and_sample_std(ablation, tmp_path):
+    def written(name, *runs):
+        run("common.compare", *runs, "--mean_over", "seed", "--out", tmp_path / name)
+        return (tmp_path / name).read_text("utf-8")
+
+    rows = list(csv.DictReader(written("x.csv", *ablation).splitlines()))
+    assert [(row["'--lr"], row["guidance"], row["n"]) for row in rows] == [
+        (lr, guidance, "3") for lr in ("0.001", "0.002") for guidance in "12"
+    ]
+    means, stds = FIDS.mean(axis=1).ravel(), FIDS.std(axis=1, ddof=1).ravel()
+    assert [float(row["fid"]) for row in rows] == pytest.approx(means, rel=1e-12)
+    assert [float(row["fid_std"]) for row in rows] == pytest.approx(stds, rel=1e-12)
+
+    markdown, tex = written("x.md", *ablation), written("x.tex", *ablation)
+    assert f"| 0.001 | 3 | 1 | {means[0]:.1f} ± {stds[0]:.1f} | 0.500 ± 0.000 |" in markdown
+    assert "lr & n & guidance & FID & recall" in tex and rf"{means[3]:.1f} $\pm$ {stds[3]:.1f}" in tex
+    assert "/" not in markdown + tex and "features judge" in tex
+
+    alone = list(csv.DictReader(written("x.csv", *ablation[:4]).splitlines()))[2]
+    assert (alone["n"], float(alone["fid"]), alone["fid_std"]) == ("1", FIDS[1, 0, 0], "")
+
+
+def test_a_paused_run_and_an_edited_script_are_variants_of_their_own(ablation):
+    put(ablation[0] / "log.jsonl", b'{"step": 1, "seconds": 1}')
+    for folder in ablation:
+        put(folder / "train.py", b"edited" if folder == ablation[-1] else b"original")
+    rows = compare.table_rows([compare.History(str(folder)) for folder in ablation], "seed")
+    assert [row["n"] for row in rows if row["guidance"] == 1] == [1, 2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "x, y, across, values",
+    [
+        ("guidance", "fid", [1, 2], FIDS.swapaxes(1, 2)),
+        ("lr", "fid", [0.001, 0.002], FIDS.transpose(2, 0, 1)),
+        ("seconds", "loss", [2, 3], FIDS[:, None, :, 0] / [[1], [2]]),
+    ],
+)
+def test_error_bars_are_one_std_about_the_mean(x, y, across, values, ablation):
+    """`values` are by line, point and seed."""
+    axes = Figure().add_subplot()
+    compare._draw(axes, [compare.History(str(folder)) for folder in ablation], x, y, "seed")
+    for (line, _, (bars,)), seeds in zip(axes.containers, values, strict=True):
+        mean, std = seeds.mean(axis=1), seeds.std(axis=1, ddof=1)
+        assert line.get_xydata() == pytest.approx(np.stack([across, mean], axis=1))
+        assert np.array(bars.get_segments())[..., 1] == pytest.approx(np.stack([mean - std, mean + std], axis=1))
+
+
+def test_a_plot_can_be_a_pdf_which_replaces_only_its_own(ablation, tmp_path):
+    command = ("common.compare", *ablation, "--x", "lr", "--mean_over", "seed", "--out")
+    for _ in range(2):
+        run(*command, tmp_path / "x.pdf")
+    assert (tmp_path / "x.pdf").read_bytes().startswith(b"%PDF-")
+    assert "was not written by" in refused(*command, put(tmp_path / "paper.pdf", b"%PDF-1.4"))
+
+
+@pytest.mark.parametrize(
+    "flags, reason",
+    [
+        ("--mean_over sed", "They differ in: lr, seed."),
+        ("--mean_over model", "do not differ"),
+        ("runs/0_0 --mean_over seed", "the same --seed"),
+        ("--x model --out x.png", "no numeric flag"),
+        ("--x seed --mean_over seed --out x.png", "averages it away"),
+        ("--y loss --out x.tex", "They have: fid, recall."),
+        ("--out x.svg", ".pdf"),
+    ],
+)
+def test_a_comparison_that_makes_no_sense_is_refused(flags, reason, ablation, tmp_path):
+    assert reason in refused("common.compare", *ablation, *flags.split(), cwd=tmp_path)
+    assert not list(tmp_path.glob("x.*"))
+
+
+def test_a_paper_s_digits_and_names():
+    assert rounded([2.27, 118.04, None]) == ["2.27", "118.04", None]
+    assert rounded([Mean(0.20512, 0.00037), Mean(0.3)]) == ["0.2051 ± 0.0004", "0.3000"]
+    assert rounded([0.0, float("inf")]) == ["0.00", "inf"]
+    assert list(compare.short_names(["/runs/a/dit", "/runs/b/dit"]).values()) == ["a/dit", "b/dit"]
+    row = {"--model": "DiT-S/2", "--data": "/home/me/cats", "data": "sets/dogs", "val_psnr": 1}
+    assert compare.for_paper([row]) == [{"model": "DiT-S/2", "training data": "cats", "data": "dogs", "val PSNR": 1}]
