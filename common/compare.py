@@ -162,10 +162,12 @@ def for_paper(rows: list[Row]) -> list[Row]:
 
 
 def heading(name: str) -> str:
-    """A name as a paper would print it: val_psnr becomes val PSNR. --seed, unlike a score's seed, is training seed."""
+    """A name as a paper would print it: val_psnr becomes val PSNR, and --seed becomes training seed."""
     words = name.removeprefix("--").split("_")
     if name.startswith("--") and name[2:] in _SETTING:
         words.insert(0, "training")
+    if name == "seed":
+        words.insert(0, "sampling")
     return " ".join(word.upper() if word in ("fid", "kid", "mse", "psnr", "l1") else word for word in words)
 
 

@@ -82,6 +82,15 @@ def test_a_wrong_import_is_noticed_even_inside_a_function(tmp_path, file, line, 
         check(tmp_path)
 
 
+def test_contributing_has_a_line_for_each_module():
+    listed, folder = set(), ""
+    for indent, name in re.findall(r"^(  |    )(\S+(?:/|\.py))(?: |$)", (ROOT / "CONTRIBUTING.md").read_text(), re.M):
+        folder = folder if indent == "    " else name if name.endswith("/") else ""
+        listed |= {folder + name} if name.endswith(".py") else set()
+    modules = ROOT.glob("common/**/[!_]*.py")
+    assert listed == {path.relative_to(ROOT / "common").as_posix() for path in modules}
+
+
 def test_one_package_imports_torch_xla():
     sources = [path for pattern in ("*.py", "common/**/*.py", "benchmarks/*.py") for path in ROOT.glob(pattern)]
     assert {path.parent for path in sources if "torch_xla" in path.read_text()} == {ROOT / "common/backend/xla"}

@@ -117,7 +117,8 @@ class ClassifierRun(Features):
     def __init__(self, folder: Path, flag: str) -> None:
         super().__init__()
         loaded = pretrained.load(folder, flag=flag)
-        if not isinstance(loaded.model, Classifier):
+        has_layer = "features" in dict(loaded.model.named_children())  # from Python 3.12, a protocol overlooks one
+        if not (has_layer or isinstance(loaded.model, Classifier)):
             raise UserError(f"{flag} {folder} is no classifier. Give a run of examples/train_classifier.py.")
         self.network: Any = loaded.model
         self.shape = loaded.space.shape
