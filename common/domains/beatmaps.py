@@ -1,4 +1,4 @@
-"""osu! beatmaps as a model's data: the codec, training windows, and whole maps. See `docs/beatmaps.md`."""
+"""osu! beatmaps as a model's data: the codec, training windows, and whole maps."""
 
 import functools
 import itertools

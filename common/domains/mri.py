@@ -1,4 +1,4 @@
-"""MRI slices in k-space, from fastMRI's .h5 files. `docs/mri.md` describes how they are read."""
+"""MRI slices in k-space, from fastMRI's .h5 files. `docs/other-data.md` describes how they are read."""
 
 from collections.abc import Sequence
 from pathlib import Path
