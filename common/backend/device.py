@@ -20,31 +20,7 @@ from common.backend.processes import job
 from common.backend.sharding import can_shard
 from common.config import RunConfig
 
-
-def device_name(device: torch.device) -> str:
-    """Its type, and the hardware behind that."""
-    if device.type == "xla":
-        return f"xla ({'the host CPU' if xla.hardware() == 'CPU' else xla.hardware()})"
-    name = getattr(torch.get_device_module(device), "get_device_name", None)
-    return f"{device.type} ({name(device)})" if name else device.type
-
-
-def own_compiler(device: torch.device) -> bool:
-    """Whether torch.compile has a backend named for the device, as TorchTPU registers."""
-    return device.type in torch.compiler.list_backends(exclude_tags=())
-
-
-def compiled(function: Callable[..., Any], graphs: bool = False) -> Callable[..., Any]:
-    """For fixed shapes. With `graphs`, its kernels are replayed as a CUDA graph."""
-    if PartialState._shared_state and own_compiler(device := PartialState().device):
-        return torch.compile(function, dynamic=False, backend=device.type)
-    return torch.compile(function, dynamic=False, mode="reduce-overhead" if graphs else None)
-
-
-def takes_graphs(model: nn.Module, cfg: RunConfig) -> bool:
-    """Whether to replay its kernels as CUDA graphs. On a small model, a GPU would wait for each one's launch."""
-    alone = cfg.compile and device_of(model).type == "cuda" and PartialState().num_processes == 1
-    return bool(alone) and sum(p.numel() for p in model.parameters()) < 5e7
+_estimates: ContextVar[list[Tensor] | None] = ContextVar("estimates", default=None)
 
 
 def tune(blocks: Iterable[nn.Module], cfg: RunConfig, *, whole: nn.Module | None = None) -> None:
@@ -73,6 +49,24 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig, *, whole: nn.Module | None
             block.forward = compiled(block.forward)
         if cfg.gradient_checkpointing:
             block.forward = functools.partial(checkpointed, block.forward)
+
+
+def own_compiler(device: torch.device) -> bool:
+    """Whether torch.compile has a backend named for the device, as TorchTPU registers."""
+    return device.type in torch.compiler.list_backends(exclude_tags=())
+
+
+def compiled(function: Callable[..., Any], graphs: bool = False) -> Callable[..., Any]:
+    """For fixed shapes. With `graphs`, its kernels are replayed as a CUDA graph."""
+    if PartialState._shared_state and own_compiler(device := PartialState().device):
+        return torch.compile(function, dynamic=False, backend=device.type)
+    return torch.compile(function, dynamic=False, mode="reduce-overhead" if graphs else None)
+
+
+def takes_graphs(model: nn.Module, cfg: RunConfig) -> bool:
+    """Whether to replay its kernels as CUDA graphs. On a small model, a GPU would wait for each one's launch."""
+    alone = cfg.compile and device_of(model).type == "cuda" and PartialState().num_processes == 1
+    return bool(alone) and sum(p.numel() for p in model.parameters()) < 5e7
 
 
 def autocast() -> contextlib.AbstractContextManager[Any]:
@@ -108,9 +102,6 @@ def flush() -> None:
     """End the graph that a lazy backend has traced so far. Call it once per turn of a sampler's loop."""
     if xla.active():
         xla.sync()
-
-
-_estimates: ContextVar[list[Tensor] | None] = ContextVar("estimates", default=None)
 
 
 def trace(estimate: Tensor) -> None:
@@ -161,6 +152,14 @@ def peak_memory_mb(device: torch.device) -> float:
         with contextlib.suppress(RuntimeError):  # not every device keeps count
             return torch.accelerator.max_memory_allocated(device) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def device_name(device: torch.device) -> str:
+    """Its type, and the hardware behind that."""
+    if device.type == "xla":
+        return f"xla ({'the host CPU' if xla.hardware() == 'CPU' else xla.hardware()})"
+    name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{device.type} ({name(device)})" if name else device.type
 
 
 def device_of(model: Any) -> torch.device:

@@ -21,23 +21,39 @@ from common import files
 from common.backend import launcher, xla
 from common.backend.device import own_compiler
 from common.backend.processes import RunFolder, cores_per_process, gather, job
+from common.backend.sharding import ShardingAccelerator
 from common.config import RunConfig
 from common.errors import UserError, notice
 
 
-class PatientAccelerator(Accelerator):
-    """DDP's constructor gives a machine that is still listing or fetching its data 10 minutes. The hosts wait a day."""
-
-    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
-        gather(None)
-        return super().prepare_model(model, device_placement, evaluation_mode)
+def start(cfg: RunConfig) -> Accelerator:
+    """Set up a training process, and resolve the settings that depend on the machine in `cfg` itself."""
+    accelerator = connect(cfg.mixed_precision, cfg.threads)
+    cfg.mixed_precision = job.precision
+    accumulation = cfg.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
+    cfg.gradient_accumulation_steps = accelerator.gradient_accumulation_steps = accumulation
+    parts = accelerator.num_processes * accumulation
+    if cfg.batch_size % parts:
+        lower = cfg.batch_size // parts * parts
+        sizes = " or ".join(str(size) for size in (lower, lower + parts) if size)
+        raise UserError(
+            f"--batch_size {cfg.batch_size} does not divide among {accelerator.num_processes} process(es) x "
+            f"{accumulation} accumulation step(s). Use a multiple of {parts}, such as {sizes}."
+        )
+    cfg.compile = _choose_compile(cfg.compile, accelerator.device)
+    share = cfg.batch_size // accelerator.num_processes
+    job.more_accumulation = next((n for n in range(2 * accumulation, min(share, 10**5) + 1) if share % n == 0), 0)
+    job.workers = cfg.num_workers
+    job.run = _find_run(cfg)
+    torch.manual_seed(cfg.seed)
+    return accelerator
 
 
 def connect(mixed_precision: str = "auto", threads: int | None = None, **options: Any) -> Accelerator:
     """Join the launcher's processes, and choose the precision and the thread count."""
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
         raise UserError("DeepSpeed is not supported. To shard a model, launch with accelerate_configs/fsdp.yaml.")
-    if os.environ.pop("ACCELERATE_USE_FSDP", "") == "true":  # Accelerate's own would skip CPUs, the EMA and Muon
+    if os.environ.pop("ACCELERATE_USE_FSDP", "") == "true":  # Accelerate's FSDP would skip CPUs, the EMA and Muon
         job.sharded = True
     launch = launcher.asked()
     said = (os.environ, launch.environment if launch.device else {})  # the launcher of one process overwrites it
@@ -61,9 +77,7 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False)
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate lacks its successor
         warnings.filterwarnings("ignore", r"(?s)Grad strides.*sizes\(\) = \[\d+, 1,")  # of an axis of length 1
-        kind: type[Accelerator] = PatientAccelerator
-        if job.sharded and PartialState().num_processes > 1:
-            from common.backend.sharding import ShardingAccelerator as kind
+        kind = ShardingAccelerator if job.sharded and PartialState().num_processes > 1 else PatientAccelerator
         accelerator = kind(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
         if precision == "fp16" and device.type == "cpu":  # left alone, Accelerate would compute in fp32
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
@@ -75,6 +89,14 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
     job.precision = precision
     gather(None)  # once the hosts have joined, each notices when another ends
     return accelerator
+
+
+class PatientAccelerator(Accelerator):
+    """DDP's constructor gives a machine that is still listing or fetching its data 10 minutes. The hosts wait a day."""
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        gather(None)
+        return super().prepare_model(model, device_placement, evaluation_mode)
 
 
 def _has_accelerator() -> bool:
@@ -108,29 +130,6 @@ def _refuse_other_device(cpu: bool) -> None:
             f"The launch asks for GPUs, and torch {torch.__version__} {why}. To use CPUs, launch with "
             "accelerate_configs/cpu.yaml or multi_cpu.yaml, or set ACCELERATE_USE_CPU=true."
         )
-
-
-def start(cfg: RunConfig) -> Accelerator:
-    """Set up a training process, and resolve the settings that depend on the machine in `cfg` itself."""
-    accelerator = connect(cfg.mixed_precision, cfg.threads)
-    cfg.mixed_precision = job.precision
-    accumulation = cfg.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
-    cfg.gradient_accumulation_steps = accelerator.gradient_accumulation_steps = accumulation
-    parts = accelerator.num_processes * accumulation
-    if cfg.batch_size % parts:
-        lower = cfg.batch_size // parts * parts
-        sizes = " or ".join(str(size) for size in (lower, lower + parts) if size)
-        raise UserError(
-            f"--batch_size {cfg.batch_size} does not divide among {accelerator.num_processes} process(es) x "
-            f"{accumulation} accumulation step(s). Use a multiple of {parts}, such as {sizes}."
-        )
-    cfg.compile = _choose_compile(cfg.compile, accelerator.device)
-    share = cfg.batch_size // accelerator.num_processes
-    job.more_accumulation = next((n for n in range(2 * accumulation, min(share, 10**5) + 1) if share % n == 0), 0)
-    job.workers = cfg.num_workers
-    job.run = _find_run(cfg)
-    torch.manual_seed(cfg.seed)
-    return accelerator
 
 
 def _find_run(cfg: RunConfig) -> RunFolder:

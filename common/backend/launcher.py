@@ -18,16 +18,6 @@ class Launch(NamedTuple):
     environment: dict[str, str] = {}  # as the user set it, before a launcher or a library added to it
 
 
-def _arguments(command: list[str]) -> list[str] | None:
-    """The launcher's, if this is a command line of it."""
-    for place, word in enumerate(command[:4]):
-        if re.fullmatch(r"accelerate(-launch|\.commands\.launch)", os.path.basename(word)):
-            return command[place + 1 :]
-        if os.path.basename(word) in ("accelerate", "accelerate.commands.accelerate_cli"):
-            return command[place + 2 :] if command[place + 1 : place + 2] == ["launch"] else None
-    return None
-
-
 @functools.cache
 def asked() -> Launch:
     own = psutil.Process()
@@ -36,6 +26,16 @@ def asked() -> Launch:
             if (words := _arguments(process.cmdline())) is not None:
                 return Launch(*_read(words), process == own, process.environ())
     return Launch(environment=own.environ())
+
+
+def _arguments(command: list[str]) -> list[str] | None:
+    """The launcher's, if this is a command line of it."""
+    for place, word in enumerate(command[:4]):
+        if re.fullmatch(r"accelerate(-launch|\.commands\.launch)", os.path.basename(word)):
+            return command[place + 1 :]
+        if os.path.basename(word) in ("accelerate", "accelerate.commands.accelerate_cli"):
+            return command[place + 2 :] if command[place + 1 : place + 2] == ["launch"] else None
+    return None
 
 
 def _read(words: list[str]) -> tuple[Literal["cpu", "gpu", "tpu"] | None, Path | None]:

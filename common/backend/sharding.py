@@ -1,4 +1,7 @@
-"""FSDP2: each process holds some rows of every weight, as a DTensor. On plain tensors these functions do the usual."""
+"""FSDP2: the Accelerator of a sharded run, and functions that work on sharded and plain tensors alike.
+
+Each process holds some rows of every weight, as a DTensor.
+"""
 
 import math
 import warnings
@@ -17,9 +20,47 @@ from common.errors import UserError, brief
 CANNOT = "This script cannot be sharded: {}. Launch it with accelerate_configs/multi_gpu.yaml."
 
 
-def can_shard(accelerator: object) -> TypeGuard[Any]:
-    """Whether it is `fsdp`'s, without loading that."""
-    return hasattr(accelerator, "shard")
+class ShardingAccelerator(Accelerator):
+    """`prepare` only notes a model. `Run` shards it, once the script has made its optimizer and EMA from the whole."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.blocks: list[nn.Module] = []  # each is gathered when it runs, and the rest with its model
+        self._whole: list[nn.Module] = []
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        if not evaluation_mode and any(p.requires_grad for p in model.parameters()):
+            self._whole.append(model)
+        return super().prepare_model(model, device_placement, evaluation_mode=True)  # which leaves out DDP
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if self._whole:
+            raise UserError(CANNOT.format("it trains a model that was not prepared before Run(...)"))
+        super().backward(loss, **options)
+
+    def shard(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """Shard the prepared models in place, and give the optimizers the new parameters."""
+        from torch.distributed.fsdp import fully_shard
+
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module.*returned a view")  # a risk only if changed in place
+        mesh = dist.device_mesh.init_device_mesh(self.device.type, (self.num_processes,))
+        new: dict[Tensor, Tensor] = {}
+        while self._whole:
+            model = self._whole.pop()
+            old = list(model.parameters())
+            blocks = [module for module in model.modules() if module in self.blocks and module is not model]
+            try:
+                for module in (*reversed(blocks), model):
+                    fully_shard(module, mesh=mesh, reshard_after_forward=True)
+                new |= dict(zip(old, model.parameters(), strict=True))
+            except (ValueError, NotImplementedError, AssertionError) as error:
+                raise UserError(CANNOT.format(brief(error).rstrip("."))) from None
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["params"] = [new.get(p, p) for p in group["params"]]
+
+
+def can_shard(accelerator: object) -> TypeGuard[ShardingAccelerator]:
+    return isinstance(accelerator, ShardingAccelerator)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -70,7 +111,10 @@ def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, model: Tensor) ->
         return xla.share_out(work, stack, each)
     if not is_sharded(model):
         own = _padded(stack[PartialState().process_index * each :][:each], each, own_rows)
-        return _concatenated(work(own).contiguous())[:count]
+        done = work(own).contiguous()
+        gathered = done.new_empty(processes, *done.shape)
+        dist.all_gather(list(gathered), done)
+        return gathered.flatten(0, 1)[:count]
     rows = math.ceil(len(model) / processes)
     pieces = _exchanged(_padded(stack, processes * each, rows))  # from each process, its rows of our matrices
     own = pieces.view(processes, each, rows, columns).transpose(0, 1).flatten(1, 2)[:, : len(model)]
@@ -83,56 +127,8 @@ def _padded(stack: Tensor, count: int, rows: int) -> Tensor:
     return F.pad(stack, lacking) if any(lacking) else stack
 
 
-def _concatenated(own: Tensor) -> Tensor:
-    result = own.new_empty(dist.get_world_size(), *own.shape)
-    dist.all_gather(list(result), own)
-    return result.flatten(0, 1)
-
-
 def _exchanged(sent: Tensor) -> Tensor:
     """Part i of `sent` goes to process i."""
     received = sent.new_empty(sent.shape)
     dist.all_to_all_single(received, sent.contiguous())
     return received
-
-
-# JOINED The Accelerator of a sharded run.
-
-
-class ShardingAccelerator(Accelerator):
-    """`prepare` only notes a model. `Run` shards it, once the script has made its optimizer and EMA from the whole."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.blocks: list[nn.Module] = []  # each is gathered when it runs, and the rest with its model
-        self._whole: list[nn.Module] = []
-
-    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
-        if not evaluation_mode and any(p.requires_grad for p in model.parameters()):
-            self._whole.append(model)
-        return super().prepare_model(model, device_placement, evaluation_mode=True)  # which leaves out DDP
-
-    def backward(self, loss: Tensor, **options: Any) -> None:
-        if self._whole:
-            raise UserError(CANNOT.format("it trains a model that was not prepared before Run(...)"))
-        super().backward(loss, **options)
-
-    def shard(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        """Shard the prepared models in place, and give the optimizers the new parameters."""
-        from torch.distributed.fsdp import fully_shard
-
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module.*returned a view")  # a risk only if changed in place
-        mesh = dist.device_mesh.init_device_mesh(self.device.type, (self.num_processes,))
-        new: dict[Tensor, Tensor] = {}
-        while self._whole:
-            model = self._whole.pop()
-            old = list(model.parameters())
-            blocks = [module for module in model.modules() if module in self.blocks and module is not model]
-            try:
-                for module in (*reversed(blocks), model):
-                    fully_shard(module, mesh=mesh, reshard_after_forward=True)
-                new |= dict(zip(old, model.parameters(), strict=True))
-            except (ValueError, NotImplementedError, AssertionError) as error:
-                raise UserError(CANNOT.format(brief(error).rstrip("."))) from None
-        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            group["params"] = [new.get(p, p) for p in group["params"]]

@@ -31,6 +31,27 @@ RECORDS = (
 )  # fmt: skip
 
 
+def help_text(cls: Any, defaults: Mapping[str, Any]) -> str:
+    description, docstrings = inspect.getdoc(inspect.getmodule(cls)), _docstrings(cls)
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [--FLAG VALUE ...]", description=description, add_help=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )  # fmt: skip
+    groups = {topic: parser.add_argument_group(topic) for topic in TOPICS}
+    order = " ".join(TOPICS.values()).split()
+    shown = [field for field in dataclasses.fields(cls) if field.name not in RECORDS]
+    for field in sorted(shown, key=lambda field: order.index(field.name) if field.name in order else len(order)):
+        name, default = field.name, defaults.get(field.name)
+        text = docstrings.get(name, "") + ("" if default in (None, "", ()) else f" Default: {default}.")
+        text = text.replace("%", "%%")
+        group = groups[_topic(name)]
+        if "bool" in str(field.type):
+            group.add_argument(f"--{name}", f"--no_{name}", action="store_true", help=text)
+        else:
+            group.add_argument(f"--{name}", metavar="|".join(map(str, _choices(field.type))) or "X", help=text)
+    return parser.format_help()
+
+
 def _docstrings(cls: type) -> dict[str, str]:
     """The string under each field, in the class and its bases."""
     found = {}
@@ -51,25 +72,3 @@ def _choices(kind: Any) -> list[Any]:
 def _topic(name: str) -> str:
     listed = (topic for topic, names in TOPICS.items() if name in names.split())
     return next(listed, "data" if hasattr(flags.DataConfig, name) else "the method")
-
-
-def help_text(cls: Any, defaults: Mapping[str, Any]) -> str:
-    description, docstrings = inspect.getdoc(inspect.getmodule(cls)), _docstrings(cls)
-    parser = argparse.ArgumentParser(
-        usage="%(prog)s [--FLAG VALUE ...]", description=description, add_help=False,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )  # fmt: skip
-    groups = {topic: parser.add_argument_group(topic) for topic in TOPICS}
-    order = " ".join(TOPICS.values()).split()
-    shown = [field for field in dataclasses.fields(cls) if field.name not in RECORDS]
-    for field in sorted(shown, key=lambda field: order.index(field.name) if field.name in order else len(order)):
-        name, default = field.name, defaults.get(field.name)
-        text = docstrings.get(name, "") + ("" if default in (None, "", ()) else f" Default: {default}.")
-        text = text.replace("%", "%%")
-        if "bool" in str(field.type):
-            groups[_topic(name)].add_argument(f"--{name}", f"--no_{name}", action="store_true", help=text)
-        else:
-            groups[_topic(name)].add_argument(
-                f"--{name}", metavar="|".join(map(str, _choices(field.type))) or "X", help=text
-            )
-    return parser.format_help()

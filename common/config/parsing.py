@@ -38,6 +38,7 @@ LAUNCH = {
 }  # fmt: skip
 _LENGTH = ("max_steps", "epochs", "batch_size")
 _HELP = {"-h", "--help"}
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _OUTPUTS = ("output_dir", "pairs", "out", "nearest", "save_ref")  # the flags that name a place to write to
 
 
@@ -145,9 +146,8 @@ def _merge(
     defaults = _defaults(cls, given, recipes, preset)
     if is_fine_tune and fine_tuning and given.get("recipe", cls.recipe) != "paper":
         defaults |= fine_tuning(defaults | {name: given[name] for name in stored})
-    inherited = {
-        name: value for name, value in stored.items() if name not in LAUNCH and _is_plain(defaults.get(name, []))
-    }
+    plain = {name for name, default in defaults.items() if isinstance(default, int | float | str | tuple | None)}
+    inherited = {name: value for name, value in stored.items() if name in plain - LAUNCH}  # JSON gives no Path back
     untyped = defaults | inherited
     cfg = cls(**untyped | typed)
     cfg.typed = [name for name, value in typed.items() if value != untyped.get(name)]
@@ -181,26 +181,6 @@ def _to_choose_again(stored: Settings, typed: Settings, is_repeat: bool) -> dict
     return {**stored, "chosen": tuple(name for name in stored["chosen"] if name not in typed)}
 
 
-def _is_plain(default: Any) -> bool:
-    """JSON would not give a Path or a class back."""
-    return isinstance(default, int | float | str | tuple | None)
-
-
-def _read_file(cls: Any, typed: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
-    """--config: the settings of a run to repeat, or else those that a person wrote, which count as typed."""
-    if not typed.get("config"):
-        return {}, {}
-
-    path = Path(typed["config"]).expanduser()
-    path = path / "config.json" if path.is_dir() else path
-    if (recorded := settings_of_run(path, cls)) is None:
-        return {}, _typed(cls, as_flags(path, cls, typed))
-    if "output_dir" not in typed and path.resolve().is_relative_to(Path(_default_folder(cls)).resolve()):
-        raise UserError(f"--config {typed['config']} is in the run that this would write to. Give an --output_dir.")
-    check_stored(cls, recorded, path)
-    return as_stored(cls, recorded), {}
-
-
 def _checked(cfg: Any) -> Any:
     ranges = dict(_ranges(type(cfg)))
     for name, value in vars(cfg).items():
@@ -225,25 +205,29 @@ def _ranges(cls: type) -> Iterator[tuple[str, Range]]:
                 yield from ((name, note) for note in getattr(option, "__metadata__", ()) if isinstance(note, Range))
 
 
-# JOINED --config FILE: a run's config.json, or a YAML file of flags.
-
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# -------------------------------------------------------------------------------------------------------- --config FILE
 
 
-def settings_of_run(path: Path, cls: Any) -> dict[str, Any] | None:
-    """Those that a run or a checkpoint recorded in this file, or None if a person wrote it."""
-    if path.suffix.lower() != ".json":
-        return None
-    stored = files.read_json(path)
+def _read_file(cls: Any, typed: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """--config: the settings of a run to repeat, or else those that a person wrote, which count as typed."""
+    if not typed.get("config"):
+        return {}, {}
+
+    path = Path(typed["config"]).expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    stored = files.read_json(path) if path.suffix.lower() == ".json" else {}
     if not stored.keys() & {"format_version", "num_processes"}:
-        return None
+        return {}, _typed(cls, _as_flags(path, cls, typed))
+    recorded = read_config(path)["settings"] if "settings" in stored else migration.settings(stored)
     written = stored.get("settings", stored)
-    settings = read_config(path)["settings"] if "settings" in stored else migration.settings(stored)
-    _refuse_unknown([name for name in written if name in settings and name != "num_processes"], cls, path)
-    return settings
+    _refuse_unknown([name for name in written if name in recorded and name != "num_processes"], cls, path)
+    if "output_dir" not in typed and path.resolve().is_relative_to(Path(_default_folder(cls)).resolve()):
+        raise UserError(f"--config {typed['config']} is in the run that this would write to. Give an --output_dir.")
+    check_stored(cls, recorded, path)
+    return as_stored(cls, recorded), {}
 
 
-def as_flags(path: Path, cls: Any, typed: Mapping[str, Any]) -> list[str]:
+def _as_flags(path: Path, cls: Any, typed: Mapping[str, Any]) -> list[str]:
     """The words that one would type in its place, less the flags that were typed."""
     try:
         given = yaml.load(files.read_bytes(path), yaml.BaseLoader) or {}  # all text: `no` and `1e-4` stay as typed

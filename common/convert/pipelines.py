@@ -32,81 +32,6 @@ SHARED_LAYERS = {  # diffusers repeats these in every block
 }
 
 
-def their_names(name: str, depth: int) -> list[str]:
-    """Where one of our tensors lies in diffusers' model: in one place, in every block, or split into q, k and v."""
-    layer, kind = name.rsplit(".", 1)
-    if layer in LAYERS:
-        return [f"{LAYERS[layer]}.{kind}"]
-    if layer in SHARED_LAYERS:
-        return [f"transformer_blocks.{i}.{SHARED_LAYERS[layer]}.{kind}" for i in range(depth)]
-    _, i, layer = layer.split(".", 2)
-    return [
-        f"transformer_blocks.{i}.{part}.{kind}"
-        for part in ([f"attn1.to_{x}" for x in "qkv"] if layer == "qkv" else [BLOCK_LAYERS[layer]])
-    ]
-
-
-def to_transformer(model: Any, space: Space) -> Any:
-    from diffusers import DiTTransformer2DModel
-
-    channels, size, _ = space.shape
-    depth, width, patch = len(model.blocks), model.output.in_features, round((model.embedding.values / channels) ** 0.5)
-    if space.shape[1] != space.shape[2] or size % patch:
-        raise UserError(
-            f"diffusers' DiT takes squares that the patch divides, and this one has {space.shape} at patch {patch}."
-        )
-    null = max(NULL_CLASS, space.num_classes)
-    weights: dict[str, Tensor] = {}
-    for name, value in model.state_dict().items():
-        if name == "embedding.linear.weight":
-            value = value.reshape(width, patch, patch, channels).permute(0, 3, 1, 2)
-        if name == "label_embedding.weight":
-            value = torch.cat([value[:-1], value[-1:].expand(null + 1 - space.num_classes, -1)])
-        names = their_names(name, depth)
-        weights |= dict(zip(names, value.chunk(3) if ".qkv." in name else [value] * len(names), strict=True))
-    transformer: Any = DiTTransformer2DModel(
-        num_attention_heads=width // model.head_width,
-        attention_head_dim=model.head_width,
-        in_channels=channels,
-        out_channels=2 * channels,
-        num_layers=depth,
-        sample_size=size,
-        patch_size=patch,
-        num_embeds_ada_norm=null,
-        norm_eps=1e-6,
-    )
-    transformer.load_state_dict(weights)
-    return transformer.eval()
-
-
-def from_transformer(transformer: Any, model: Any, classes: int) -> dict[str, Tensor]:
-    theirs, weights = transformer.state_dict(), {}
-    for name in model.state_dict():
-        parts = [theirs[each].float() for each in their_names(name, len(model.blocks))]
-        if ".qkv." not in name and not all(torch.equal(parts[0], part) for part in parts):
-            raise UserError("Its blocks have different time or label embedders, and our DiT has one for all.")
-        weights[name] = torch.cat(parts) if ".qkv." in name else parts[0]
-    weights["embedding.linear.weight"] = weights["embedding.linear.weight"].permute(0, 2, 3, 1).flatten(1)
-    weights["label_embedding.weight"] = weights["label_embedding.weight"][[*range(classes), -1]]
-    return weights
-
-
-def _fits_pipeline(autoencoder: Path, space: Space) -> bool:
-    """DiTPipeline ignores an autoencoder's shift, and has room for 1,000 classes."""
-    config = files.read_json(autoencoder / "config.json") if autoencoder.is_dir() else {}
-    plain = not any(config.get(key) for key in ("shift_factor", "latents_mean", "latents_std"))
-    return config.get("_class_name") == "AutoencoderKL" and plain and space.num_classes <= NULL_CLASS
-
-
-def _has_counterpart(model: Any, space: Space) -> bool:
-    """Whether diffusers' own DiT is the same network."""
-    cfg, network = getattr(model, "cfg", None), getattr(model, "network", None)
-    if not (cfg and network and type(network).__name__ == "DiT" and cfg.recipe == "paper" and space.kind != "beatmaps"):
-        return False
-    is_square = space.shape[1] == space.shape[2] and space.shape[1] % network.embedding.patch == 0
-    return is_square and not (cfg.qk_norm or space.conditioned) and getattr(cfg, "time_divisor", 127) == 127
-
-
 def export(source: str, out: Path, script: Sequence[str] = ()) -> None:
     """As a DiTPipeline if it fits one, and otherwise as a pipeline of graphs, beside any parts that diffusers has."""
     from common.convert import card
@@ -127,6 +52,15 @@ def export(source: str, out: Path, script: Sequence[str] = ()) -> None:
         if has_counterpart and not (loaded.path / "autoencoder").is_dir():
             usage.append(card.TRANSFORMER_USAGE)
         card.write_card(loaded, partial, usage)
+
+
+def _has_counterpart(model: Any, space: Space) -> bool:
+    """Whether diffusers' own DiT is the same network."""
+    cfg, network = getattr(model, "cfg", None), getattr(model, "network", None)
+    if not (cfg and network and type(network).__name__ == "DiT" and cfg.recipe == "paper" and space.kind != "beatmaps"):
+        return False
+    is_square = space.shape[1] == space.shape[2] and space.shape[1] % network.embedding.patch == 0
+    return is_square and not (cfg.qk_norm or space.conditioned) and getattr(cfg, "time_divisor", 127) == 127
 
 
 def _write_own_classes(loaded: pretrained.Pretrained, folder: Path) -> None:
@@ -155,20 +89,26 @@ def _write_own_classes(loaded: pretrained.Pretrained, folder: Path) -> None:
             path.write_bytes(text)
 
 
-def _whole(kind: Any, folder: Path) -> Any:
-    model, report = kind.from_pretrained(folder, low_cpu_mem_usage=False, output_loading_info=True)
-    require_all(report, folder)
-    return model
+def _fits_pipeline(autoencoder: Path, space: Space) -> bool:
+    """DiTPipeline ignores an autoencoder's shift, and has room for 1,000 classes."""
+    config = files.read_json(autoencoder / "config.json") if autoencoder.is_dir() else {}
+    plain = not any(config.get(key) for key in ("shift_factor", "latents_mean", "latents_std"))
+    return config.get("_class_name") == "AutoencoderKL" and plain and space.num_classes <= NULL_CLASS
 
 
 def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
     import diffusers
 
+    def load_whole(kind: Any, folder: Path) -> Any:
+        model, report = kind.from_pretrained(folder, low_cpu_mem_usage=False, output_loading_info=True)
+        require_all(report, folder)
+        return model
+
     try:  # diffusers reads .bin files with weights_only=True
         folder = Path(source if Path(source).is_dir() else diffusers.DiffusionPipeline.download(source))
-        transformer = _whole(diffusers.DiTTransformer2DModel, folder / "transformer")
+        transformer = load_whole(diffusers.DiTTransformer2DModel, folder / "transformer")
         if (folder / "vae").is_dir():
-            _whole(diffusers.AutoencoderKL, folder / "vae").save_pretrained(scratch)
+            load_whole(diffusers.AutoencoderKL, folder / "vae").save_pretrained(scratch)
     except UserError:
         raise
     except Exception as error:  # diffusers and the Hub's client raise unrelated types
@@ -227,3 +167,62 @@ def bring_in(source: str, out: Path, scratch: Path, vae: str = "") -> None:
         {*notes.get("licences", []), *privacy.licences_of_card(folder), *[privacy.DIT_LICENCE] * released}
     )
     targets.write(out, "train_dit.py", settings, space, weights)
+
+
+def their_names(name: str, depth: int) -> list[str]:
+    """Where one of our tensors lies in diffusers' model: in one place, in every block, or split into q, k and v."""
+    layer, kind = name.rsplit(".", 1)
+    if layer in LAYERS:
+        return [f"{LAYERS[layer]}.{kind}"]
+    if layer in SHARED_LAYERS:
+        return [f"transformer_blocks.{i}.{SHARED_LAYERS[layer]}.{kind}" for i in range(depth)]
+    _, i, layer = layer.split(".", 2)
+    return [
+        f"transformer_blocks.{i}.{part}.{kind}"
+        for part in ([f"attn1.to_{x}" for x in "qkv"] if layer == "qkv" else [BLOCK_LAYERS[layer]])
+    ]
+
+
+def to_transformer(model: Any, space: Space) -> Any:
+    from diffusers import DiTTransformer2DModel
+
+    channels, size, _ = space.shape
+    depth, width, patch = len(model.blocks), model.output.in_features, round((model.embedding.values / channels) ** 0.5)
+    if space.shape[1] != space.shape[2] or size % patch:
+        raise UserError(
+            f"diffusers' DiT takes squares that the patch divides, and this one has {space.shape} at patch {patch}."
+        )
+    null = max(NULL_CLASS, space.num_classes)
+    weights: dict[str, Tensor] = {}
+    for name, value in model.state_dict().items():
+        if name == "embedding.linear.weight":
+            value = value.reshape(width, patch, patch, channels).permute(0, 3, 1, 2)
+        if name == "label_embedding.weight":
+            value = torch.cat([value[:-1], value[-1:].expand(null + 1 - space.num_classes, -1)])
+        names = their_names(name, depth)
+        weights |= dict(zip(names, value.chunk(3) if ".qkv." in name else [value] * len(names), strict=True))
+    transformer: Any = DiTTransformer2DModel(
+        num_attention_heads=width // model.head_width,
+        attention_head_dim=model.head_width,
+        in_channels=channels,
+        out_channels=2 * channels,
+        num_layers=depth,
+        sample_size=size,
+        patch_size=patch,
+        num_embeds_ada_norm=null,
+        norm_eps=1e-6,
+    )
+    transformer.load_state_dict(weights)
+    return transformer.eval()
+
+
+def from_transformer(transformer: Any, model: Any, classes: int) -> dict[str, Tensor]:
+    theirs, weights = transformer.state_dict(), {}
+    for name in model.state_dict():
+        parts = [theirs[each].float() for each in their_names(name, len(model.blocks))]
+        if ".qkv." not in name and not all(torch.equal(parts[0], part) for part in parts):
+            raise UserError("Its blocks have different time or label embedders, and our DiT has one for all.")
+        weights[name] = torch.cat(parts) if ".qkv." in name else parts[0]
+    weights["embedding.linear.weight"] = weights["embedding.linear.weight"].permute(0, 2, 3, 1).flatten(1)
+    weights["label_embedding.weight"] = weights["label_embedding.weight"][[*range(classes), -1]]
+    return weights

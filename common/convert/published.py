@@ -1,4 +1,4 @@
-"""The files that DiT, SiT, REPA, GET and TAE publish or save in training."""
+"""Converting the files that DiT, SiT, REPA, GET and TAE publish, or that their training loops save."""
 
 import argparse
 import itertools
@@ -21,7 +21,6 @@ from common.interfaces import Space
 
 Kind = Literal["dit", "sit", "repa", "get", "tae"]
 Converted = tuple[str, dict[str, Any], Space]  # the script, its settings beyond the paper's, and the space
-
 Weights = dict[str, Tensor]
 _HEADS = {384: 6, 768: 12, 1024: 16, 1152: 16}  # by width: no tensor tells
 _BLOCK = {
@@ -36,6 +35,40 @@ _GET |= {r"^final_layer\.norm_final": "decoder.0", r"^final_layer\.linear": "dec
 _TAE = {r"^patch_embed\.proj": "embedding", r"^dict_proj": "output", "pos_embed$": "positions"}
 _TAE |= {r"^decoder_embed\.": "decoder_embedding.", r"^decoder_pred": "decoder_output"}
 _TAE |= {r"^(?!decoder_)": "encoder.", r"^decoder_": "decoder."}
+_LANDMARK = re.compile(r"(.*\.|)(x_embedder\.proj|dict_proj)\.weight")  # each of the five models has one of these
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])", re.IGNORECASE)
+_HARMLESS: list[Any] = [argparse.Namespace] + [
+    (pure, f"{module}.{name}")
+    for module in ("pathlib", "pathlib._local")  # Python 3.13 has them in the second
+    for pure, name in ((PurePosixPath, "PosixPath"), (PureWindowsPath, "WindowsPath"))
+]
+_SAVE_ONE = "Save the one to convert by itself, with torch.save(model.state_dict(), FILE)."
+
+
+def convert(path: Path, out: Path, kind: Kind | None, vae: str, num_classes: int | None = None) -> None:
+    weights, args = read(path)
+    if not (possible := _possible_kinds(weights, args)):
+        raise UserError(f"{path} is no DiT, SiT, REPA, GET or TAE. Its first tensor is {next(iter(weights))!r}.")
+    if kind is None and len(possible) > 1:
+        raise UserError(f"{path} could be a DiT or a SiT, whose tensors are alike. Give --kind dit or --kind sit.")
+    if (kind := kind or possible[0]) not in possible:
+        raise UserError(f"--kind {kind}: by its own contents, {path} is of the kind {possible[0]}.")
+    if vae and kind in ("get", "tae"):
+        raise UserError(f"--vae: {path} works on pixels. Leave it out.")
+    if num_classes:
+        rows = len(weights.get("y_embedder.embedding_table.weight", ()))
+        if kind in ("get", "tae") or rows - num_classes not in (0, 1):
+            raise UserError(f"--num_classes {num_classes}: {path} is a {kind} with {rows:,} label rows. Leave it out.")
+        args["num_classes"] = num_classes
+    try:
+        if kind in ("get", "tae"):
+            script, settings, space = _get(weights, args) if kind == "get" else _tae(weights)
+        else:
+            script, settings, space = _diffusion(weights, args, kind, vae)
+    except KeyError as error:
+        raise UserError(f"{path} lacks the tensor {error}, which a published {kind} file has.") from None
+    space.licences = [privacy.DIT_LICENCE if kind == "dit" else privacy.UNKNOWN_LICENCE]
+    targets.write(out, script, targets.PAPERS[kind] | settings, space, weights)
 
 
 def _possible_kinds(weights: Weights, args: dict[str, Any]) -> tuple[Kind, ...]:
@@ -48,39 +81,6 @@ def _possible_kinds(weights: Weights, args: dict[str, Any]) -> tuple[Kind, ...]:
     if named := {"DiT": ("dit",), "SiT": ("sit",)}.get(str(args.get("model"))[:3]):
         return named  # type: ignore[return-value]
     return "dit", "sit", "repa"
-
-
-def _rename(weights: Weights, table: dict[str, str]) -> None:
-    for name in list(weights):
-        value = weights.pop(name)
-        for pattern, ours in (_BLOCK | table).items():
-            name = re.sub(pattern, ours, name)
-        weights[name] = value.permute(0, 2, 3, 1).flatten(1) if value.ndim == 4 else value  # a patch's convolution
-
-
-def _depth(weights: Weights, blocks: str) -> int:
-    return sum(bool(re.fullmatch(rf"{blocks}\.\d+\.attn\.qkv\.weight", name)) for name in weights)
-
-
-def _sizes(weights: Weights, embedding: str) -> tuple[int, int, int, int]:
-    """The width, the channels, the patch size, and a sample's side."""
-    width, channels, patch, _ = weights[f"{embedding}.proj.weight"].shape
-    return width, channels, patch, patch * math.isqrt(weights["pos_embed"].shape[1])
-
-
-def _drop_fixed_positions(weights: Weights) -> None:
-    (theirs,) = weights.pop("pos_embed")
-    side = math.isqrt(len(theirs))
-    if not torch.allclose(theirs, layers.sincos_positions((side, side), theirs.shape[1]), atol=1e-2):
-        raise UserError("Its pos_embed is not the published table of sines and cosines, and ours is not stored.")
-
-
-def _preset(script: str, *wanted: tuple[int | None, ...]) -> str:
-    """The one with the first of these sizes that any has. None matches every size."""
-    for sizes, (name, own) in itertools.product(wanted, packaged(script).PRESETS.items()):
-        if all(size in (None, each) for size, each in zip(sizes, own, strict=True)):
-            return name
-    raise UserError(f"No preset of {script} has the sizes {wanted[0]}. See PRESETS there.")
 
 
 def _diffusion(weights: Weights, args: dict[str, Any], kind: Kind, vae: str) -> Converted:
@@ -158,56 +158,60 @@ def _tae(weights: Weights) -> Converted:
     return "train_tae.py", settings, Space(Pixels((channels, side, side)))
 
 
-def convert(path: Path, out: Path, kind: Kind | None, vae: str, num_classes: int | None = None) -> None:
-    weights, args = read(path)
-    if not (possible := _possible_kinds(weights, args)):
-        raise UserError(f"{path} is no DiT, SiT, REPA, GET or TAE. Its first tensor is {next(iter(weights))!r}.")
-    if kind is None and len(possible) > 1:
-        raise UserError(f"{path} could be a DiT or a SiT, whose tensors are alike. Give --kind dit or --kind sit.")
-    if (kind := kind or possible[0]) not in possible:
-        raise UserError(f"--kind {kind}: by its own contents, {path} is of the kind {possible[0]}.")
-    if vae and kind in ("get", "tae"):
-        raise UserError(f"--vae: {path} works on pixels. Leave it out.")
-    if num_classes:
-        rows = len(weights.get("y_embedder.embedding_table.weight", ()))
-        if kind in ("get", "tae") or rows - num_classes not in (0, 1):
-            raise UserError(f"--num_classes {num_classes}: {path} is a {kind} with {rows:,} label rows. Leave it out.")
-        args["num_classes"] = num_classes
-    try:
-        if kind in ("get", "tae"):
-            script, settings, space = _get(weights, args) if kind == "get" else _tae(weights)
-        else:
-            script, settings, space = _diffusion(weights, args, kind, vae)
-    except KeyError as error:
-        raise UserError(f"{path} lacks the tensor {error}, which a published {kind} file has.") from None
-    space.licences = [privacy.DIT_LICENCE if kind == "dit" else privacy.UNKNOWN_LICENCE]
-    targets.write(out, script, targets.PAPERS[kind] | settings, space, weights)
+def _rename(weights: Weights, table: dict[str, str]) -> None:
+    for name in list(weights):
+        value = weights.pop(name)
+        for pattern, ours in (_BLOCK | table).items():
+            name = re.sub(pattern, ours, name)
+        weights[name] = value.permute(0, 2, 3, 1).flatten(1) if value.ndim == 4 else value  # a patch's convolution
 
 
-# JOINED Finding a model's weights in a file of `torch.save`, wherever a training loop put them.
+def _depth(weights: Weights, blocks: str) -> int:
+    return sum(bool(re.fullmatch(rf"{blocks}\.\d+\.attn\.qkv\.weight", name)) for name in weights)
 
 
-_LANDMARK = re.compile(r"(.*\.|)(x_embedder\.proj|dict_proj)\.weight")  # each of the five models has one of these
-_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])", re.IGNORECASE)
-_HARMLESS: list[Any] = [argparse.Namespace] + [
-    (pure, f"{module}.{name}")
-    for module in ("pathlib", "pathlib._local")  # Python 3.13 has them in the second
-    for pure, name in ((PurePosixPath, "PosixPath"), (PureWindowsPath, "WindowsPath"))
-]
-_SAVE_ONE = "Save the one to convert by itself, with torch.save(model.state_dict(), FILE)."
+def _sizes(weights: Weights, embedding: str) -> tuple[int, int, int, int]:
+    """The width, the channels, the patch size, and a sample's side."""
+    width, channels, patch, _ = weights[f"{embedding}.proj.weight"].shape
+    return width, channels, patch, patch * math.isqrt(weights["pos_embed"].shape[1])
 
 
-def _damaged_record(path: Path) -> str | None:
-    """torch.load does not look at the checksums. They are all zero if the writer turned them off."""
-    with zipfile.ZipFile(path) as archive:
-        return archive.testzip() if any(record.CRC for record in archive.infolist()) else None
+def _drop_fixed_positions(weights: Weights) -> None:
+    (theirs,) = weights.pop("pos_embed")
+    side = math.isqrt(len(theirs))
+    if not torch.allclose(theirs, layers.sincos_positions((side, side), theirs.shape[1]), atol=1e-2):
+        raise UserError("Its pos_embed is not the published table of sines and cosines, and ours is not stored.")
+
+
+def _preset(script: str, *wanted: tuple[int | None, ...]) -> str:
+    """The one with the first of these sizes that any has. None matches every size."""
+    for sizes, (name, own) in itertools.product(wanted, packaged(script).PRESETS.items()):
+        if all(size in (None, each) for size, each in zip(sizes, own, strict=True)):
+            return name
+    raise UserError(f"No preset of {script} has the sizes {wanted[0]}. See PRESETS there.")
+
+
+# ---------------------------------------------------------------------------------------- finding the weights in a file
+
+
+def read(path: Path) -> tuple[Weights, dict[str, Any]]:
+    """The weights, mapped into memory; and the training's arguments, if the file has them."""
+    content = _load(path)
+    tensors = dict(_tensors(content))
+    prefix = _choose(path, tensors)
+    print(f"Read the weights under {prefix[:-1]!r}." if prefix else "Read a bare state dict.")
+    weights = {name.removeprefix(prefix): value.float() for name, value in tensors.items() if name.startswith(prefix)}
+    args = content.get("args") if isinstance(content, Mapping) else None
+    return weights, vars(args) if isinstance(args, argparse.Namespace) else args if isinstance(args, dict) else {}
 
 
 def _load(path: Path) -> Any:
     try:
         zipped = zipfile.is_zipfile(path)
-        if zipped and (record := _damaged_record(path)):
-            raise zipfile.BadZipFile(f"{record} fails its checksum")
+        if zipped:  # torch.load does not look at the checksums. They are all zero if the writer turned them off
+            with zipfile.ZipFile(path) as archive:
+                if any(record.CRC for record in archive.infolist()) and (damaged := archive.testzip()):
+                    raise zipfile.BadZipFile(f"{damaged} fails its checksum")
         with torch.serialization.safe_globals(_HARMLESS):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except Exception as error:  # the restricted unpickler raises many unrelated types
@@ -247,14 +251,3 @@ def _choose(path: Path, tensors: Weights) -> str:
     if len(choices := averages or prefixes) > 1:
         raise UserError(f"{path} has several models, under {', '.join(map(repr, choices))}. {_SAVE_ONE}")
     return choices[0]
-
-
-def read(path: Path) -> tuple[Weights, dict[str, Any]]:
-    """The weights, mapped into memory; and the training's arguments, if the file has them."""
-    content = _load(path)
-    tensors = dict(_tensors(content))
-    prefix = _choose(path, tensors)
-    print(f"Read the weights under {prefix[:-1]!r}." if prefix else "Read a bare state dict.")
-    weights = {name.removeprefix(prefix): value.float() for name, value in tensors.items() if name.startswith(prefix)}
-    args = content.get("args") if isinstance(content, Mapping) else None
-    return weights, vars(args) if isinstance(args, argparse.Namespace) else args if isinstance(args, dict) else {}

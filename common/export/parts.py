@@ -146,7 +146,7 @@ class Export:
         else:
             return "its script has no `advance`"
 
-        draws: list[Tensor] = []
+        draws_noise = False
 
         def step(
             z: Tensor,
@@ -162,7 +162,8 @@ class Export:
             before = Point(z_before, t_before[0], v_before)  # type: ignore[arg-type]
 
             def draw() -> Tensor:
-                draws.append(noise)
+                nonlocal draws_noise
+                draws_noise = True
                 return noise
 
             rng = _Supplied(draw, z, {})
@@ -183,13 +184,14 @@ class Export:
         }  # fmt: skip
         try:
             graphs = {**self.parts, "step": part.program.module()}
-            error = self.error(graphs, self.notes | notes | {"draws_noise": bool(draws)}, sampling)
+            notes["draws_noise"] = draws_noise
+            error = self.error(graphs, self.notes | notes, sampling)
         except Exception as failure:  # an edited step can do anything, and torch's tracer raises unrelated types
             return brief(failure)
         if not error <= TOLERANCE:
             return f"it would be {error * 127.5:.0f} gray levels from the model's own `generate`"
         self.parts["step"], self.sampling = part, sampling
-        self.notes |= notes | {"draws_noise": bool(draws)}
+        self.notes |= notes
         return ""
 
     def _ddim_chain(self, sampling: Sampling) -> Any:
@@ -268,20 +270,16 @@ def halves(model: Any, space: Space) -> dict[str, Part]:
     return {"encoder": Part(model.encode, "latents", [model], images=images), "decoder": decoder}
 
 
-# JOINED What a user's copy of a script may do that torch cannot trace. Our own scripts need none of this.
-
-
-def _length(x: Any) -> Any:
-    return x.shape[0] if isinstance(x, Tensor) else len(x)
-
-
 @contextlib.contextmanager
 def symbolic_len() -> Iterator[None]:
-    """Within it, a loaded script's `len(x)` is `x.shape[0]`. Python's own gives an int, which fixes the batch size."""
+    """Within it, a loaded script's `len(x)` is `x.shape[0]`. Python's own gives an int, which fixes the batch size.
+
+    Only a user's copy of a script needs this.
+    """
     scripts = [vars(module) for name, module in sys.modules.items() if name.startswith(MODULE_PREFIX)]
     scripts = [names for names in scripts if "len" not in names]
     for names in scripts:
-        names["len"] = _length
+        names["len"] = lambda x: x.shape[0] if isinstance(x, Tensor) else len(x)
     try:
         yield
     finally:

@@ -17,8 +17,6 @@ from torch import Tensor
 
 from common.files.disk import atomic, retried
 
-# JOINED Fingerprints of values and files.
-
 _BLOCK, _BLOCKS = 1 << 16, 4096  # a block's bytes, and the blocks in a fingerprint. Checkpoints store those
 
 
@@ -78,7 +76,7 @@ def _read_block(path: str, block: int) -> bytes:
         return os.pread(file.fileno(), _BLOCK, block * _BLOCK)
 
 
-# JOINED safetensors files that hold their own checksum: shards of pairs, and caches.
+# ---------------------------------------------------------------------------------------------- tensors with a checksum
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> str:

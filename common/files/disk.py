@@ -19,36 +19,14 @@ from safetensors import SafetensorError
 
 from common.errors import UserError, brief, notice
 
-# JOINED Reading that outlasts a passing fault of a disk or a network, and checks on what was read.
-
 T = TypeVar("T")
 ATTEMPTS = 9  # the second follows at once. The waits between the others double from 1/4 s, and come to 32 s
 _PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH)
-_CUT_OFF = (
-    "ClientPayloadError",
-    "ServerDisconnectedError",
-    "ClientConnectorError",
-    "IncompleteRead",
-)  # by HTTP clients
+_CUT_OFF = ("ClientPayloadError", "ServerDisconnectedError", "ClientConnectorError", "IncompleteRead")  # over HTTP
 
 
 class ReadError(UserError):
     """A fault that did not pass."""
-
-
-def _passing_fault(error: BaseException | None) -> BaseException | None:
-    """The error, or the one behind it, which says nothing against the file and may not happen again."""
-    while error and not isinstance(error, ReadError):
-        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(status, int):  # an HTTP server's answer, by aiohttp or by the Hub's client
-            return error if status >= 500 or status in (408, 429) else None
-        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or type(error).__name__ in _CUT_OFF:
-            return error
-        # Libraries written in Rust or C++ give the system's words without its number.
-        if isinstance(error, OSError) and any(error.errno == n or os.strerror(n) in str(error) for n in _PASSING):
-            return error
-        error = error.__cause__ or error.__context__
-    return None
 
 
 def retried(read: Callable[..., T], name: object, *arguments: Any) -> T:
@@ -67,6 +45,21 @@ def retried(read: Callable[..., T], name: object, *arguments: Any) -> T:
     passing = tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and bool(_passing_fault(error)))
     stop, wait = tenacity.stop_after_attempt(ATTEMPTS - 1), tenacity.wait_exponential(1 / 4)
     return tenacity.Retrying(retry=passing, stop=stop, wait=wait, retry_error_callback=give_up)(read, *arguments)
+
+
+def _passing_fault(error: BaseException | None) -> BaseException | None:
+    """The error, or the one behind it, which says nothing against the file and may not happen again."""
+    while error and not isinstance(error, ReadError):
+        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(status, int):  # an HTTP server's answer, by aiohttp or by the Hub's client
+            return error if status >= 500 or status in (408, 429) else None
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or type(error).__name__ in _CUT_OFF:
+            return error
+        # Libraries written in Rust or C++ give the system's words without its number.
+        if isinstance(error, OSError) and any(error.errno == n or os.strerror(n) in str(error) for n in _PASSING):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def resumed(records: Callable[[], Iterable[T]], name: object) -> Iterator[T]:
@@ -102,13 +95,12 @@ def read_json(path: Path) -> dict[str, Any]:
 def check_keys(stored: Any, kinds: Mapping[str, Any], where: Path) -> None:
     """Refuse JSON that has been edited out of shape."""
     remedy = "If the file was edited, undo that."
+    all_items = typeguard.CollectionCheckStrategy.ALL_ITEMS
     for key, kind in kinds.items():
         if key not in stored:
             raise UserError(f"{where} has no '{key}'. {remedy}")
         try:
-            typeguard.check_type(
-                stored[key], kind, collection_check_strategy=typeguard.CollectionCheckStrategy.ALL_ITEMS
-            )
+            typeguard.check_type(stored[key], kind, collection_check_strategy=all_items)
         except typeguard.TypeCheckError as error:
             raise UserError(f"{where}: '{key}' cannot be {stored[key]!r:.80} ({brief(error)}). {remedy}") from None
 
@@ -120,31 +112,7 @@ def check_version(found: Any, known: int, where: Path) -> None:
         )
 
 
-# JOINED Files and folders that appear whole or not at all.
-
-
-def sync(path: Path) -> None:
-    """Push a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with contextlib.suppress(OSError):
-            path.unlink()
-
-
-def _hidden(path: Path) -> Path:
-    return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name[-100:]}")
+# -------------------------------------------------------------------------------------------------------------- writing
 
 
 @contextlib.contextmanager
@@ -171,6 +139,35 @@ def atomic(path: Path, replaces_folder: bool = False) -> Iterator[Path]:
         ) from None
     finally:
         remove(partial)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2, default=str) + "\n")
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _hidden(path: Path) -> Path:
+    return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name[-100:]}")
 
 
 def discard(folder: Path) -> None:
@@ -219,8 +216,3 @@ def append_line(path: Path, line: str) -> None:
         file.seek(max(0, file.tell() - 1))
         start = b"" if file.read() in (b"", b"\n") else b"\n"
         file.write(start + line.encode() + b"\n")
-
-
-def write_json(path: Path, value: Any) -> None:
-    with atomic(path) as partial:
-        partial.write_text(json.dumps(value, indent=2, default=str) + "\n")
