@@ -176,22 +176,20 @@ def test_other_text_encoders_export(kind, captioned, tmp_path):
 
 TURN = "    turn = gaussian.turn(now.t, t_next)\n"
 NEXT = "            before = now\n"
-EDITS = {  # and whether one step can still be exported alone. Both use `len`, and one takes the last step itself
-    "step": (
-        {
-            TURN: "    if t_next == 0:\n        return 0.9 * now.estimate\n" + TURN.replace("= ", "= 0.5 * "),
-            " if t_next > 0 else now.estimate\n": "\n",
-            "1000 * t, batch": "1000 * t.view(len(z)), batch",
-        },
-        True,
-    ),
-    "loop": (
-        {
-            NEXT: NEXT + "            z = z * z.new_full((len(z), 1, 1, 1), 0.9)\n",
-            "cfg.steps or sampler.steps": "2",  # each step that is built in is slow to trace
-        },
+STEP = "        return FLOW_SAMPLERS[str(sampling.sampler)].step(now, before, t_next, rng, self.network)\n"
+HALF_TURN = {TURN: TURN.replace("= ", "= 0.5 * ")}
+USES_LEN = {"1000 * t, batch": "1000 * t.view(len(z)), batch"}
+ADVANCES_TO_THE_END = {" if t_next > 0 else now.estimate\n": "\n"}
+TWO_STEPS = {"cfg.steps or sampler.steps": "2"}  # each step that is built in is slow to trace
+EDITS = {  # and whether one step can still be exported alone
+    "step": (HALF_TURN | USES_LEN, True),
+    "branch": (
+        {STEP: "        if t_next == 0:\n            return 0.9 * now.estimate\n" + STEP}
+        | ADVANCES_TO_THE_END
+        | TWO_STEPS,
         False,
     ),
+    "loop": ({NEXT: NEXT + "            z = z * z.new_full((len(z), 1, 1, 1), 0.9)\n"} | TWO_STEPS, False),
 }
 
 
@@ -203,7 +201,9 @@ def test_a_copy_s_own_sampler_is_what_is_exported(edit, teacher, tmp_path):
         assert old in text
         text = text.replace(old, new)
     script = put(tmp_path / "train_dit.py", text.encode())
-    pipeline, model = converted(teacher, tmp_path / "out", "--script", script), load(teacher, script=[script])
+    message = run("common.convert", teacher, tmp_path / "out", "--script", script).err
+    assert ("default settings are built in" in message) != stepwise
+    pipeline, model = opened(tmp_path / "out"), load(teacher, script=[script])
     theirs = pipeline(latents=noise(model)).images
     unedited = load(teacher).images(noise=noise(model), steps=model.model.defaults.steps)
     assert gap(model.images(noise=noise(model)), theirs) <= 1 < gap(unedited, theirs)

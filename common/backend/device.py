@@ -33,7 +33,8 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig, *, whole: nn.Module | None
         return
     blocks = list(blocks)
     recompute: Any = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
-    recompute = xla.recompute if xla.active() else recompute
+    if xla.active():
+        recompute = xla.recompute
     if can_shard(job.accelerator):
         job.accelerator.blocks += blocks
     if cfg.compile:  # a UNet's blocks all differ, and those beyond torch's limit would run eagerly
@@ -51,22 +52,22 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig, *, whole: nn.Module | None
             block.forward = functools.partial(checkpointed, block.forward)
 
 
-def own_compiler(device: torch.device) -> bool:
+def has_own_compiler(device: torch.device) -> bool:
     """Whether torch.compile has a backend named for the device, as TorchTPU registers."""
     return device.type in torch.compiler.list_backends(exclude_tags=())
 
 
 def compiled(function: Callable[..., Any], graphs: bool = False) -> Callable[..., Any]:
-    """For fixed shapes. With `graphs`, its kernels are replayed as a CUDA graph."""
-    if PartialState._shared_state and own_compiler(device := PartialState().device):
-        return torch.compile(function, dynamic=False, backend=device.type)
+    """torch.compile for fixed shapes. With `graphs`, the kernels are replayed as a CUDA graph."""
+    if PartialState._shared_state and has_own_compiler(PartialState().device):
+        return torch.compile(function, dynamic=False, backend=PartialState().device.type)
     return torch.compile(function, dynamic=False, mode="reduce-overhead" if graphs else None)
 
 
 def takes_graphs(model: nn.Module, cfg: RunConfig) -> bool:
-    """Whether to replay its kernels as CUDA graphs. On a small model, a GPU would wait for each one's launch."""
-    alone = cfg.compile and device_of(model).type == "cuda" and PartialState().num_processes == 1
-    return bool(alone) and sum(p.numel() for p in model.parameters()) < 5e7
+    """Whether to replay a model's kernels as CUDA graphs. On a small one, a GPU would wait for each launch."""
+    on_one_gpu = cfg.compile and device_of(model).type == "cuda" and PartialState().num_processes == 1
+    return bool(on_one_gpu) and sum(p.numel() for p in model.parameters()) < 5e7
 
 
 def autocast() -> contextlib.AbstractContextManager[Any]:
@@ -76,43 +77,45 @@ def autocast() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def inference() -> Iterator[None]:
+    """The job's mixed precision, without gradients."""
     with torch.no_grad(), autocast():
         yield
 
 
 @contextlib.contextmanager
 def in_full_precision() -> Iterator[None]:
-    """Without a GPU's TF32, which keeps 10 bits of each number: enough to train, but it shifts a score."""
-    products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    """Turn off a GPU's TF32, which keeps 10 bits of each number. That is enough to train, but it shifts a score."""
+    matmul_precision = torch.get_float32_matmul_precision()
+    cudnn_tf32 = torch.backends.cudnn.allow_tf32
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(products)
-        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(matmul_precision)
+        torch.backends.cudnn.allow_tf32 = cudnn_tf32
 
 
 def resizing_on_device() -> contextlib.AbstractContextManager[Any]:
-    """Around code that resizes bicubically or warps, which XLA would do on the host."""
+    """Put this around code that resizes bicubically or warps, which XLA would otherwise do on the host."""
     return xla.ResizingByProducts() if xla.active() else contextlib.nullcontext()
 
 
 def flush() -> None:
-    """End the graph that a lazy backend has traced so far. Call it once per turn of a sampler's loop."""
+    """End the graph that a lazy backend has traced so far. Call it once in each step of a sampler."""
     if xla.active():
         xla.sync()
 
 
 def trace(estimate: Tensor) -> None:
-    """A sampler's estimate of its samples, once in each step, for --trajectory."""
+    """Record a sampler's estimate of the clean samples, for --trajectory. Call it once in each step."""
     if (estimates := _estimates.get()) is not None:
         estimates.append(estimate)
 
 
 @contextlib.contextmanager
 def tracing() -> Iterator[list[Tensor]]:
-    """The list to which `trace` adds within this block."""
+    """Yield the list to which `trace` adds within this block."""
     estimates: list[Tensor] = []
     token = _estimates.set(estimates)
     try:
@@ -145,7 +148,7 @@ def reseed(seed: int, device: torch.device) -> None:
 
 
 def peak_memory_mb(device: torch.device) -> float:
-    """Of the GPU or TPU if there is one, else of the process."""
+    """The peak memory of the GPU or TPU if there is one, or else of the process."""
     if device.type == "xla" and (peak := xla.peak_bytes(device)):
         return peak / 2**20
     if device.type not in ("cpu", "xla"):
@@ -155,7 +158,7 @@ def peak_memory_mb(device: torch.device) -> float:
 
 
 def device_name(device: torch.device) -> str:
-    """Its type, and the hardware behind that."""
+    """The device's type, and the hardware behind it, as in 'cuda (NVIDIA H100)'."""
     if device.type == "xla":
         return f"xla ({'the host CPU' if xla.hardware() == 'CPU' else xla.hardware()})"
     name = getattr(torch.get_device_module(device), "get_device_name", None)

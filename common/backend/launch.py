@@ -19,7 +19,7 @@ from torch import nn
 
 from common import files
 from common.backend import launcher, xla
-from common.backend.device import own_compiler
+from common.backend.device import has_own_compiler
 from common.backend.processes import RunFolder, cores_per_process, gather, job
 from common.backend.sharding import ShardingAccelerator
 from common.config import RunConfig
@@ -32,13 +32,13 @@ def start(cfg: RunConfig) -> Accelerator:
     cfg.mixed_precision = job.precision
     accumulation = cfg.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
     cfg.gradient_accumulation_steps = accelerator.gradient_accumulation_steps = accumulation
-    parts = accelerator.num_processes * accumulation
-    if cfg.batch_size % parts:
-        lower = cfg.batch_size // parts * parts
-        sizes = " or ".join(str(size) for size in (lower, lower + parts) if size)
+    microbatches = accelerator.num_processes * accumulation
+    if cfg.batch_size % microbatches:
+        lower = cfg.batch_size // microbatches * microbatches
+        sizes = " or ".join(str(size) for size in (lower, lower + microbatches) if size)
         raise UserError(
             f"--batch_size {cfg.batch_size} does not divide among {accelerator.num_processes} process(es) x "
-            f"{accumulation} accumulation step(s). Use a multiple of {parts}, such as {sizes}."
+            f"{accumulation} accumulation step(s). Use a multiple of {microbatches}, such as {sizes}."
         )
     cfg.compile = _choose_compile(cfg.compile, accelerator.device)
     share = cfg.batch_size // accelerator.num_processes
@@ -56,8 +56,11 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
     if os.environ.pop("ACCELERATE_USE_FSDP", "") == "true":  # Accelerate's FSDP would skip CPUs, the EMA and Muon
         job.sharded = True
     launch = launcher.asked()
-    said = (os.environ, launch.environment if launch.device else {})  # the launcher of one process overwrites it
-    cpu = launch.device == "cpu" or any(each.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") for each in said)
+    environments = [dict(os.environ)]
+    if launch.device:  # the launcher of a single process overwrites the user's variable
+        environments.append(launch.environment)
+    use_cpu = any(variables.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") for variables in environments)
+    cpu = launch.device == "cpu" or use_cpu
     if xla.installed():
         xla.set_up()
     # Accelerate connects CPU processes only when it is told that they are CPU processes.
@@ -80,7 +83,8 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
         kind = ShardingAccelerator if job.sharded and PartialState().num_processes > 1 else PatientAccelerator
         accelerator = kind(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp], **options)
         if precision == "fp16" and device.type == "cpu":  # left alone, Accelerate would compute in fp32
-            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+            accelerator.native_amp = True
+            accelerator.scaler = torch.amp.GradScaler("cpu")
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # a GPU's TF32, and no bf16
     if device.type == "cpu":
         _keep_freed_memory()
@@ -92,7 +96,10 @@ def connect(mixed_precision: str = "auto", threads: int | None = None, **options
 
 
 class PatientAccelerator(Accelerator):
-    """DDP's constructor gives a machine that is still listing or fetching its data 10 minutes. The hosts wait a day."""
+    """Waits for all processes before it wraps a model in DDP.
+
+    DDP's constructor gives a machine that is still listing or fetching its data 10 minutes. `gather` waits a day.
+    """
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         gather(None)
@@ -100,13 +107,13 @@ class PatientAccelerator(Accelerator):
 
 
 def _has_accelerator() -> bool:
-    """One that several processes can share out."""
-    found = torch.accelerator.current_accelerator(check_available=True)
-    return xla.installed() or (found is not None and found.type != "mps")
+    """Whether this machine has a kind of accelerator that several processes can share out."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return xla.installed() or (device is not None and device.type != "mps")
 
 
 def _refuse_other_device(cpu: bool) -> None:
-    """Accelerate takes whatever works, so a job that was meant for GPUs or a TPU would crawl on the host."""
+    """Refuse a launch for GPUs or a TPU that has none. Accelerate would let it crawl on the host."""
     launch = launcher.asked()
     if xla.installed():
         if cpu:
@@ -121,11 +128,10 @@ def _refuse_other_device(cpu: bool) -> None:
     elif launch.device == "tpu":
         raise UserError("The launch asks for a TPU, and USE_TORCH_XLA turns torch-xla off. Unset that variable.")
     elif launch.device == "gpu" and not (torch.accelerator.is_available() or cpu):
+        cuda = torch.version.cuda
         why = "is built without CUDA"
-        if torch.version.cuda:
-            why = (
-                f"finds none. It needs a driver for CUDA {torch.version.cuda}: see nvidia-smi and CUDA_VISIBLE_DEVICES"
-            )
+        if cuda:
+            why = f"finds none. It needs a driver for CUDA {cuda}: see nvidia-smi and CUDA_VISIBLE_DEVICES"
         raise UserError(
             f"The launch asks for GPUs, and torch {torch.__version__} {why}. To use CPUs, launch with "
             "accelerate_configs/cpu.yaml or multi_cpu.yaml, or set ACCELERATE_USE_CPU=true."
@@ -133,6 +139,7 @@ def _refuse_other_device(cpu: bool) -> None:
 
 
 def _find_run(cfg: RunConfig) -> RunFolder:
+    """Find out whether this run is new, resumed or branched. All processes must agree."""
     folder = Path(cfg.output_dir)
     saved = gather(sorted(path.name for path in folder.glob("checkpoints/step_*")))
     if any(names != saved[0] for names in saved):  # they would go on with different settings, and wait for each other
@@ -153,7 +160,8 @@ def _users_threads() -> int | None:
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
     asked = ""
     with contextlib.suppress(psutil.Error):
-        asked = (psutil.Process(os.getppid()).environ() if launched else os.environ).get("OMP_NUM_THREADS", "")
+        environment = psutil.Process(os.getppid()).environ() if launched else os.environ
+        asked = environment.get("OMP_NUM_THREADS", "")
     outermost = asked.partition(",")[0].strip()
     return int(outermost) if outermost.isdecimal() else None
 
@@ -161,25 +169,26 @@ def _users_threads() -> int | None:
 def _choose_precision(asked: Any, device: torch.device) -> Any:
     if asked != "auto":
         return asked
-    if (launcher := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
-        return launcher
+    from_launcher = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if from_launcher in ("fp16", "bf16"):
+        return from_launcher
     if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     elif device.type == "cpu":
-        fast = torch.cpu._is_avx512_bf16_supported()
+        has_bf16 = torch.cpu._is_avx512_bf16_supported()
     else:
-        fast = is_bf16_available()
-    return "bf16" if fast else "no"
+        has_bf16 = is_bf16_available()
+    return "bf16" if has_bf16 else "no"
 
 
 def _choose_compile(asked: bool | None, device: torch.device) -> bool:
-    """Unset, it is on for a device that brings a compiler of its own, or that Triton serves."""
+    """Whether to compile. Unless asked, it is on for a device that brings its own compiler, or that Triton serves."""
     if asked is False or (asked is None and device.type in ("cpu", "mps", "xla")):
         return False
     if device.type == "xla":
         notice("XLA compiles the whole step by itself, so --compile has no effect.")
         return False
-    if own_compiler(device):
+    if has_own_compiler(device):
         return True
     if lacking := _lacking_to_compile(device):
         notice(f"torch.compile needs {lacking}, which was not found: running eagerly.")
@@ -187,6 +196,7 @@ def _choose_compile(asked: bool | None, device: torch.device) -> bool:
 
 
 def _lacking_to_compile(device: torch.device) -> str:
+    """Name what torch.compile needs and this machine lacks, or return '' if it has everything."""
     from torch.utils._triton import has_triton
 
     if device.type in ("cpu", "mps"):
@@ -201,7 +211,7 @@ def _lacking_to_compile(device: torch.device) -> str:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system when they are freed, and each step would fault them in again."""
+    """Stop glibc from handing freed blocks back to the system, since each step would fault them in again."""
     with contextlib.suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD

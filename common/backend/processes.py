@@ -45,14 +45,14 @@ class RunFolder(NamedTuple):
 
 
 class Job(threading.local):
-    """This process, or this thread where XLA's replicas are threads. Only `connect`, `start` and `scope` change it."""
+    """The state of this process, or of this thread where XLA's replicas are threads. Only this package changes it."""
 
     accelerator: Accelerator | None = None
     host_group: Any = None
     precision: Precision = "no"
     sharded = False
     workers: int | None = None
-    more_accumulation = 0  # the least that would at least halve a microbatch, if any would
+    more_accumulation = 0  # the fewest accumulation steps that would at least halve a microbatch, or else 0
     run = RunFolder()
     cleanup: contextlib.ExitStack | None = None
 
@@ -78,7 +78,7 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
         except Exception as error:
             message = _explain(error)
             trace = traceback.format_exc()
-            if message != _LOST_PEER:  # which is no cause
+            if message != _LOST_PEER:  # that only follows from another process's failure
                 watcher.report(message or f"{type(error).__name__}: {brief(error)}")
             watcher.linger()
             if xla.active() and PartialState().num_processes > 1:  # their launcher shows no error until all have ended
@@ -102,11 +102,12 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
 
 
 def _explain(error: Exception) -> str:
-    """What to do about an error that is no fault of the code's, or else nothing."""
+    """Advice for an error that is no fault of the code's, or '' for any other."""
     if isinstance(error, UserError):
         return str(error)
-    full = any(words in str(error) for words in ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED"))
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and full):
+    phrases = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED")
+    says_out_of_memory = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or says_out_of_memory:
         if not job.more_accumulation:
             return f"Out of memory ({brief(error)}). Lower --batch_size, or add --gradient_checkpointing in training."
         return (
@@ -124,8 +125,9 @@ def _explain(error: Exception) -> str:
 
 @contextlib.contextmanager
 def scope(nested: bool = False) -> Iterator[None]:
-    """What `at_exit` waits for: the command, or if this block is `nested` or outside one, this block."""
-    if (outer := job.cleanup) and not nested:
+    """Run the callbacks of `at_exit` when this block ends. Inside another scope, leave them to it unless `nested`."""
+    outer = job.cleanup
+    if outer and not nested:
         yield
         return
     try:
@@ -139,6 +141,26 @@ def at_exit(close: Callable[[], Any]) -> None:
     """Run `close` when the command ends, however it ends."""
     if job.cleanup:
         job.cleanup.callback(close)
+
+
+def is_resuming() -> bool:
+    """Whether this command trains on from a checkpoint."""
+    return job.run.is_resuming
+
+
+def kept_copy(flag: str, source: str, name: str) -> str:
+    """`source`, or if that path is gone, the copy that the run has made of it in its folder `name`."""
+    run = job.run.past
+    if not run or Path(source).expanduser().exists():
+        return source
+    copy = run / name
+    if not copy.is_dir() or files.read_json(run / "config.json").get(flag) != source:
+        return source
+    notice(f"--{flag} {source} is no folder here, so the run goes on with its copy, {copy}.")
+    return str(copy.absolute())
+
+
+# ------------------------------------------------------------------------------------------------ between the processes
 
 
 def gather(value: T) -> list[T]:
@@ -156,7 +178,7 @@ def gather(value: T) -> list[T]:
 
 
 def _join_hosts() -> Any:
-    """Over gloo, so that a device is never made to wait."""
+    """Connect the processes over gloo, so that their messages never make a device wait."""
     try:
         if xla.active():
             return xla.HostGroup(_PATIENCE)
@@ -189,7 +211,10 @@ def require_shared(folder: Path, name: str) -> None:
     token = folder / on_main(lambda: f".partial-shared-{os.urandom(4).hex()}")
     on_main(lambda: files.write_json(token, {}))
     deadline = time.monotonic() + _LAG
-    while not (seen := token.exists() or token in folder.glob(".partial-*")) and time.monotonic() < deadline:
+    while True:
+        seen = token.exists() or token in folder.glob(".partial-*")
+        if seen or time.monotonic() >= deadline:
+            break
         time.sleep(0.2)
     blind = [rank for rank, sees in enumerate(gather(seen)) if not sees]
     on_main(lambda: files.remove(token))
@@ -206,7 +231,7 @@ def broadcast_weights(module: nn.Module) -> None:
 
 
 def between_updates(ddp: DistributedDataParallel) -> None:
-    """DDP's chores, which it would do within the next forward pass, and could not within a JVP.
+    """Do the chores that DDP would do within the next forward pass, and could not within a JVP.
 
     All replicas get the first one's stored buffers, such as batch norm's. Once, the gradients' buckets are rearranged.
     """
@@ -224,23 +249,28 @@ def average_gradients(gradients: list[Tensor]) -> None:
 
 
 def add_up(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Each one's sum over the processes, on the device and in place. Every process must call it."""
+    """Sum each tensor over the processes, on the device and in place. Every process must call it."""
     tensors = list(tensors)
-    for tensor in tensors if PartialState().num_processes > 1 else ():
-        (xla.add_up if xla.active() else dist.all_reduce)(tensor)
+    if PartialState().num_processes > 1:
+        all_reduce = xla.add_up if xla.active() else dist.all_reduce
+        for tensor in tensors:
+            all_reduce(tensor)
     return tensors
 
 
 def shares(count: int, batch_size: int, begin: int = 0) -> Iterator[range]:
-    """This process's part of range(begin, count) in each round. It may be empty in the last."""
+    """This process's indices in each round through range(begin, count). They may be empty in the last round."""
     state = PartialState()
     for start in range(begin, count, batch_size * state.num_processes):
         first = start + state.process_index * batch_size
         yield range(min(first, count), min(first + batch_size, count))
 
 
+# --------------------------------------------------------------------------------------------------------- this machine
+
+
 def replicas_here() -> int:
-    """How many share this machine. XLA's launcher has its own variable, and can put several in one process."""
+    """How many replicas share this machine. XLA's launcher has its own variable, and can put several in a process."""
     processes = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("PJRT_LOCAL_PROCESS_COUNT") or 1)
     return processes * (xla.replicas_in_process() if xla.active() else 1)
 
@@ -256,18 +286,3 @@ def loader_workers() -> int:
     if job.workers is not None:
         return job.workers
     return min(8, cores_per_process() // (4 if PartialState().device.type == "cpu" else 1))
-
-
-def kept_copy(flag: str, source: str, name: str) -> str:
-    """`source`, or if that path is gone, the copy that the run has made of it in its folder `name`."""
-    if not (run := job.run.past) or Path(source).expanduser().exists() or not (copy := run / name).is_dir():
-        return source
-    if files.read_json(run / "config.json").get(flag) != source:
-        return source
-    notice(f"--{flag} {source} is no folder here, so the run goes on with its copy, {copy}.")
-    return str(copy.absolute())
-
-
-def is_resuming() -> bool:
-    """Whether this command trains on from a checkpoint."""
-    return job.run.is_resuming

@@ -21,7 +21,7 @@ CANNOT = "This script cannot be sharded: {}. Launch it with accelerate_configs/m
 
 
 class ShardingAccelerator(Accelerator):
-    """`prepare` only notes a model. `Run` shards it, once the script has made its optimizer and EMA from the whole."""
+    """`prepare` only records a model. `Run` shards it after the script has made its optimizer and EMA from it."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -55,8 +55,9 @@ class ShardingAccelerator(Accelerator):
                 new |= dict(zip(old, model.parameters(), strict=True))
             except (ValueError, NotImplementedError, AssertionError) as error:
                 raise UserError(CANNOT.format(brief(error).rstrip("."))) from None
-        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            group["params"] = [new.get(p, p) for p in group["params"]]
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["params"] = [new.get(p, p) for p in group["params"]]
 
 
 def can_shard(accelerator: object) -> TypeGuard[ShardingAccelerator]:
@@ -68,12 +69,12 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensors: Iterable[Any]) -> list[Tensor]:
-    """This process's rows of each. Under no_grad, writing to them changes the tensor."""
+    """This process's rows of each tensor. Under no_grad, writing to them changes the tensor."""
     return [tensor.to_local() if is_sharded(tensor) else tensor for tensor in tensors]
 
 
 def whole(tensor: Any) -> Tensor:
-    """Every process must call it."""
+    """A tensor with all of its rows. Every process must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
@@ -82,15 +83,18 @@ def sharded_like(model: Any, value: Tensor) -> Tensor:
     """A whole `value`, laid out as the tensor `model` is."""
     if not is_sharded(model) or value.shape != model.shape:
         return value
-    rows, result = math.ceil(len(value) / dist.get_world_size()), torch.empty_like(model, dtype=value.dtype)
+    rows = math.ceil(len(value) / dist.get_world_size())
+    result = torch.empty_like(model, dtype=value.dtype)
     local([result])[0].copy_(value[dist.get_rank() * rows :][:rows])
     return result
 
 
 @torch.no_grad()
 def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The L2 norm of all these tensors together, with the rows that other processes hold."""
     norm = nn.utils.get_total_norm([tensor for tensor in tensors if not is_sharded(tensor)])
-    if not (shards := local(filter(is_sharded, tensors))):
+    shards = local(filter(is_sharded, tensors))
+    if not shards:
         return norm
     square = nn.utils.get_total_norm(shards).square()
     dist.all_reduce(square)
@@ -105,24 +109,25 @@ def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, model: Tensor) ->
     processes = PartialState().num_processes if PartialState._shared_state else 1
     if processes == 1:
         return work(stack)
-    count, own_rows, columns = stack.shape
-    each = math.ceil(count / processes)
+    count, local_rows, columns = stack.shape
+    share = math.ceil(count / processes)  # matrices for each process
     if xla.active():
-        return xla.share_out(work, stack, each)
+        return xla.share_out(work, stack, share)
     if not is_sharded(model):
-        own = _padded(stack[PartialState().process_index * each :][:each], each, own_rows)
-        done = work(own).contiguous()
+        matrices = _padded(stack[PartialState().process_index * share :][:share], share, local_rows)
+        done = work(matrices).contiguous()
         gathered = done.new_empty(processes, *done.shape)
         dist.all_gather(list(gathered), done)
         return gathered.flatten(0, 1)[:count]
     rows = math.ceil(len(model) / processes)
-    pieces = _exchanged(_padded(stack, processes * each, rows))  # from each process, its rows of our matrices
-    own = pieces.view(processes, each, rows, columns).transpose(0, 1).flatten(1, 2)[:, : len(model)]
-    pieces = _padded(work(own), each, processes * rows).unflatten(1, (processes, rows)).transpose(0, 1)
-    return _exchanged(pieces.flatten(0, 1))[:count, :own_rows]
+    pieces = _exchanged(_padded(stack, processes * share, rows))  # from each process, its rows of our matrices
+    matrices = pieces.view(processes, share, rows, columns).transpose(0, 1).flatten(1, 2)[:, : len(model)]
+    pieces = _padded(work(matrices), share, processes * rows).unflatten(1, (processes, rows)).transpose(0, 1)
+    return _exchanged(pieces.flatten(0, 1))[:count, :local_rows]
 
 
 def _padded(stack: Tensor, count: int, rows: int) -> Tensor:
+    """The stack, padded with zeros to `count` matrices of `rows` rows."""
     lacking = (0, 0, 0, rows - stack.shape[1], 0, count - len(stack))
     return F.pad(stack, lacking) if any(lacking) else stack
 

@@ -23,7 +23,7 @@ _LINGER = 3  # seconds for which a failed process stays
 
 
 class Watcher(multiprocessing.context.ForkProcess):
-    """Of the process that makes it. It starts at once, if the job has several machines."""
+    """Watches the process that makes it. It starts at once if the job has several machines, and otherwise never."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
@@ -61,7 +61,7 @@ class Watcher(multiprocessing.context.ForkProcess):
         os._exit(0)  # without waiting for the thread
 
     def _rounds(self) -> Iterator[str]:
-        """Nothing while all is well, and then the job's first failure. They end if this process reports its own."""
+        """Yield '' while all is well, and then the job's first failure. End if this process reports its own."""
         rank = int(os.environ["RANK"])
         neighbour = (rank + 1) % int(os.environ["WORLD_SIZE"])
         name = f"Process {rank}, on {socket.gethostname()},"

@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
-from common.config import flags
+from common.config.flags import DataConfig, flag_names
 
-# A flag that is in none of these is the script's own, or else one of the data.
+# A flag that is not listed goes under "data" if DataConfig has it, and otherwise under "the method".
 TOPICS = {
     "to begin with": "data teacher model output_dir max_steps batch_size recipe config",
     "the method": "",
@@ -32,17 +32,20 @@ RECORDS = (
 
 
 def help_text(cls: Any, defaults: Mapping[str, Any]) -> str:
-    description, docstrings = inspect.getdoc(inspect.getmodule(cls)), _docstrings(cls)
+    """The script's docstring, and then the flags of `cls` by topic, each with its value in `defaults`."""
+    docstrings = _docstrings(cls)
     parser = argparse.ArgumentParser(
-        usage="%(prog)s [--FLAG VALUE ...]", description=description, add_help=False,
+        usage="%(prog)s [--FLAG VALUE ...]", description=inspect.getdoc(inspect.getmodule(cls)), add_help=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )  # fmt: skip
     groups = {topic: parser.add_argument_group(topic) for topic in TOPICS}
     order = " ".join(TOPICS.values()).split()
     shown = [field for field in dataclasses.fields(cls) if field.name not in RECORDS]
     for field in sorted(shown, key=lambda field: order.index(field.name) if field.name in order else len(order)):
-        name, default = field.name, defaults.get(field.name)
-        text = docstrings.get(name, "") + ("" if default in (None, "", ()) else f" Default: {default}.")
+        name = field.name
+        text = docstrings.get(name, "")
+        if defaults.get(name) not in (None, "", ()):
+            text += f" Default: {defaults[name]}."
         text = text.replace("%", "%%")
         group = groups[_topic(name)]
         if "bool" in str(field.type):
@@ -54,21 +57,24 @@ def help_text(cls: Any, defaults: Mapping[str, Any]) -> str:
 
 def _docstrings(cls: type) -> dict[str, str]:
     """The string under each field, in the class and its bases."""
-    found = {}
+    docstrings = {}
     for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
         definition: Any = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
         for line, below in itertools.pairwise(definition.body):
             if isinstance(line, ast.AnnAssign) and isinstance(below, ast.Expr):
-                found[ast.unparse(line.target)] = ast.literal_eval(below.value)
-    return found
+                docstrings[ast.unparse(line.target)] = ast.literal_eval(below.value)
+    return docstrings
 
 
 def _choices(kind: Any) -> list[Any]:
-    return (
-        list(get_args(kind)) if get_origin(kind) is Literal else [c for each in get_args(kind) for c in _choices(each)]
-    )
+    """The values of every Literal in a flag's type."""
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [choice for argument in get_args(kind) for choice in _choices(argument)]
 
 
 def _topic(name: str) -> str:
-    listed = (topic for topic, names in TOPICS.items() if name in names.split())
-    return next(listed, "data" if hasattr(flags.DataConfig, name) else "the method")
+    for topic, names in TOPICS.items():
+        if name in names.split():
+            return topic
+    return "data" if name in flag_names(DataConfig) else "the method"

@@ -22,7 +22,7 @@ import tyro
 import yaml
 
 from common import files, migration, privacy
-from common.config.flags import ImageConfig, Range, RunConfig, ValidationConfig
+from common.config.flags import ImageConfig, Range, RunConfig, ValidationConfig, flag_names
 from common.config.stored import as_stored, check_stored, for_fine_tuning, read_config, settings_in
 from common.errors import UserError, notice, redact
 
@@ -36,7 +36,7 @@ LAUNCH = {
     "stop_at", "output_dir", "mixed_precision", "compile", "gradient_accumulation_steps", "threads", "num_workers",
     "script", "config", "new_data",
 }  # fmt: skip
-_LENGTH = ("max_steps", "epochs", "batch_size")
+_LENGTH = ("max_steps", "epochs", "batch_size")  # the flags that decide how long a run is
 _HELP = {"-h", "--help"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _OUTPUTS = ("output_dir", "pairs", "out", "nearest", "save_ref")  # the flags that name a place to write to
@@ -71,19 +71,25 @@ def parse(
 
 
 def _positionals_first(words: list[str]) -> list[str]:
-    """--steps and --guidance take any number of values, and a source may follow those."""
+    """Put the sources before the flags. --steps and --guidance take any number of values, and would swallow one."""
     sources: list[str] = []
     rest: list[str] = []
     flag = ""
     for word in words:
-        flag = word if word.startswith("--") else flag
+        if word.startswith("--"):
+            flag = word
         is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|nan|inf", word, re.IGNORECASE)
-        follows = flag in ("--steps", "--guidance") and word != flag and rest[-1] != flag
-        (sources if (not flag and word != "-h") or (follows and not is_number) else rest).append(word)
+        precedes_flags = not flag and word != "-h"
+        follows_a_value = flag in ("--steps", "--guidance") and word != flag and rest[-1] != flag
+        if precedes_flags or (follows_a_value and not is_number):
+            sources.append(word)
+        else:
+            rest.append(word)
     return [*sources, *rest]
 
 
 def _read_flags(cls: Any, words: list[str]) -> Any:
+    """Parse with tyro, and keep any URL's password out of its error message."""
     complaint = io.StringIO()  # it quotes the words that it does not understand
     try:
         with _parsing, contextlib.redirect_stderr(complaint):
@@ -101,21 +107,26 @@ def _typed(cls: Any, words: list[str]) -> dict[str, Any]:
     """The settings that these words name."""
     flags = {word[2:].partition("=")[0].partition(".")[0].replace("-", "_") for word in words if word.startswith("--")}
     typed = {name: value for name, value in vars(_read_flags(cls, words)).items() if {name, f"no_{name}"} & flags}
-    return {"epochs": 0} | typed if "max_steps" in typed and hasattr(cls, "epochs") else typed  # or those would win
+    if "max_steps" in typed and "epochs" in flag_names(cls):
+        return {"epochs": 0} | typed  # or else a recipe's or a stored run's epochs would win
+    return typed
 
 
 def _defaults(cls: Any, given: Settings, recipes: Mapping[str, Settings], preset: Preset | None) -> dict[str, Any]:
-    """The dataclass's, then the preset's, then the recipe's, as the `given` settings choose those."""
-    defaults = {each.name: each.default for each in dataclasses.fields(cls) if each.default is not dataclasses.MISSING}
+    """The dataclass's defaults under those of the preset and the recipe that the `given` settings choose."""
+    fields = dataclasses.fields(cls)
+    defaults = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
     defaults["output_dir"] = _default_folder(cls)
     given = {"recipe": cls.recipe, **given}
-    suited = dict(preset(given.get("model", cls.model) if hasattr(cls, "model") else given)) if preset else {}
+    of_preset: dict[str, Any] = {}
+    if preset:
+        of_preset = dict(preset(given.get("model", cls.model) if "model" in defaults else given))
     recipe = dict(recipes.get(given["recipe"], {}))
     if given["recipe"] != "paper":
-        return defaults | suited | recipe
+        return defaults | of_preset | recipe
     # The paper's method stands. A preset only gives the images' size, and how often a model of its size reports.
-    sizes = {name: value for name, value in suited.items() if name in ("resolution", "channels")}
-    intervals = {name: value for name, value in suited.items() if name.endswith("_every")}
+    sizes = {name: value for name, value in of_preset.items() if name in ("resolution", "channels")}
+    intervals = {name: value for name, value in of_preset.items() if name.endswith("_every")}
     return defaults | sizes | recipe | intervals
 
 
@@ -126,28 +137,23 @@ def _default_folder(cls: Any) -> str:
 def _merge(
     cls: Any, typed: Settings, recipes: Mapping[str, Settings], preset: Preset | None, fine_tuning: Preset | None
 ) -> RunConfig:
-    script = Path(inspect.getfile(cls))
+    """A run's settings from all of their sources, in the order that this module's docstring gives."""
     repeated, written = _read_file(cls, typed)
     typed = {**written, **typed}
-
-    source = Path(files.output_path(typed.get("output_dir", _default_folder(cls)), "--output_dir"))
-    resumed, space, _ = settings_in(source, cls, script) if (source / "checkpoints").is_dir() else ({}, {}, source)
-    if not resumed and (branch := {**repeated, **typed}.get("branch_from")) and not privacy.is_withheld(branch):
-        resumed, space, _ = settings_in(source := files.fetch(branch, "--branch_from"), cls, script)
-        if not resumed:
-            raise UserError(f"--branch_from {branch} is no checkpoint of this script, nor a run that has saved one.")
-        resumed["branch_from"] = branch
+    resumed, space, source = _run_to_resume(cls, typed, repeated)
     stored = _to_choose_again(resumed | repeated, typed, is_repeat=bool(repeated))
-    if is_fine_tune := not stored and typed.get("init_from") and "model" in cls.FIXED:
+    is_fine_tune = not stored and typed.get("init_from") and "model" in cls.FIXED
+    if is_fine_tune:
         source = files.fetch(typed["init_from"], "--init_from")
-        stored, space = for_fine_tuning(source, cls, script)
+        stored, space = for_fine_tuning(source, cls, Path(inspect.getfile(cls)))
 
     given = {**stored, **typed}
     defaults = _defaults(cls, given, recipes, preset)
     if is_fine_tune and fine_tuning and given.get("recipe", cls.recipe) != "paper":
         defaults |= fine_tuning(defaults | {name: given[name] for name in stored})
+    # Only plain values are inherited, since JSON would not give a Path or a class back.
     plain = {name for name, default in defaults.items() if isinstance(default, int | float | str | tuple | None)}
-    inherited = {name: value for name, value in stored.items() if name in plain - LAUNCH}  # JSON gives no Path back
+    inherited = {name: value for name, value in stored.items() if name in plain and name not in LAUNCH}
     untyped = defaults | inherited
     cfg = cls(**untyped | typed)
     cfg.typed = [name for name, value in typed.items() if value != untyped.get(name)]
@@ -164,15 +170,34 @@ def _merge(
         told = ", ".join(f"--{name} {inherited[name]!r} (the default is {defaults[name]!r})" for name in kept)
         notice(f"Kept from {typed['config'] if repeated else source}: {told}.")
     withheld = [name for name, value in vars(cfg).items() if privacy.is_withheld(value)]
-    if withheld := [f"--{name}" for name in withheld if not (resumed and name in ("init_from", "branch_from"))]:
-        raise UserError(
-            f"Type {' and '.join(withheld)} again. A checkpoint holds no paths, and a run no URL's password or query."
-        )
+    if resumed:  # it no longer needs the checkpoint that it began from
+        withheld = [name for name in withheld if name not in ("init_from", "branch_from")]
+    if withheld:
+        names = " and ".join(f"--{name}" for name in withheld)
+        raise UserError(f"Type {names} again. A checkpoint holds no paths, and a run no URL's password or query.")
     return cfg
 
 
+def _run_to_resume(cls: Any, typed: Settings, repeated: Settings) -> tuple[dict[str, Any], dict[str, Any], Path]:
+    """The settings, space and folder of the run in --output_dir, or else of --branch_from. A new run has none."""
+    script = Path(inspect.getfile(cls))
+    folder = Path(files.output_path(typed.get("output_dir", _default_folder(cls)), "--output_dir"))
+    settings: dict[str, Any] = {}
+    space: dict[str, Any] = {}
+    if (folder / "checkpoints").is_dir():
+        settings, space, _ = settings_in(folder, cls, script)
+    branch = {**repeated, **typed}.get("branch_from")
+    if not settings and branch and not privacy.is_withheld(branch):
+        folder = files.fetch(branch, "--branch_from")
+        settings, space, _ = settings_in(folder, cls, script)
+        if not settings:
+            raise UserError(f"--branch_from {branch} is no checkpoint of this script, nor a run that has saved one.")
+        settings["branch_from"] = branch
+    return settings, space, folder
+
+
 def _to_choose_again(stored: Settings, typed: Settings, is_repeat: bool) -> dict[str, Any]:
-    """`stored`, without the values that the run chose for itself, if what it chose them by may have changed."""
+    """`stored`, without the values that the run chose for itself if its length or its data may have changed."""
     if not stored.get("chosen"):
         return dict(stored)
     has_new_length = any(name in typed and typed[name] != stored.get(name) for name in _LENGTH)
@@ -182,39 +207,41 @@ def _to_choose_again(stored: Settings, typed: Settings, is_repeat: bool) -> dict
 
 
 def _checked(cfg: Any) -> Any:
+    """Refuse numbers that are out of range, and expand `~` in the paths that will be written to."""
     ranges = dict(_ranges(type(cfg)))
     for name, value in vars(cfg).items():
         values = value if isinstance(value, tuple) else (value,)
-        if any(isinstance(each, float) and not math.isfinite(each) for each in values):
+        if any(isinstance(item, float) and not math.isfinite(item) for item in values):
             raise UserError(f"--{name} must be a finite number, not {value}.")
         if isinstance(cfg, RunConfig) and isinstance(value, int) and value >= (2**64 if name == "seed" else 2**63):
             raise UserError(f"--{name} {value} is too large. Use a number of at most 18 digits.")
         if name in _OUTPUTS and isinstance(value, str):
             setattr(cfg, name, files.output_path(value, f"--{name}"))
         valid = ranges.get(name)
-        if valid and any(isinstance(each, int | float) and not valid.least <= each < valid.below for each in values):
+        if valid and any(isinstance(item, int | float) and not valid.least <= item < valid.below for item in values):
             raise UserError(f"--{name} {valid.rule}, and is {value}.")
     return cfg
 
 
 def _ranges(cls: type) -> Iterator[tuple[str, Range]]:
-    """Those in the annotations of a dataclass, after those of its bases."""
+    """Each flag's `Range`, from the annotations of a dataclass's bases and then from its own."""
     for base in reversed(cls.__mro__):
         for name, kind in inspect.get_annotations(base).items():
             for option in (kind, *get_args(kind)):  # as in `PositiveInt | None`
-                yield from ((name, note) for note in getattr(option, "__metadata__", ()) if isinstance(note, Range))
+                yield from ((name, tag) for tag in getattr(option, "__metadata__", ()) if isinstance(tag, Range))
 
 
 # -------------------------------------------------------------------------------------------------------- --config FILE
 
 
 def _read_file(cls: Any, typed: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
-    """--config: the settings of a run to repeat, or else those that a person wrote, which count as typed."""
+    """Read --config as (the settings of a run to repeat, the flags that a person wrote). One of them is empty."""
     if not typed.get("config"):
         return {}, {}
 
     path = Path(typed["config"]).expanduser()
-    path = path / "config.json" if path.is_dir() else path
+    if path.is_dir():
+        path = path / "config.json"
     stored = files.read_json(path) if path.suffix.lower() == ".json" else {}
     if not stored.keys() & {"format_version", "num_processes"}:
         return {}, _typed(cls, _as_flags(path, cls, typed))
@@ -228,7 +255,7 @@ def _read_file(cls: Any, typed: Settings) -> tuple[dict[str, Any], dict[str, Any
 
 
 def _as_flags(path: Path, cls: Any, typed: Mapping[str, Any]) -> list[str]:
-    """The words that one would type in its place, less the flags that were typed."""
+    """The command line that a YAML file stands for, without the flags that were also typed."""
     try:
         given = yaml.load(files.read_bytes(path), yaml.BaseLoader) or {}  # all text: `no` and `1e-4` stay as typed
     except (OSError, yaml.YAMLError) as error:
@@ -237,12 +264,14 @@ def _as_flags(path: Path, cls: Any, typed: Mapping[str, Any]) -> list[str]:
         raise UserError(f"--config {path} must have lines such as `lr: 1e-4`.")
     given = {name.lstrip("-").replace("-", "_").lower(): value for name, value in given.items()}
     _refuse_unknown(given, cls, path)
-    kinds, words = {field.name: str(field.type) for field in dataclasses.fields(cls)}, []
+    kinds = {field.name: str(field.type) for field in dataclasses.fields(cls)}
+    words = []
     for name, value in given.items():
-        kind, unset = kinds[name], str(value).lower() in ("null", "~", "")
-        misfit = isinstance(value, dict) or (isinstance(value, list) and len(value) > 1 and "tuple" not in kind)
-        no_switch = "bool" in kind and not unset and str(value).lower() not in _TRUTH
-        if name in ("script", "config") or misfit or no_switch:
+        kind = kinds[name]
+        unset = str(value).lower() in ("null", "~", "")
+        wrong_shape = isinstance(value, dict) or (isinstance(value, list) and len(value) > 1 and "tuple" not in kind)
+        wrong_bool = "bool" in kind and not unset and str(value).lower() not in _TRUTH
+        if name in ("script", "config") or wrong_shape or wrong_bool:
             raise UserError(f"--config {path}: {name} cannot be {value!r} in a file. Type it, or see --help.")
         if name in typed or unset or (name == "max_steps" and typed.get("epochs")):
             continue
@@ -250,13 +279,15 @@ def _as_flags(path: Path, cls: Any, typed: Mapping[str, Any]) -> list[str]:
             value = f"{float(value):f}".removesuffix(".000000")  # 1e5 steps
         if "bool" in kind:
             words.append(f"--{name}" if _TRUTH[value.lower()] else f"--no_{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
         else:
-            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+            words.append(f"--{name}={value}")
     return words
 
 
 def _refuse_unknown(given: Collection[str], cls: Any, path: Path) -> None:
-    names = [field.name for field in dataclasses.fields(cls)]
+    names = flag_names(cls)
     for name in given:
         if name not in names:
             nearest = difflib.get_close_matches(name, names, 1, cutoff=0)[0]

@@ -9,6 +9,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from common import files, migration, privacy
+from common.config.flags import TransferConfig, flag_names
 from common.errors import UserError
 from common.files.places import hub_commits
 
@@ -17,7 +18,7 @@ C = TypeVar("C")
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """In today's format, and with its paths if it lies in its run's folder."""
+    """A checkpoint's config.json in the current format, with its paths restored if it lies in its run's folder."""
     config = migration.checkpoint(files.read_json(path), path.parent)
     with contextlib.suppress(LookupError, TypeError, AttributeError):  # `Checkpoint` says what is out of shape
         files.hub_ids.update(config.get("hub_ids", ()))
@@ -26,7 +27,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def publishable(path: Path) -> Path | bytes:
-    """A file of another model, to be carried inside a checkpoint: the file itself, or its text without any paths."""
+    """Another model's file as a checkpoint may carry it: the file itself, or a config's text without any paths."""
     if not path.name.endswith(("config.json", "model_index.json")):
         return path
     if not files.read_json(path).keys() >= {"format_version", "script", "space"}:
@@ -48,6 +49,7 @@ def check_stored(cls: Any, values: Mapping[str, Any], where: Path) -> None:
 
 
 def _is_plain(kind: Any) -> bool:
+    """Whether JSON gives back a value of this type as it was stored."""
     if get_origin(kind) is Annotated:
         return _is_plain(get_args(kind)[0])
     if get_origin(kind) in (Union, UnionType, tuple):
@@ -56,14 +58,15 @@ def _is_plain(kind: Any) -> bool:
 
 
 def former(cls: type) -> dict[str, Any]:
-    """The FORMER of a dataclass and of its bases."""
+    """The FORMER values of a dataclass and of its bases, which stand in for settings that a stored run lacks."""
     return {name: value for base in reversed(cls.__mro__) for name, value in vars(base).get("FORMER", {}).items()}
 
 
 def as_stored(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that was added after `values` were stored takes its `former` value."""
-    names, values = {field.name for field in dataclasses.fields(cls)}, {**former(cls), **values}
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if name in names}
+    """The settings of `cls` among `values`. One that was added after those were stored takes its `former` value."""
+    names = flag_names(cls)
+    known = {name: value for name, value in {**former(cls), **values}.items() if name in names}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
 
 
 def settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any], Path]:
@@ -71,36 +74,40 @@ def settings_in(folder: Path, cls: Any, script: Path) -> tuple[dict[str, Any], d
 
     From then on, each Hub id among those settings stands for the commit that the checkpoint was made with.
     """
-    folder = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    if (folder / "checkpoints").is_dir():
+        folder = folder / "checkpoints"
     newest_first = sorted(folder.glob("step_*/config.json"), key=lambda path: (len(str(path)), path), reverse=True)
     for path in [*newest_first, folder / "best/config.json", folder / "config.json"]:
         try:
             config = read_config(path)
-            settings, name = as_stored(cls, config["settings"]), Path(config["script"]).name
+            settings = as_stored(cls, config["settings"])
+            script_name = Path(config["script"]).name
             commits = config.get("hub_commits", {}) | hub_commits  # a checkpoint may come from a later commit of one
         except (UserError, KeyError, TypeError):  # opening the checkpoint will say what is wrong with it
             continue
-        if name != script.name and not _is_same_kind(config["settings"], cls):
+        if script_name != script.name and not _is_same_kind(config["settings"], cls):
             break
         check_stored(cls, settings, path)
         hub_commits.update(commits)
-        return settings, config["space"] if isinstance(config.get("space"), dict) else {}, path
+        space = config["space"] if isinstance(config.get("space"), dict) else {}
+        return settings, space, path
     return {}, {}, folder
 
 
 def _is_same_kind(stored: Mapping[str, Any], cls: Any) -> bool:
     """Whether a script of another name wrote these settings for the same model, as a copy and its original do."""
     known = [name in stored or name in former(cls) for name in cls.FIXED]
-    has_added_flags = stored.keys() <= {field.name for field in dataclasses.fields(cls)}
+    has_added_flags = stored.keys() <= set(flag_names(cls))
     return all(known) or (has_added_flags and 2 * sum(known) >= len(known))
 
 
 def for_fine_tuning(source: Path, cls: Any, script: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The source's settings and space. A fine-tune keeps the model and what its samples are, and no training."""
-    found, space, path = settings_in(source, cls, script)
-    kept = {name: value for name, value in found.items() if name in (*cls.FIXED, *getattr(cls, "INHERITED", ()))}
+    """The settings that a fine-tune inherits, and its source's space. They describe the model, and not its training."""
+    settings, space, path = settings_in(source, cls, script)
+    inherited = (*cls.FIXED, *cls.INHERITED) if issubclass(cls, TransferConfig) else cls.FIXED
+    kept = {name: value for name, value in settings.items() if name in inherited}
     codec = space.get("codec", {})
-    kept |= {"lora": 0, "first_shape": found.get("first_shape") or tuple(codec.get("shape", ()))}
+    kept |= {"lora": 0, "first_shape": settings.get("first_shape") or tuple(codec.get("shape", ()))}
     if codec.get("kind") in ("pixels", "latents"):
         channels, height, width = codec.get("image_shape", codec["shape"])
         kept["resolution"] = f"{height}x{width}"
@@ -108,4 +115,4 @@ def for_fine_tuning(source: Path, cls: Any, script: Path) -> tuple[dict[str, Any
             kept["channels"] = channels
     if codec.get("kind") == "latents":
         kept["vae"] = str(path.with_name("autoencoder"))
-    return {name: value for name, value in kept.items() if name in found}, space
+    return {name: value for name, value in kept.items() if name in settings}, space

@@ -47,7 +47,7 @@ images = images.clamp(-1, 1)
 
 
 def write_card(loaded: Pretrained, folder: Path, usage: Sequence[str]) -> None:
-    """README.md, with those sections on how to use the model, and samples.png."""
+    """Write README.md, with the `usage` sections on how to use the model, and samples.png."""
     space = loaded.space
     scores = loaded.checkpoint.config["state"].get("scores", {}) if loaded.checkpoint else {}
     sections = [_FRONT]
@@ -61,7 +61,7 @@ def write_card(loaded: Pretrained, folder: Path, usage: Sequence[str]) -> None:
 
 
 def _write_grid(loaded: Pretrained, folder: Path) -> str:
-    """Returns the lines of the card that show it."""
+    """Write samples.png, and return the line of the card that shows it."""
     model = loaded.generator()
     is_small = max(loaded.space.codec.image_shape[1:]) <= 64
     steps = min(model.defaults.steps, _GRID_STEPS) if model.defaults.steps and model.samplers else None
@@ -73,12 +73,13 @@ def _write_grid(loaded: Pretrained, folder: Path) -> str:
 
 
 def _listing(heading: str, rows: Iterable[tuple[int | str, object]]) -> str:
-    """As indented code with a line for each row, so that nothing in a name is rendered."""
+    """A section that lists `rows` as indented code, so that nothing in a name is rendered. Without rows it is ''."""
     lines = "".join(f"    {key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in rows)
-    return lines and f"## {heading}\n\n{lines}"
+    return f"## {heading}\n\n{lines}" if lines else ""
 
 
 def graph_pipeline_usage(space: Space) -> str:
+    """The card's section on how to call a pipeline of graphs, with the conditions that this model takes."""
     imports = ["from diffusers import DiffusionPipeline"]
     lines = ['pipeline = DiffusionPipeline.from_pretrained(".", trust_remote_code=True)  # this folder, or its Hub id']
     arguments = ["class_labels=[0]"] if space.classes else []

@@ -20,7 +20,7 @@ from common.run.card import licence_section
 NETWORKS = {"train_dit.py": "DiT", "train_get.py": "GET", "train_tae.py": "TAE"}
 _ON_LATENTS = dict(time_divisor=128, qk_norm=False, prediction="velocity", steps=250, guidance=1.5, guided_channels=3)
 _FLOW = _ON_LATENTS | dict(recipe="modern", network="paper", time_scale=1.0, time_shift=0.0, sampler="sde", flip=True)
-_FLOW |= dict(lr=1e-4)  # a student's rates are shares of this
+_FLOW |= dict(lr=1e-4)  # a student's learning rates are shares of this
 PAPERS: dict[str, dict[str, Any]] = {  # how each was trained, and sampled for its published figure
     "dit": _ON_LATENTS | dict(recipe="paper", spacing="linspace"),
     "sit": _FLOW,
@@ -31,12 +31,13 @@ PAPERS: dict[str, dict[str, Any]] = {  # how each was trained, and sampled for i
 
 
 def dit_name(depth: int, width: int, heads: int, patch: int) -> str:
+    """The --model of these dimensions: a preset's name, such as DiT-XL/2, or else one that spells them out."""
     presets = {size: name for name, size in packaged("train_dit.py").PRESETS.items()}
     return f"{presets.get((depth, width, heads), f'DiT-{depth}x{width}x{heads}')}/{patch}"
 
 
 def class_names(count: int) -> list[str]:
-    """No file holds them. A model of 1,000 is taken to be ImageNet's."""
+    """Names for a converted model's classes, which no file holds. A model of 1,000 is taken to be ImageNet's."""
     from torchvision.models import ResNet50_Weights
 
     return list(ResNet50_Weights.IMAGENET1K_V1.meta["categories"] if count == 1000 else map(str, range(count)))
@@ -53,6 +54,7 @@ def empty_network(script: str, settings: Mapping[str, Any], space: Space) -> tup
 
 
 def write(out: Path, script: str, settings: Mapping[str, Any], space: Space, weights: dict[str, Tensor]) -> None:
+    """Write a checkpoint of `script` with these weights, if they fit its network."""
     cfg, network = empty_network(script, settings, space)
     if difference := mismatch(network, weights):
         raise UserError(f"This is no {cfg.model} as published: {difference}. Nothing was written.")

@@ -17,13 +17,13 @@ from common.errors import UserError, require
 @dataclass
 class Config:
     source: tyro.conf.Positional[str]
-    """A run, a checkpoint, a diffusers pipeline, or a Hub id."""
+    """Export this run, checkpoint, diffusers pipeline or Hub id."""
     out: str
-    """x.onnx or x.pt2. Further parts are written beside it, as in x.decoder.onnx."""
+    """Write this file, x.onnx or x.pt2. Further parts are written beside it, as in x.decoder.onnx."""
     weights: Literal["ema", "raw"] = "ema"
-    """Which of the checkpoint's weights to use."""
+    """Export the checkpoint's EMA weights, or its raw ones."""
     script: tuple[str, ...] = ()
-    """Files to rebuild the model from, in place of the scripts of the same names."""
+    """Rebuild the model from these files, in place of the scripts of the same names."""
 
 
 @backend.command
@@ -32,8 +32,9 @@ def main() -> None:
     out = Path(cfg.out)
     if out.suffix.lower() not in (".onnx", ".pt2"):
         raise UserError(f"--out {out} must end in .onnx or .pt2.")
-    for module in ("onnxscript", "onnxruntime") if out.suffix.lower() == ".onnx" else ():
-        require(module, "--out x.onnx")
+    if out.suffix.lower() == ".onnx":
+        require("onnxscript", "--out x.onnx")
+        require("onnxruntime", "--out x.onnx")
     from common.export.writing import write_files  # which imports diffusers
 
     loaded = pretrained.load(cfg.source, weights=cfg.weights, script=cfg.script, device="cpu")

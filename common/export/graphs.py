@@ -29,41 +29,48 @@ _FILES = (  # of a pipeline's folder. The second line is a `paper` DiT in diffus
 
 def sample(
     graphs: Mapping[str, Graph],
-    notes: Mapping[str, Any],
-    draw: Callable[[], Tensor],
+    metadata: Mapping[str, Any],
+    sample_noise: Callable[[], Tensor],
     conditions: list[Tensor],
     steps: int,
     guidance: float,
     progress: Progress = iter,
 ) -> Tensor:
-    """Images in [-1, 1]. `draw` gives noise, and `conditions` are the labels, and then any text and image."""
+    """Sample images in [-1, 1]. `conditions` are the labels, and then any encoded text and conditioning image."""
     if "generate" in graphs:
-        return graphs["generate"](draw(), *conditions, *(draw() for _ in range(notes["later_noises"])))
-    times = notes["times"][str(steps)]  # z = (1 - t) x + t noise
-    low, high = notes["guidance_interval"]
-    z = draw() * math.hypot(1 - times[0], times[0])
+        noise = sample_noise()
+        later_noises = [sample_noise() for _ in range(metadata["later_noises"])]
+        return graphs["generate"](noise, *conditions, *later_noises)
 
-    def each(value: float) -> Tensor:
+    # The sampler follows z = (1 - t) x + t noise. The denoiser takes z at unit variance, with its alpha and sigma.
+    times = metadata["times"][str(steps)]
+    low, high = metadata["guidance_interval"]
+    z = sample_noise() * math.hypot(1 - times[0], times[0])
+
+    def per_sample(value: float) -> Tensor:
         return z.new_full((len(z),), value)
 
-    before = z, z, each(-1)  # a time below 0 says that there is no step before
+    before = (z, z, per_sample(-1))  # a time below 0 says that there is no step before
     for t, t_next in progress(list(itertools.pairwise(times))):
         norm = math.hypot(1 - t, t)
-        place = z / norm, each((1 - t) / norm), each(t / norm)
-        clean = graphs["denoiser"](*place, *conditions)
+        noisy = (z / norm, per_sample((1 - t) / norm), per_sample(t / norm))
+        clean = graphs["denoiser"](*noisy, *conditions)
         if guidance != 1 and low <= t <= high:
-            blank = torch.full_like(conditions[0], len(notes["classes"])), *map(torch.zeros_like, conditions[1:])
-            free = graphs["denoiser"](*place, *blank)
-            guided, count = free + guidance * (clean - free), notes["guided_channels"] or z.shape[1]
-            clean = torch.cat([guided[:, :count], clean[:, count:]], dim=1)
-        now = z, (z - clean) / t, each(t)
-        z, before = graphs["step"](*now, *before, each(t_next), draw() if notes["draws_noise"] else z), now
+            null_labels = torch.full_like(conditions[0], len(metadata["classes"]))
+            unconditional = graphs["denoiser"](*noisy, null_labels, *map(torch.zeros_like, conditions[1:]))
+            guided = unconditional + guidance * (clean - unconditional)
+            channels = metadata["guided_channels"] or z.shape[1]
+            clean = torch.cat([guided[:, :channels], clean[:, channels:]], dim=1)
+        now = (z, (z - clean) / t, per_sample(t))  # the sample, its velocity and the time
+        noise = sample_noise() if metadata["draws_noise"] else z  # a step that adds no noise ignores it
+        z = graphs["step"](*now, *before, per_sample(t_next), noise)
+        before = now
     x = z / math.hypot(1 - times[-1], times[-1])
     return graphs["decoder"](x) if "decoder" in graphs else x.clamp(-1, 1)
 
 
-def _moved(program: torch.export.ExportedProgram, device: torch.device) -> torch.fx.GraphModule:
-    """Moves `program` itself, and returns it as a module."""
+def _on_device(program: torch.export.ExportedProgram, device: torch.device) -> torch.fx.GraphModule:
+    """Put `program` itself on that device, and return it as a module."""
     module = move_to_device_pass(program, device).module()
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
@@ -81,14 +88,14 @@ class Graphs(ModelMixin):
         root = folder.parent
         paths = [path for pattern in _FILES for path in root.glob(pattern) if path.is_file()]
         self.files = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}  # to be saved as they are
-        self.notes = json.loads(self.files["graphs/notes.json"])
+        self.metadata = json.loads(self.files["graphs/notes.json"])
         self.programs = {
-            name: torch.export.load(io.BytesIO(self.files[f"graphs/{name}.pt2"])) for name in self.notes["graphs"]
+            name: torch.export.load(io.BytesIO(self.files[f"graphs/{name}.pt2"])) for name in self.metadata["graphs"]
         }
         self.graphs = {name: program.module() for name, program in self.programs.items()}
-        self.place = torch.nn.Parameter(torch.zeros(()), requires_grad=False)  # tells diffusers the device and dtype
+        self.anchor = torch.nn.Parameter(torch.zeros(()), requires_grad=False)  # tells diffusers the device and dtype
         self.tokenizer = None
-        if self.notes["caption_length"]:
+        if self.metadata["caption_length"]:
             transformers = importlib.import_module("transformers")  # or diffusers would ask every pipeline for it
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
 
@@ -101,19 +108,19 @@ class Graphs(ModelMixin):
         return cls(Path(folder)).to(device_map, torch_dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Graphs":
-        """Where `to`, `cuda` and `half` all arrive. A graph names devices in its code too, so it is made again."""
-        wanted = fn(self.place.data)
+        """`to`, `cuda` and `half` all call this. A graph names devices in its code too, so it is made again."""
+        wanted = fn(self.anchor.data)
         if wanted.dtype != torch.float32:
             warnings.warn(f"This pipeline cannot take the dtype {wanted.dtype}, and stays in float32.", stacklevel=2)
         if wanted.device != self.device:
-            self.graphs = {name: _moved(program, wanted.device) for name, program in self.programs.items()}
-            self.place = torch.nn.Parameter(wanted.float(), requires_grad=False)
-            gc.collect()  # the graphs before hold their weights in reference cycles
+            self.graphs = {name: _on_device(program, wanted.device) for name, program in self.programs.items()}
+            self.anchor = torch.nn.Parameter(wanted.float(), requires_grad=False)
+            gc.collect()  # the old graphs hold their weights in reference cycles
         return self
 
     def forward(
         self,
-        draw: Callable[[], Tensor],
+        sample_noise: Callable[[], Tensor],
         labels: Tensor,
         inputs: Mapping[str, list[Tensor]],
         steps: int,
@@ -124,6 +131,6 @@ class Graphs(ModelMixin):
         with torch.autocast(self.device.type, enabled=False):
             conditions = [labels.to(self.device)]
             for name, arguments in inputs.items():
-                encoded = self.graphs[name](*(each.to(self.device) for each in arguments))
+                encoded = self.graphs[name](*(tensor.to(self.device) for tensor in arguments))
                 conditions.append(encoded.repeat_interleave(len(labels) // len(encoded), dim=0))
-            return self.sample(self.graphs, self.notes, draw, conditions, steps, guidance, progress)
+            return self.sample(self.graphs, self.metadata, sample_noise, conditions, steps, guidance, progress)

@@ -20,6 +20,8 @@ from torch import Tensor
 
 
 class GraphPipeline(DiffusionPipeline):
+    """Samples with exported graphs, and takes the arguments of diffusers' own pipelines."""
+
     model_cpu_offload_seq = "graphs"
 
     def __init__(self, graphs: Any) -> None:
@@ -46,20 +48,20 @@ class GraphPipeline(DiffusionPipeline):
 
         Unset, `guidance_scale` and `num_inference_steps` are the model's own. `latents` is the noise to start from.
         """
-        notes = self.graphs.notes
-        steps = notes["steps"] if num_inference_steps is None else num_inference_steps
-        guidance = notes["guidance"] if guidance_scale is None else max(1, guidance_scale)  # as in diffusers
-        if steps != notes["steps"] and str(steps) not in notes.get("times", ()):
-            raise ValueError(f"num_inference_steps cannot be {steps} for this model. Its own is {notes['steps']}.")
-        if guidance != notes["guidance"] and not notes.get("can_guide"):
-            raise ValueError(f"This model takes no other guidance_scale than its own, {notes['guidance']}.")
+        metadata = self.graphs.metadata
+        steps = metadata["steps"] if num_inference_steps is None else num_inference_steps
+        guidance = metadata["guidance"] if guidance_scale is None else max(1, guidance_scale)  # as in diffusers
+        if steps != metadata["steps"] and str(steps) not in metadata.get("times", ()):
+            raise ValueError(f"num_inference_steps cannot be {steps} for this model. Its own is {metadata['steps']}.")
+        if guidance != metadata["guidance"] and not metadata.get("can_guide"):
+            raise ValueError(f"This model takes no other guidance_scale than its own, {metadata['guidance']}.")
         if output_type not in ("pil", "np", "pt"):
             raise ValueError(f"output_type is 'pil', 'np' or 'pt', not {output_type!r}.")
-        if latents is not None and list(latents.shape[1:]) != notes["shape"]:
-            raise ValueError(f"latents must be a batch of the shape {notes['shape']}, not {list(latents.shape)}.")
-        if bool(notes["caption_length"]) != (prompt is not None):
+        if latents is not None and list(latents.shape[1:]) != metadata["shape"]:
+            raise ValueError(f"latents must be a batch of the shape {metadata['shape']}, not {list(latents.shape)}.")
+        if bool(metadata["caption_length"]) != (prompt is not None):
             raise ValueError("This model needs prompt=." if prompt is None else "This model cannot read a prompt.")
-        if bool(notes["image_shape"]) != (image is not None):
+        if bool(metadata["image_shape"]) != (image is not None):
             raise ValueError("This model needs image=." if image is None else "This model takes no image.")
 
         conditions = _lists(class_labels=class_labels, prompt=prompt, image=image)
@@ -73,28 +75,29 @@ class GraphPipeline(DiffusionPipeline):
         if prompt is not None:
             inputs["text"] = self._tokens(conditions["prompt"])
         if image is not None:
-            inputs["image"] = [torch.stack([_pixels(each, notes) for each in conditions["image"]])]
+            inputs["image"] = [torch.stack([_pixels(item, metadata) for item in conditions["image"]])]
 
         device = self._execution_device
-        shape = (count, *notes["shape"])
+        shape = (count, *metadata["shape"])
         given = [] if latents is None else [latents.to(device, torch.float32).expand(shape)]
 
-        def draw() -> Tensor:
+        def sample_noise() -> Tensor:
             return given.pop() if given else randn_tensor(shape, noises.get("generator"), device, torch.float32)
 
-        images: Any = self.graphs(draw, labels, inputs, steps, guidance, self.progress_bar) / 2 + 0.5
+        images: Any = self.graphs(sample_noise, labels, inputs, steps, guidance, self.progress_bar) / 2 + 0.5
         self.maybe_free_model_hooks()
         if output_type != "pt":
             images = images.permute(0, 2, 3, 1).cpu().numpy()
-            images = self.numpy_to_pil(images) if output_type == "pil" else images
+        if output_type == "pil":
+            images = self.numpy_to_pil(images)
         return ImagePipelineOutput(images) if return_dict else (images,)
 
-    # ---- conditions
+    # ------------------------------------------------------------------------------------------------------- conditions
 
     @property
     def labels(self) -> dict[str, int]:
         """Each class's number, by its name and, as in DiTPipeline, by the parts of that between commas."""
-        classes = list(enumerate(self.graphs.notes["classes"]))
+        classes = list(enumerate(self.graphs.metadata["classes"]))
         by_part = {part.strip(): number for number, name in classes for part in name.split(",")}
         return by_part | {name: number for number, name in classes}
 
@@ -107,26 +110,26 @@ class GraphPipeline(DiffusionPipeline):
         return [known[name] for name in names]
 
     def _labels(self, given: list[Any] | None, count: int) -> Tensor:
-        """Unset, `count` of them go through the classes. A model without any takes zeros."""
-        classes = max(1, len(self.graphs.notes["classes"]))
+        """The given labels as numbers, or else `count` that cycle through the classes. Without classes, all are 0."""
+        classes = max(1, len(self.graphs.metadata["classes"]))
         if given is None:
             return torch.arange(count) % classes
-        labels = torch.tensor([self.get_label_ids(each)[0] if isinstance(each, str) else each for each in given])
+        labels = torch.tensor([self.get_label_ids(label)[0] if isinstance(label, str) else label for label in given])
         if labels.ndim > 1 or labels.is_floating_point() or labels.min() < 0 or labels.max() >= classes:
             raise ValueError(f"class_labels must be a list of names, or of whole numbers from 0 to {classes - 1}.")
         return labels.long()
 
     def _tokens(self, prompts: list[str]) -> list[Tensor]:
-        """Their padded ids, and how many each has."""
-        length = self.graphs.notes["caption_length"]
-        prompts = [" ".join(each.split()) for each in prompts]
-        tokens: list[list[int]] = [self.graphs.tokenizer(each)["input_ids"] if each else [] for each in prompts]
-        counts = [len(each) for each in tokens]
+        """The prompts' padded token ids, and how many tokens each prompt has."""
+        length = self.graphs.metadata["caption_length"]
+        prompts = [" ".join(prompt.split()) for prompt in prompts]
+        tokens: list[list[int]] = [self.graphs.tokenizer(prompt)["input_ids"] if prompt else [] for prompt in prompts]
+        counts = [len(ids) for ids in tokens]
         if max(counts) > length:
             raise ValueError(f"A prompt has {max(counts)} tokens, and this model reads {length}. Shorten it.")
-        return [torch.tensor([each + [0] * (length - len(each)) for each in tokens]), torch.tensor(counts)]
+        return [torch.tensor([ids + [0] * (length - len(ids)) for ids in tokens]), torch.tensor(counts)]
 
-    # ---- saving. diffusers' own methods would leave out this file, and push a blank card in the place of ours
+    # ----------------------------------------------------------------------------------------------------------- saving
 
     def save_pretrained(
         self,
@@ -137,8 +140,13 @@ class GraphPipeline(DiffusionPipeline):
         push_to_hub: bool = False,
         **hub_options: Any,
     ) -> None:
-        """Write the files that it was loaded from. They hold no pickle, whatever `safe_serialization` says."""
-        unusable = {"variant": variant, "max_shard_size": max_shard_size} | ({} if push_to_hub else hub_options)
+        """Write the files that it was loaded from. They hold no pickle, whatever `safe_serialization` says.
+
+        diffusers' own method would leave out this file.
+        """
+        unusable = {"variant": variant, "max_shard_size": max_shard_size}
+        if not push_to_hub:
+            unusable |= hub_options
         if names := [name for name, value in unusable.items() if value]:
             raise ValueError(f"This pipeline's files are saved as they were exported, so it takes no {names[0]}.")
         for name, content in self.graphs.files.items():
@@ -162,6 +170,7 @@ class GraphPipeline(DiffusionPipeline):
         variant: str | None = None,
         subfolder: str | None = None,
     ) -> Any:
+        """Upload the files that it was loaded from. diffusers' own method would push a blank card in place of ours."""
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder, safe_serialization, variant)
             repo_id = huggingface_hub.create_repo(repo_id, private=private, token=token, exist_ok=True).repo_id
@@ -170,7 +179,7 @@ class GraphPipeline(DiffusionPipeline):
                 token=token, create_pr=create_pr,
             )  # fmt: skip
 
-    # ---- what it cannot do
+    # ------------------------------------------------------------------------------------------------ what it cannot do
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "scheduler":
@@ -184,8 +193,11 @@ class GraphPipeline(DiffusionPipeline):
         raise ValueError("enable_group_offload needs layers, not graphs. Use enable_model_cpu_offload.")
 
 
+# ------------------------------------------------------------------------------------------------ reading the arguments
+
+
 def _lists(**arguments: Any) -> dict[str, list[Any]]:
-    """Those that were given, each as a list."""
+    """The arguments that are not None, each as a list."""
     lists = {}
     for name, value in arguments.items():
         if name == "class_labels" and isinstance(value, Tensor | np.ndarray):
@@ -198,7 +210,7 @@ def _lists(**arguments: Any) -> dict[str, list[Any]]:
 def _count_images(
     conditions: Mapping[str, list[Any]], noises: Mapping[str, list[Any]], batch_size: int | None, per_prompt: int
 ) -> int:
-    """How many the arguments ask for. A list of one serves all, and the others must agree."""
+    """How many images the arguments ask for. A list of one serves all, and the others must agree."""
     if per_prompt < 1:
         raise ValueError("num_images_per_prompt must be at least 1.")
     counts = {name: len(values) * per_prompt for name, values in conditions.items() if len(values) != 1}
@@ -210,21 +222,21 @@ def _count_images(
     if per_prompt > 1 and "latents" in noises:  # one for all would make a prompt's images alike
         counts["latents"] = len(noises["latents"])
     count = max(counts.values(), default=1)
-    if count < 1 or any(each != count for each in counts.values()):
-        asked = ", ".join(f"{name} for {each}" for name, each in counts.items())
+    if count < 1 or any(number != count for number in counts.values()):
+        asked = ", ".join(f"{name} for {number}" for name, number in counts.items())
         raise ValueError(f"The arguments must ask for one number of images, of at least 1. They ask: {asked}.")
     return count
 
 
-def _pixels(image: Any, notes: Mapping[str, Any]) -> Tensor:
+def _pixels(image: Any, metadata: Mapping[str, Any]) -> Tensor:
     """A conditioning image as uint8 (C, H, W), read as in training. A map's colours are not blended."""
     if not isinstance(image, Image.Image):
         raise ValueError(f"image must be a PIL image or a list of them, not a {type(image).__name__}.")
-    channels, height, width = notes["image_shape"]
-    kind = notes["image_kind"]
+    channels, height, width = metadata["image_shape"]
+    kind = metadata["image_kind"]
     image = ImageOps.exif_transpose(image)
     if kind == "labels":
-        image = _coloured(image, notes["palette"])
+        image = _coloured(image, metadata["palette"])
     elif image.mode[0] in "IF":
         raise ValueError("image must have 8 bits for each colour.")
     image = _plain(image, image.info.get("icc_profile") if kind == "picture" else None)
@@ -235,22 +247,22 @@ def _pixels(image: Any, notes: Mapping[str, Any]) -> Tensor:
 
 
 def _plain(image: Image.Image, profile: bytes | None = None) -> Image.Image:
-    """In sRGB, over white."""
+    """The image in sRGB, with any transparent parts over white."""
     if image.has_transparency_data:
         mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(mode)
     if image.mode not in ("L", "RGB", "CMYK"):
         image = image.convert("RGB")
     with contextlib.suppress(ImageCms.PyCMSError, OSError):  # training passes over a damaged profile too
-        if profile and "sRGB" not in ImageCms.getProfileDescription(
-            own := ImageCms.getOpenProfile(io.BytesIO(profile))
-        ):
-            image = ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), image.mode, "RGB").apply(image)
+        if profile:
+            source = ImageCms.getOpenProfile(io.BytesIO(profile))
+            if "sRGB" not in ImageCms.getProfileDescription(source):
+                image = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), image.mode, "RGB").apply(image)
     return image.convert("RGB")
 
 
 def _coloured(image: Image.Image, palette: list[list[int]]) -> Image.Image:
-    """A map of labels, in the colour that training gave each number."""
+    """A map of labels as an RGB image, in the colour that training gave each label."""
     values = np.atleast_3d(np.asarray(image if image.mode[0] in "IF" else _plain(image)))
     labels = values[..., 0]
     is_gray = (values == values[..., :1]).all()

@@ -25,8 +25,10 @@ from common.pretrained import Pretrained
 
 @torch.no_grad()
 def write_files(loaded: Pretrained, out: Path) -> list[Path]:
-    """ONNX or torch.export files. The main one is `out`, and the others have their part's name before the suffix."""
-    model, space, output = loaded.generator(), loaded.space, files.Output(out, "export")
+    """Write ONNX or torch.export files. The main one is `out`, and the others have their part's name in theirs."""
+    model = loaded.generator()
+    space = loaded.space
+    output = files.Output(out, "export")
     if not files.can_write(out.parent):
         raise UserError(f"--out: {out.parent} cannot be written.")
     export = None if isinstance(model, Autoencoder) and space.kind == "pictures" else _export_of(loaded)
@@ -35,15 +37,18 @@ def write_files(loaded: Pretrained, out: Path) -> list[Path]:
     names = {part: out.name if part == main else f"{out.stem}.{part}{out.suffix}" for part in parts}
     for name in (*names.values(), f"{out.name}.json"):
         replace(output, path=out.parent / name).check()
-        if (weights := out.parent / f"{name}.data").exists() and not (out.parent / name).exists():
-            replace(output, path=weights).check()  # where ONNX puts a large model's, which has no room for a mark
+        weights = out.parent / f"{name}.data"  # ONNX puts a large model's there, in a file without room for a mark
+        if weights.exists() and not (out.parent / name).exists():
+            replace(output, path=weights).check()
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as folder:
         opened = _write_parts(parts, {part: Path(folder, name) for part, name in names.items()}, output)
-        notes = {"format_version": 1, "shape": list(space.shape), "classes": space.classes}
+        metadata = {"format_version": 1, "shape": list(space.shape), "classes": space.classes}
         if export:
-            _require_close(export.error(opened, export.notes, export.sampling))
-            notes = export.notes | (noise_levels(model) if isinstance(model, Denoiser) else {})
-        Path(folder, f"{out.name}.json").write_text(json.dumps({"written_by": output.mark, **notes}) + "\n")
+            _require_close(export.error(opened, export.metadata, export.sampling))
+            metadata = export.metadata
+            if isinstance(model, Denoiser):
+                metadata = metadata | noise_levels(model)
+        Path(folder, f"{out.name}.json").write_text(json.dumps({"written_by": output.mark, **metadata}) + "\n")
         written = sorted(Path(folder).iterdir())
         for path in written:
             os.replace(path, out.parent / path.name)
@@ -52,18 +57,20 @@ def write_files(loaded: Pretrained, out: Path) -> list[Path]:
 
 @torch.no_grad()
 def write_pipeline(loaded: Pretrained, folder: Path) -> None:
-    """What `DiffusionPipeline.from_pretrained` needs, into `folder`."""
-    export, space, inner = _export_of(loaded), loaded.space, folder / "graphs"
+    """Write into `folder` all that `DiffusionPipeline.from_pretrained` needs."""
+    export = _export_of(loaded)
+    space = loaded.space
+    graphs_folder = folder / "graphs"
     unused = ("denoiser", "decoder") if "generate" in export.parts else ()
     parts = {name: part for name, part in export.parts.items() if name not in unused}
-    inner.mkdir(parents=True)
-    paths = {name: inner / f"{name}.pt2" for name in parts}
+    graphs_folder.mkdir(parents=True)
+    paths = {name: graphs_folder / f"{name}.pt2" for name in parts}
     opened = _write_parts(parts, paths, files.Output(folder, "convert", "OUT"))
-    _require_close(export.error(opened, export.notes, export.sampling))
-    (inner / "notes.json").write_text(json.dumps(export.notes | {"graphs": list(parts)}))
+    _require_close(export.error(opened, export.metadata, export.sampling))
+    (graphs_folder / "notes.json").write_text(json.dumps(export.metadata | {"graphs": list(parts)}))
     if space.text:
-        files.stage(inner / "tokenizer", {path.name: publishable(path) for path in space.text.settings_files()})
-    shutil.copyfile(graphs.__file__, inner / "graphs.py")
+        files.stage(graphs_folder / "tokenizer", {path.name: publishable(path) for path in space.text.settings_files()})
+    shutil.copyfile(graphs.__file__, graphs_folder / "graphs.py")
     shutil.copyfile(pipeline.__file__, folder / "pipeline.py")
     index = {"_class_name": ["pipeline", "GraphPipeline"], "_diffusers_version": diffusers.__version__}
     files.write_json(folder / "model_index.json", index | {"graphs": ["graphs", "Graphs"]})
@@ -76,31 +83,34 @@ def _export_of(loaded: Pretrained) -> Export:
 
 
 def _write_parts(parts: Mapping[str, Part], paths: Mapping[str, Path], output: files.Output) -> dict[str, Graph]:
-    """Each is tried at batch 1 and 7."""
+    """Write each part, and check its file at batch sizes 7 and 1. Return the files, opened again as functions."""
     opened = {}
     for name, part in parts.items():
         batches = [[value[:count] for value in part.inputs.values()] for count in (BATCH, 1)]
         expected = [part(*batch) for batch in batches]
         try:
             opened[name] = write(part, paths[name], output)
-            made = [opened[name](*batch) for batch in batches]
+            results = [opened[name](*batch) for batch in batches]
         except UserError:
             raise
         except Exception as error:  # torch's and ONNX's tracers raise unrelated types
             raise UserError(f"This model's {name} cannot be exported: {brief(error)}") from None
-        worst = (torch.cat(made) - torch.cat(expected)).abs().max()
+        worst = (torch.cat(results) - torch.cat(expected)).abs().max()
         _require_close(float(worst) / max(1.0, float(expected[0].abs().max())))
     return opened
 
 
 def write(part: Part, path: Path, output: files.Output) -> Graph:
-    """Returns the file, opened again as a function."""
-    program, names = part.program, list(part.inputs)
+    """Write a part as .pt2 or .onnx, and return the file, opened again as a function."""
+    program = part.program
+    names = list(part.inputs)
     if path.suffix.lower() == ".pt2":
-        for graph in (each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)):
-            for node in graph.nodes:
-                node.meta.pop("stack_trace", None)  # it has the paths of our source files
-        torch.export.save(program, content := io.BytesIO())  # on a full disk, its own writer would abort the process
+        for module in program.graph_module.modules():
+            if isinstance(module, torch.fx.GraphModule):
+                for node in module.graph.nodes:
+                    node.meta.pop("stack_trace", None)  # it has the paths of our source files
+        content = io.BytesIO()  # on a full disk, torch's own writer would abort the process
+        torch.export.save(program, content)
         path.write_bytes(content.getbuffer())
         output.mark_zip(path)
         return torch.export.load(path).module()
@@ -108,12 +118,12 @@ def write(part: Part, path: Path, output: files.Output) -> Graph:
     assert converted
     bodies: list[Any] = [converted.model.graph, *converted.model.functions.values()]
     for body in bodies:
-        for each in body.all_nodes():
-            each.metadata_props.clear()  # likewise
+        for onnx_node in body.all_nodes():
+            onnx_node.metadata_props.clear()  # these have the paths too
     converted.model.producer_name = output.mark
     converted.save(path)
     session = require("onnxruntime", "Checking an export").InferenceSession(path)
-    used = {each.name for each in session.get_inputs()}
+    used = {argument.name for argument in session.get_inputs()}
 
     def run(*given: torch.Tensor) -> torch.Tensor:
         inputs = {name: value.numpy() for name, value in zip(names, given, strict=True) if name in used}
@@ -130,11 +140,15 @@ def _require_close(error: float) -> None:
 def noise_levels(model: Any) -> dict[str, list[float]]:
     """Each (alpha, sigma) of a plain first-order sampler, from noise to the clean sample."""
     if isinstance(model, FlowSampler):
-        plain = model.defaults.sampler != "whitened"  # whose few steps suffice only in its own frame
-        t = torch.tensor(model.times(model.defaults if plain else Sampling(20, sampler="shifted")))
-        alpha, sigma = (part / torch.hypot(1 - t, t) for part in (1 - t, t))
+        sampling = model.defaults
+        if sampling.sampler == "whitened":  # its few steps suffice only in its own coordinates
+            sampling = Sampling(20, sampler="shifted")
+        t = torch.tensor(model.times(sampling))
+        norm = torch.hypot(1 - t, t)
+        alpha, sigma = (1 - t) / norm, t / norm
     else:
         usable = max(1, int((model.signal > 1e-5).sum()))  # a cosine schedule ends with no signal to estimate from
-        signal = torch.cat([model.signal[torch.linspace(usable - 1, 0, 51).long()[:-1]], torch.ones(1)])
-        alpha, sigma = signal.sqrt(), (1 - signal).sqrt()
+        timesteps = torch.linspace(usable - 1, 0, 51).long()[:-1]
+        alphas_cumprod = torch.cat([model.signal[timesteps], torch.ones(1)])
+        alpha, sigma = alphas_cumprod.sqrt(), (1 - alphas_cumprod).sqrt()
     return {"alpha": alpha.tolist(), "sigma": sigma.tolist()}

@@ -17,15 +17,18 @@ from torch import Tensor
 
 from common.files.disk import atomic, retried
 
-_BLOCK, _BLOCKS = 1 << 16, 4096  # a block's bytes, and the blocks in a fingerprint. Checkpoints store those
+# Checkpoints store fingerprints, so these two cannot change.
+_BLOCK = 1 << 16  # bytes in a block
+_BLOCKS = 4096  # blocks in a fingerprint
 
 
 def digest(*values: Any) -> str:
+    """A short hash of values that JSON can hold. Any other value counts by its `str`."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:20]
 
 
 def digest_contents(paths: Iterable[Path]) -> str:
-    """Follows the files' bytes, wherever they are moved."""
+    """A short hash of the files' bytes, which does not depend on where they lie."""
 
     def extend(hasher: Any, path: Path) -> Any:
         with open(path, "rb") as file:
@@ -38,9 +41,9 @@ def digest_contents(paths: Iterable[Path]) -> str:
 
 
 class Fingerprint(NamedTuple):
-    """What tells some data from any other."""
+    """Hashes that tell a data set from any other."""
 
-    contents: dict[str, str]  # by what it is of, as 'samples' or 'labels'. It stays the same when the data is copied
+    contents: dict[str, str]  # a hash for each kind, such as 'samples' or 'labels'. Copying the data keeps them
     times: str | None = ""  # changes whenever a file is written. None if that cannot be known
 
     def __or__(self, other: "Fingerprint") -> "Fingerprint":
@@ -49,21 +52,22 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(kind: str, paths: Sequence[str | Path]) -> Fingerprint:
-    """Of every file's name and size, in order, and of 4,096 blocks of their bytes: all of them in a small set."""
+    """Hash every file's name and size, in order, and 4,096 evenly spaced blocks of their bytes, or all if fewer."""
     names = list(map(str, paths))
-    states = np.array([_state(name) for name in names], np.int64).reshape(-1, 2)
+    sizes, times = np.array([_size_and_time(name) for name in names], np.int64).reshape(-1, 2).T
     shared = len(os.path.commonprefix(names))
-    hasher = xxhash.xxh3_64(os.fsencode("\0".join(name[shared:] for name in names)) + states[:, 0].tobytes())
-    starts = np.cumsum([0, *-(-states[:, 0] // _BLOCK)])  # each file's first block
+    hasher = xxhash.xxh3_64(os.fsencode("\0".join(name[shared:] for name in names)) + sizes.tobytes())
+    starts = np.cumsum([0, *-(-sizes // _BLOCK)])  # each file's first block
     count = min(_BLOCKS, int(starts[-1]))
     blocks = np.arange(count) * starts[-1] // max(1, count)
-    for block, index in zip(blocks.tolist(), (np.searchsorted(starts, blocks, "right") - 1).tolist(), strict=True):
+    file_indices = np.searchsorted(starts, blocks, "right") - 1
+    for block, index in zip(blocks.tolist(), file_indices.tolist(), strict=True):
         with contextlib.suppress(OSError):  # the reader reports a file that cannot be opened
             hasher.update(retried(_read_block, names[index], names[index], block - int(starts[index])))
-    return Fingerprint({kind: hasher.hexdigest()}, xxhash.xxh3_64_hexdigest(states[:, 1].tobytes()))
+    return Fingerprint({kind: hasher.hexdigest()}, xxhash.xxh3_64_hexdigest(times.tobytes()))
 
 
-def _state(path: str) -> tuple[int, int]:
+def _size_and_time(path: str) -> tuple[int, int]:
     try:
         info = retried(os.stat, path, path)
     except OSError:
@@ -100,5 +104,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]] | None:
         file = retried(safe_open, path, path, "pt")
     except (OSError, SafetensorError):
         return None
-    tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    return None if "checksum" in metadata and metadata["checksum"] != checksum(tensors) else (tensors, metadata)
+    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    metadata = file.metadata() or {}
+    if "checksum" in metadata and metadata["checksum"] != checksum(tensors):
+        return None
+    return tensors, metadata

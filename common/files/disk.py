@@ -1,4 +1,4 @@
-"""Reading that outlasts a passing fault of a disk or a network, and files that appear whole or not at all."""
+"""Reads that are retried after a transient fault of a disk or a network, checks on stored JSON, and atomic writes."""
 
 import contextlib
 import errno
@@ -21,12 +21,12 @@ from common.errors import UserError, brief, notice
 
 T = TypeVar("T")
 ATTEMPTS = 9  # the second follows at once. The waits between the others double from 1/4 s, and come to 32 s
-_PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_TRANSIENT = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH)
 _CUT_OFF = ("ClientPayloadError", "ServerDisconnectedError", "ClientConnectorError", "IncompleteRead")  # over HTTP
 
 
 class ReadError(UserError):
-    """A fault that did not pass."""
+    """A read has failed in every attempt."""
 
 
 def retried(read: Callable[..., T], name: object, *arguments: Any) -> T:
@@ -34,21 +34,28 @@ def retried(read: Callable[..., T], name: object, *arguments: Any) -> T:
     try:  # tenacity takes longer than a small file's read
         return read(*arguments)
     except Exception as error:
-        if not (fault := _passing_fault(error)):
+        if not (fault := _transient_fault(error)):
             raise
         notice(f"warning: {name} could not be read ({brief(fault)}). Trying again.")
 
     def give_up(state: Any) -> None:
-        failure = f"{name} could not be read ({brief(_passing_fault(state.outcome.exception()))})"
+        failure = f"{name} could not be read ({brief(_transient_fault(state.outcome.exception()))})"
         raise ReadError(f"{failure} in {ATTEMPTS} tries. Check that disk or server, and run the command again.")
 
-    passing = tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and bool(_passing_fault(error)))
-    stop, wait = tenacity.stop_after_attempt(ATTEMPTS - 1), tenacity.wait_exponential(1 / 4)
-    return tenacity.Retrying(retry=passing, stop=stop, wait=wait, retry_error_callback=give_up)(read, *arguments)
+    def is_transient(error: BaseException) -> bool:
+        return isinstance(error, Exception) and bool(_transient_fault(error))
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        stop=tenacity.stop_after_attempt(ATTEMPTS - 1),
+        wait=tenacity.wait_exponential(1 / 4),
+        retry_error_callback=give_up,
+    )
+    return retrying(read, *arguments)
 
 
-def _passing_fault(error: BaseException | None) -> BaseException | None:
-    """The error, or the one behind it, which says nothing against the file and may not happen again."""
+def _transient_fault(error: BaseException | None) -> BaseException | None:
+    """The error, or the one behind it, if it says nothing against the file and may not happen again."""
     while error and not isinstance(error, ReadError):
         status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(status, int):  # an HTTP server's answer, by aiohttp or by the Hub's client
@@ -56,26 +63,29 @@ def _passing_fault(error: BaseException | None) -> BaseException | None:
         if isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or type(error).__name__ in _CUT_OFF:
             return error
         # Libraries written in Rust or C++ give the system's words without its number.
-        if isinstance(error, OSError) and any(error.errno == n or os.strerror(n) in str(error) for n in _PASSING):
+        if isinstance(error, OSError) and any(error.errno == n or os.strerror(n) in str(error) for n in _TRANSIENT):
             return error
         error = error.__cause__ or error.__context__
     return None
 
 
 def resumed(records: Callable[[], Iterable[T]], name: object) -> Iterator[T]:
-    """`records()`, each once. After a passing fault they are opened again, and those already given are passed over."""
+    """Yield each of `records()` once. After a transient fault, open them again and skip those already given."""
     source: Iterator[T] | None = None
 
-    def advance(done: int) -> list[T]:
+    def read_one(done: int) -> list[T]:
         nonlocal source
-        opened, source = source or itertools.islice(records(), done, None), None
-        one, source = list(itertools.islice(opened, 1)), opened
-        return one
+        opened = source or itertools.islice(records(), done, None)
+        source = None  # so that a failure on the next line has them opened again
+        record = list(itertools.islice(opened, 1))
+        source = opened
+        return record
 
     for done in itertools.count():
-        if not (one := retried(advance, name, done)):
+        record = retried(read_one, name, done)
+        if not record:
             return
-        yield one[0]
+        yield record[0]
 
 
 def read_bytes(path: Path) -> bytes:
@@ -105,10 +115,10 @@ def check_keys(stored: Any, kinds: Mapping[str, Any], where: Path) -> None:
             raise UserError(f"{where}: '{key}' cannot be {stored[key]!r:.80} ({brief(error)}). {remedy}") from None
 
 
-def check_version(found: Any, known: int, where: Path) -> None:
-    if not isinstance(found, int) or not 1 <= found <= known:
+def check_version(version: Any, known: int, where: Path) -> None:
+    if not isinstance(version, int) or not 1 <= version <= known:
         raise UserError(
-            f"{where} has format version {found}, and this release reads up to {known}. Upgrade to open it."
+            f"{where} has format version {version}, and this release reads up to {known}. Upgrade to open it."
         )
 
 
@@ -121,12 +131,15 @@ def atomic(path: Path, replaces_folder: bool = False) -> Iterator[Path]:
 
     It replaces a file. A folder that holds anything by then is an error, unless `replaces_folder`.
     """
-    partial, replaced = _hidden(path), _hidden(path)
+    partial = _hidden(path)
+    replaced = _hidden(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
-        for written in [*(partial.rglob("*") if partial.is_dir() else []), partial]:
-            sync(written)
+        if partial.is_dir():
+            for written in partial.rglob("*"):
+                sync(written)
+        sync(partial)
         if replaces_folder and path.is_dir():
             os.rename(path, replaced)
         os.replace(partial, path)
@@ -159,6 +172,7 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, and ignore any failure."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -191,7 +205,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def link(source: Path, target: Path) -> None:
-    """A hard link, or a copy where the file system has none."""
+    """Make a hard link, or a copy where the file system has none."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source.resolve(), target)  # the Hub's cache holds relative symbolic links
@@ -211,7 +225,7 @@ def stage(folder: Path, carried: Mapping[str, Path | bytes]) -> dict[str, Path]:
 
 
 def append_line(path: Path, line: str) -> None:
-    """On a line of its own, even if the one before was cut short."""
+    """Append `line` on a line of its own, even if the one before was cut short."""
     with open(path, "a+b") as file:
         file.seek(max(0, file.tell() - 1))
         start = b"" if file.read() in (b"", b"\n") else b"\n"

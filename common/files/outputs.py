@@ -20,9 +20,9 @@ from common.errors import UserError, brief, notice
 from common.files.disk import atomic
 
 MARK = "generative-scripts ("  # how every mark begins
-IMAGES = (".png", ".gif", ".webp")  # those that commands write
-_EXTENSION = re.compile(r"\.([a-z]{2,}\d?|h5|7z)", re.IGNORECASE)  # and not the end of cfg1.5 or samples.v2
-_INPUTS = (
+IMAGES = (".png", ".gif", ".webp")  # the kinds of image that commands write
+_EXTENSION = re.compile(r"\.([a-z]{2,}\d?|h5|7z)", re.IGNORECASE)  # the ends of cfg1.5 and samples.v2 are none
+_INPUTS = (  # the flags that name something to read
     "source", "script", "data", "ref", "metadata", "condition_data", "prompt_file", "init_image", "mask", "beatmap",
     "features", "inception_file", "text_encoder",
 )  # fmt: skip
@@ -38,7 +38,7 @@ class Output:
 
     @property
     def mark(self) -> str:
-        """For the file's metadata, which must lie at its start or at its end."""
+        """The text by which the command knows its own file. It must lie at the file's start or at its end."""
         return f"{MARK}{self.command} {self.flag})"
 
     def check(self, inputs: Iterable[Any] = ()) -> None:
@@ -64,23 +64,25 @@ class Output:
             if self.path.suffix.lower() == ".csv":  # and a table's whole header
                 start += file.readline()
             file.seek(max(0, self.path.stat().st_size - len(self.mark)))
-            return (self.mark.encode() in start and not start.startswith(b"PK")) or file.read() == self.mark.encode()
+            at_start = self.mark.encode() in start and not start.startswith(b"PK")  # a zip's mark is its comment
+            return at_start or file.read() == self.mark.encode()
         return False
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
+        """Yield a hidden path to write at, which then replaces the file if that is still this command's own."""
         with atomic(self.path) as partial:
             yield partial
             self.check()  # the work may have taken hours
 
-    def save_image(self, picture: Image.Image) -> None:
-        notes = PngImagePlugin.PngInfo()
-        notes.add_text("Software", self.mark)
+    def save_image(self, image: Image.Image) -> None:
+        metadata = PngImagePlugin.PngInfo()
+        metadata.add_text("Software", self.mark)
         with self.writing() as partial:
-            picture.save(partial, "PNG", pnginfo=notes)
+            image.save(partial, "PNG", pnginfo=metadata)
 
     def save_animation(self, frames: Sequence[Image.Image], milliseconds: Sequence[int]) -> None:
-        """As a .gif or a lossless .webp, which loops."""
+        """Save a .gif or a lossless .webp, which loops."""
         mark = self.mark.encode()
         options: dict[str, Any] = {"format": "GIF", "comment": mark}
         if self.path.suffix.lower() == ".webp":  # a chunk of odd length would be padded, and the mark not end the file
@@ -112,15 +114,18 @@ def _reads(name: str, file: Path) -> bool:
 
 def inputs_of(cfg: Any) -> list[Any]:
     """The values of a command's flags that name something to read."""
-    held = (getattr(cfg, flag, "") for flag in _INPUTS)
-    return [each for value in held for each in (value if isinstance(value, tuple) else [value])]
+    inputs: list[Any] = []
+    for flag in _INPUTS:
+        value = getattr(cfg, flag, "")
+        inputs += value if isinstance(value, tuple) else [value]
+    return inputs
 
 
 def check_new_folder(typed: str, flag: str, otherwise: str = "") -> None:
     """Refuse a folder that holds anything, and a name that was meant for a file. `otherwise` is what else would do."""
     path = Path(typed)
     if path.is_dir():
-        if any(not each.name.startswith(".") for each in path.iterdir()):
+        if any(not entry.name.startswith(".") for entry in path.iterdir()):
             raise UserError(f"{flag} {typed} already holds files. Empty it, or choose another.")
     elif os.path.lexists(path):
         raise UserError(f"{flag} {typed} is a file. It must {otherwise}name a new folder.")

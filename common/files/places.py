@@ -1,4 +1,4 @@
-"""From what the user typed to a path."""
+"""From what the user typed to a path: outputs, cache folders, and models on disk or on the Hub."""
 
 import atexit
 import contextlib
@@ -22,7 +22,7 @@ _warn_once = functools.cache(notice)
 
 
 def cache_folder(kind: str) -> Path:
-    """Where things that can be made again are kept."""
+    """The folder for one kind of cache, which holds only what can be made again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "generative-scripts"
     return Path(os.environ.get("GENERATIVE_SCRIPTS_CACHE") or default).expanduser() / kind
 
@@ -93,6 +93,7 @@ def fetch(source: str, flag: str, commit: str | None = None) -> Path:
 
 
 def _download(repository: str, flag: str, commit: str | None) -> Path:
+    """Fetch that commit of a Hub repository, or its newest if the commit is gone, and explain any failure."""
     from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
     try:
@@ -112,16 +113,17 @@ def _download(repository: str, flag: str, commit: str | None) -> Path:
 
 
 def _snapshot(repository: str, flag: str, commit: str | None) -> Path:
+    """Download only the files that `flag` needs. Weights in fp16 are taken only where there are no others."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     wanted = _AUTOENCODER if flag == "--vae" else _MODEL
-    spare = ["*.non_ema.*"] if flag == "--branch_from" else ["*.non_ema.*", "*optimizer.safetensors"]
+    unneeded = ["*.non_ema.*"] if flag == "--branch_from" else ["*.non_ema.*", "*optimizer.safetensors"]
     download = functools.partial(snapshot_download, repository, revision=commit, etag_timeout=10)
     try:
-        folder = download(allow_patterns=wanted, ignore_patterns=[*spare, "*.fp16[.-]*"])
+        folder = download(allow_patterns=wanted, ignore_patterns=[*unneeded, "*.fp16[.-]*"])
         if not any(Path(folder).rglob("*.safetensors")):
-            download(allow_patterns=wanted, ignore_patterns=spare)
+            download(allow_patterns=wanted, ignore_patterns=unneeded)
     except LocalEntryNotFoundError:  # diffusers caches only the files that it reads
         folder = download(allow_patterns="model_index.json")
         _warn_once(f"warning: the Hub is out of reach, and the cached {repository} lacks its card or other files.")

@@ -1,4 +1,4 @@
-"""TPUs. Ask one of these two first, so that the rest is loaded only where there may be one."""
+"""TPUs. Any other name comes from `runtime`, so ask `installed` or `active` first, to load that only where needed."""
 
 import importlib
 from typing import Any

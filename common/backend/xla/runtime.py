@@ -23,8 +23,8 @@ from torch import Tensor, nn
 
 _PATIENCE = 10.0  # seconds for which a failed replica lets the others end by themselves
 _ONE_CHIP = {"TPU_VISIBLE_CHIPS": "0", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
-listeners: list[Callable[[int], None]] = []  # of this process's replicas, for `relay_signals`
-_relayed: dict[int, Any] = {}  # its handlers
+listeners: list[Callable[[int], None]] = []  # this process's replicas hear of a signal through these
+_relayed: dict[int, Any] = {}  # the handler that `relay_signals` has set for each signal
 
 
 def _xm() -> Any:
@@ -57,7 +57,7 @@ def hardware() -> str:
 
 
 def set_up() -> None:
-    """Before a replica's first tensor."""
+    """Configure torch-xla. Call it before a replica makes its first tensor."""
     import torch_xla.backends
 
     for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):  # by which the launcher's bf16 would round the weights too
@@ -90,12 +90,13 @@ class ResizingByProducts(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         if function is F.grid_sample:
-            modes = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
-            mode, padding = modes[0].index(options["mode"]), modes[1].index(options["padding_mode"])
+            mode = ("bilinear", "nearest", "bicubic").index(options["mode"])
+            padding = ("zeros", "border", "reflection").index(options["padding_mode"])
             return torch._decomp.decompositions.grid_sampler_2d(*args, mode, padding, bool(options["align_corners"]))
         if function is not F.interpolate or options["mode"] != "bicubic" or not options["size"]:
             return function(*args, **options)
-        x, sizes = args[0], np.broadcast_to(options["size"], 2).tolist()
+        x = args[0]
+        sizes = np.broadcast_to(options["size"], 2).tolist()
         with torch.autocast("xla", enabled=False):
             for size in sizes:  # the rows, and then the columns
                 identity = torch.eye(x.shape[2])[None, None]
@@ -146,17 +147,18 @@ def add_up(tensor: Tensor) -> None:
     _xm().all_reduce("sum", [tensor], pin_layout=False)
 
 
-def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, each: int) -> Tensor:
-    """Each replica works on `each` of the stack. Its choice is data and not a slice, so that all run one graph."""
-    own = (torch.arange(each) + PartialState().process_index * each).clamp_max(len(stack) - 1)
-    return _xm().all_gather(work(stack.index_select(0, own.to(stack.device))), pin_layout=False)[: len(stack)]
+def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, share: int) -> Tensor:
+    """Each replica works on `share` matrices. Their indices are data and not a slice, so that all run one graph."""
+    indices = (torch.arange(share) + PartialState().process_index * share).clamp_max(len(stack) - 1)
+    return _xm().all_gather(work(stack.index_select(0, indices.to(stack.device))), pin_layout=False)[: len(stack)]
 
 
 class HostGroup:
     """The replicas, joined by gloo. XLA's own rendezvous waits for the device, and compiles for each message size."""
 
     def __init__(self, patience: datetime.timedelta) -> None:
-        rank, self.size = PartialState().process_index, PartialState().num_processes
+        rank = PartialState().process_index
+        self.size = PartialState().num_processes
         hosts = [name.decode() for name in _xm().rendezvous("hosts", socket.gethostname().encode())]
         host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
         server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False) if rank == 0 else None
@@ -206,7 +208,7 @@ def _relay(usual: Any, number: int, _: Any) -> None:
 
 
 def end_the_others() -> None:
-    """After this replica has failed. The rest may be waiting for it inside the device, where no error reaches them."""
+    """Stop the other replicas after this one has failed. They may wait inside the device, where no error arrives."""
 
     def kill() -> None:
         print("error: one replica has failed, so the others on its host are stopped.", file=sys.stderr, flush=True)
