@@ -181,12 +181,18 @@ HALF_TURN = {TURN: TURN.replace("= ", "= 0.5 * ")}
 USES_LEN = {"1000 * t, batch": "1000 * t.view(len(z)), batch"}
 ADVANCES_TO_THE_END = {" if t_next > 0 else now.estimate\n": "\n"}
 TWO_STEPS = {"cfg.steps or sampler.steps": "2"}  # each step that is built in is slow to trace
+# It does not branch, and ends far from the estimate only when its last step is also its first.
+OWN_LAST_STEP = "        return (t_next > 0) * z + (t_next == 0) * (1 - now.t**32 / 2) * now.estimate\n"
 EDITS = {  # and whether one step can still be exported alone
     "step": (HALF_TURN | USES_LEN, True),
     "branch": (
         {STEP: "        if t_next == 0:\n            return 0.9 * now.estimate\n" + STEP}
         | ADVANCES_TO_THE_END
         | TWO_STEPS,
+        False,
+    ),
+    "last step": (
+        {STEP: STEP.replace("return", "z =") + OWN_LAST_STEP} | HALF_TURN | ADVANCES_TO_THE_END | TWO_STEPS,
         False,
     ),
     "loop": ({NEXT: NEXT + "            z = z * z.new_full((len(z), 1, 1, 1), 0.9)\n"} | TWO_STEPS, False),

@@ -288,6 +288,8 @@ class Export:
                 trials = [dataclasses.replace(sampling, steps=10)]
             guidance = 2.0 if metadata["can_guide"] else sampling.guidance
             trials.append(dataclasses.replace(sampling, steps=4, guidance=guidance))
+            if isinstance(self.model, FlowSampler):  # a copy's own last step differs most where that step is long
+                trials += [dataclasses.replace(sampling, steps=steps) for steps in (1, 2)]
 
         def seeded_noise() -> Callable[[], Tensor]:
             return functools.partial(Rng(1, positions=range(2)).normal, *self.space.shape)
