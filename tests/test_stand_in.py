@@ -38,7 +38,7 @@ def test_a_cpu_run_resumes_there_with_its_reports(case, unbroken, classifier, tm
     for name in ("run", "cpu"):
         shutil.copytree(unbroken, tmp_path / name)
     reports = ("--sample_every", 1, "--fid_every", 1, "--fid_num", 4, "--features", classifier)
-    quick = "import common.generate.previews as p, dataclasses as d\n"
+    quick = "import common.generate.sampling as p, dataclasses as d\n"
     quick += "p._quick = lambda g: d.replace(g.defaults, steps=2) if g.samplers else g.defaults\n"
     reports = reports[:2] if case[0] == "train_dit.py" else reports  # which would take all their sampling steps
     options = STAND_IN | {"before": STAND_IN["before"] + quick}
