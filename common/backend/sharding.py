@@ -1,4 +1,7 @@
-"""FSDP2: each process holds some rows of every weight, as a DTensor. On plain tensors these functions do the usual."""
+"""FSDP2: the Accelerator of a sharded run, and functions that work on sharded and plain tensors alike.
+
+Each process holds some rows of every weight, as a DTensor.
+"""
 
 import math
 import warnings
@@ -17,90 +20,8 @@ from common.errors import UserError, brief
 CANNOT = "This script cannot be sharded: {}. Launch it with accelerate_configs/multi_gpu.yaml."
 
 
-def can_shard(accelerator: object) -> TypeGuard[Any]:
-    """Whether it is `fsdp`'s, without loading that."""
-    return hasattr(accelerator, "shard")
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")  # importing DTensor would slow every start
-
-
-def local(tensors: Iterable[Any]) -> list[Tensor]:
-    """This process's rows of each. Under no_grad, writing to them changes the tensor."""
-    return [tensor.to_local() if is_sharded(tensor) else tensor for tensor in tensors]
-
-
-def whole(tensor: Any) -> Tensor:
-    """Every process must call it."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
-
-
-@torch.no_grad()
-def sharded_like(model: Any, value: Tensor) -> Tensor:
-    """A whole `value`, laid out as the tensor `model` is."""
-    if not is_sharded(model) or value.shape != model.shape:
-        return value
-    rows, result = math.ceil(len(value) / dist.get_world_size()), torch.empty_like(model, dtype=value.dtype)
-    local([result])[0].copy_(value[dist.get_rank() * rows :][:rows])
-    return result
-
-
-@torch.no_grad()
-def total_norm(tensors: list[Tensor]) -> Tensor:
-    norm = nn.utils.get_total_norm([tensor for tensor in tensors if not is_sharded(tensor)])
-    if not (shards := local(filter(is_sharded, tensors))):
-        return norm
-    square = nn.utils.get_total_norm(shards).square()
-    dist.all_reduce(square)
-    return (square + norm.square()).sqrt()
-
-
-def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, model: Tensor) -> Tensor:
-    """`work(stack)`, of which each process does a part. `work` treats each matrix by itself, and needs it whole.
-
-    The matrices are laid out as `model` is: the same on every process, or only this one's rows.
-    """
-    processes = PartialState().num_processes if PartialState._shared_state else 1
-    if processes == 1:
-        return work(stack)
-    count, own_rows, columns = stack.shape
-    each = math.ceil(count / processes)
-    if xla.active():
-        return xla.share_out(work, stack, each)
-    if not is_sharded(model):
-        own = _padded(stack[PartialState().process_index * each :][:each], each, own_rows)
-        return _concatenated(work(own).contiguous())[:count]
-    rows = math.ceil(len(model) / processes)
-    pieces = _exchanged(_padded(stack, processes * each, rows))  # from each process, its rows of our matrices
-    own = pieces.view(processes, each, rows, columns).transpose(0, 1).flatten(1, 2)[:, : len(model)]
-    pieces = _padded(work(own), each, processes * rows).unflatten(1, (processes, rows)).transpose(0, 1)
-    return _exchanged(pieces.flatten(0, 1))[:count, :own_rows]
-
-
-def _padded(stack: Tensor, count: int, rows: int) -> Tensor:
-    lacking = (0, 0, 0, rows - stack.shape[1], 0, count - len(stack))
-    return F.pad(stack, lacking) if any(lacking) else stack
-
-
-def _concatenated(own: Tensor) -> Tensor:
-    result = own.new_empty(dist.get_world_size(), *own.shape)
-    dist.all_gather(list(result), own)
-    return result.flatten(0, 1)
-
-
-def _exchanged(sent: Tensor) -> Tensor:
-    """Part i of `sent` goes to process i."""
-    received = sent.new_empty(sent.shape)
-    dist.all_to_all_single(received, sent.contiguous())
-    return received
-
-
-# JOINED The Accelerator of a sharded run.
-
-
 class ShardingAccelerator(Accelerator):
-    """`prepare` only notes a model. `Run` shards it, once the script has made its optimizer and EMA from the whole."""
+    """`prepare` only records a model. `Run` shards it after the script has made its optimizer and EMA from it."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -134,5 +55,85 @@ class ShardingAccelerator(Accelerator):
                 new |= dict(zip(old, model.parameters(), strict=True))
             except (ValueError, NotImplementedError, AssertionError) as error:
                 raise UserError(CANNOT.format(brief(error).rstrip("."))) from None
-        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            group["params"] = [new.get(p, p) for p in group["params"]]
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["params"] = [new.get(p, p) for p in group["params"]]
+
+
+def can_shard(accelerator: object) -> TypeGuard[ShardingAccelerator]:
+    return isinstance(accelerator, ShardingAccelerator)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # importing DTensor would slow every start
+
+
+def local(tensors: Iterable[Any]) -> list[Tensor]:
+    """This process's rows of each tensor. Under no_grad, writing to them changes the tensor."""
+    return [tensor.to_local() if is_sharded(tensor) else tensor for tensor in tensors]
+
+
+def whole(tensor: Any) -> Tensor:
+    """A tensor with all of its rows. Every process must call it."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+@torch.no_grad()
+def sharded_like(model: Any, value: Tensor) -> Tensor:
+    """A whole `value`, laid out as the tensor `model` is."""
+    if not is_sharded(model) or value.shape != model.shape:
+        return value
+    rows = math.ceil(len(value) / dist.get_world_size())
+    result = torch.empty_like(model, dtype=value.dtype)
+    local([result])[0].copy_(value[dist.get_rank() * rows :][:rows])
+    return result
+
+
+@torch.no_grad()
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The L2 norm of all these tensors together, with the rows that other processes hold."""
+    norm = nn.utils.get_total_norm([tensor for tensor in tensors if not is_sharded(tensor)])
+    shards = local(filter(is_sharded, tensors))
+    if not shards:
+        return norm
+    square = nn.utils.get_total_norm(shards).square()
+    dist.all_reduce(square)
+    return (square + norm.square()).sqrt()
+
+
+def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, model: Tensor) -> Tensor:
+    """`work(stack)`, of which each process does a part. `work` treats each matrix by itself, and needs it whole.
+
+    The matrices are laid out as `model` is: the same on every process, or only this one's rows.
+    """
+    processes = PartialState().num_processes if PartialState._shared_state else 1
+    if processes == 1:
+        return work(stack)
+    count, local_rows, columns = stack.shape
+    share = math.ceil(count / processes)  # matrices for each process
+    if xla.active():
+        return xla.share_out(work, stack, share)
+    if not is_sharded(model):
+        matrices = _padded(stack[PartialState().process_index * share :][:share], share, local_rows)
+        done = work(matrices).contiguous()
+        gathered = done.new_empty(processes, *done.shape)
+        dist.all_gather(list(gathered), done)
+        return gathered.flatten(0, 1)[:count]
+    rows = math.ceil(len(model) / processes)
+    pieces = _exchanged(_padded(stack, processes * share, rows))  # from each process, its rows of our matrices
+    matrices = pieces.view(processes, share, rows, columns).transpose(0, 1).flatten(1, 2)[:, : len(model)]
+    pieces = _padded(work(matrices), share, processes * rows).unflatten(1, (processes, rows)).transpose(0, 1)
+    return _exchanged(pieces.flatten(0, 1))[:count, :local_rows]
+
+
+def _padded(stack: Tensor, count: int, rows: int) -> Tensor:
+    """The stack, padded with zeros to `count` matrices of `rows` rows."""
+    lacking = (0, 0, 0, rows - stack.shape[1], 0, count - len(stack))
+    return F.pad(stack, lacking) if any(lacking) else stack
+
+
+def _exchanged(sent: Tensor) -> Tensor:
+    """Part i of `sent` goes to process i."""
+    received = sent.new_empty(sent.shape)
+    dist.all_to_all_single(received, sent.contiguous())
+    return received
