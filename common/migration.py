@@ -229,7 +229,7 @@ def journal_keys(
         if type(inputs).__name__ != "Inputs":
             return [key]
         described = {"parts": 0, "size": inputs.size, "marks": {}, "annotations": {}, "summed": ""}
-        given = (files.digest(inputs.prompts, listing(inputs.partners)), described)
+        given = (files.digest(inputs.prompts, listing(inputs.condition_paths)), described)
     if edit:
         given = (given, next(iter(cache_keys(request.generator.originals)), None), *edit)
     stored = listing(model)

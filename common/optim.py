@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw as adamw_step
 
-from common.backend import compiled, scalar, takes_graphs
+from common.backend import compiled, scalar, uses_cuda_graphs
 from common.backend.sharding import is_sharded, local, sharded_like, share_out, whole
 from common.config import RunConfig
 from common.errors import notice
@@ -100,7 +100,7 @@ def make_optimizer(
         "bf16": cfg.mixed_precision == "bf16",
         "compile": bool(cfg.compile),
         "momentum": cfg.momentum,
-        "graphs": takes_graphs(model, cfg),
+        "graphs": uses_cuda_graphs(model, cfg),
     }
     return MaskedOptimizer(groups, defaults)
 

@@ -174,7 +174,7 @@ def test_other_text_encoders_export(kind, captioned, tmp_path):
         pipeline(prompt="dark " * 50)
 
 
-TURN = "    turn = gaussian.turn(now.t, t_next)\n"
+TURN = "    h = angle_between(now.t, t_next)\n"
 NEXT = "            before = now\n"
 STEP = "        return FLOW_SAMPLERS[str(sampling.sampler)].step(now, before, t_next, rng, self.network)\n"
 HALF_TURN = {TURN: TURN.replace("= ", "= 0.5 * ")}

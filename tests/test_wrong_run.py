@@ -187,7 +187,7 @@ def test_one_optimizer_for_two_modules_with_like_names_resumes_exactly(images, t
     loss = "loss = process.loss(batch, rng, **training)"
     script = copy_of_script(
         tmp_path,
-        ("optimizer = make_optimizer_for(nn.ModuleDict(trained), cfg)", twin),
+        ("optimizer = make_optimizer_for(trained, cfg)", twin),
         ("ema=ema,", "ema=ema, twin=twin,"),
         (loss, f"{loss} + Flow(twin, cfg, space).loss(batch, rng)"),
     )

@@ -12,11 +12,11 @@ from common.backend.device import (
     reseed,
     resizing_on_device,
     scalar,
-    takes_graphs,
     to_device,
     trace,
     tracing,
     tune,
+    uses_cuda_graphs,
 )
 from common.backend.launch import connect, start
 from common.backend.processes import (

@@ -28,7 +28,12 @@ def tune(blocks: Iterable[nn.Module], cfg: RunConfig, *, whole: nn.Module | None
 
     `whole` is their model, if a step calls it just once. Where that pays, it is compiled in one piece instead.
     """
-    if whole and takes_graphs(whole, cfg) and cfg.gradient_accumulation_steps == 1 and not cfg.gradient_checkpointing:
+    if (
+        whole
+        and uses_cuda_graphs(whole, cfg)
+        and cfg.gradient_accumulation_steps == 1
+        and not cfg.gradient_checkpointing
+    ):
         whole.forward = compiled(whole.forward, graphs=True)
         return
     blocks = list(blocks)
@@ -64,7 +69,7 @@ def compiled(function: Callable[..., Any], graphs: bool = False) -> Callable[...
     return torch.compile(function, dynamic=False, mode="reduce-overhead" if graphs else None)
 
 
-def takes_graphs(model: nn.Module, cfg: RunConfig) -> bool:
+def uses_cuda_graphs(model: nn.Module, cfg: RunConfig) -> bool:
     """Whether to replay a model's kernels as CUDA graphs. On a small one, a GPU would wait for each launch."""
     on_one_gpu = cfg.compile and device_of(model).type == "cuda" and PartialState().num_processes == 1
     return bool(on_one_gpu) and sum(p.numel() for p in model.parameters()) < 5e7

@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from common import files
 from common.backend import launcher, xla
-from common.backend.sharding import CANNOT
+from common.backend.sharding import CANNOT_SHARD
 from common.backend.watcher import Watcher
 from common.config import Precision
 from common.errors import UserError, brief, notice, redact
@@ -115,7 +115,7 @@ def _explain(error: Exception) -> str:
             "the same batch, or add --gradient_checkpointing."
         )
     if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in str(error):
-        return CANNOT.format("it uses a model's weights outside that model's forward")
+        return CANNOT_SHARD.format("it uses a model's weights outside that model's forward")
     if isinstance(error, RuntimeError) and "gloo" in str(error) and "by peer" in str(error):
         return _LOST_PEER
     if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from common.backend import xla
 from common.errors import UserError, brief
 
-CANNOT = "This script cannot be sharded: {}. Launch it with accelerate_configs/multi_gpu.yaml."
+CANNOT_SHARD = "This script cannot be sharded: {}. Launch it with accelerate_configs/multi_gpu.yaml."
 
 
 class ShardingAccelerator(Accelerator):
@@ -35,7 +35,7 @@ class ShardingAccelerator(Accelerator):
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         if self._whole:
-            raise UserError(CANNOT.format("it trains a model that was not prepared before Run(...)"))
+            raise UserError(CANNOT_SHARD.format("it trains a model that was not prepared before Run(...)"))
         super().backward(loss, **options)
 
     def shard(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
@@ -54,7 +54,7 @@ class ShardingAccelerator(Accelerator):
                     fully_shard(module, mesh=mesh, reshard_after_forward=True)
                 new |= dict(zip(old, model.parameters(), strict=True))
             except (ValueError, NotImplementedError, AssertionError) as error:
-                raise UserError(CANNOT.format(brief(error).rstrip("."))) from None
+                raise UserError(CANNOT_SHARD.format(brief(error).rstrip("."))) from None
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["params"] = [new.get(p, p) for p in group["params"]]

@@ -15,7 +15,14 @@ from common import files
 from common.errors import UserError, brief, notice
 
 PACKAGE = Path(__file__).resolve().parents[2]
-SHIPPED = ("train_dit.py", "train_tae.py", "train_get.py", "train_speedup.py", "train_classifier.py", "train_minimal.py")
+SHIPPED = (
+    "train_dit.py",
+    "train_tae.py",
+    "train_get.py",
+    "train_speedup.py",
+    "train_classifier.py",
+    "train_minimal.py",
+)
 MODULE_PREFIX = "_script_"  # of a loaded script's name in sys.modules
 _importing = threading.Lock()
 

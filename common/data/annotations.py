@@ -57,7 +57,9 @@ class FolderMetadata:
             above = (str(path) for path in tree.root.absolute().parent.glob("metadata.*") if path.suffix in SUFFIXES)
             self.tables = list(filter(OTHER_TABLE.fullmatch, others)) or sorted(above)  # the latter are absolute paths
         self.unread = [name for name in others if name not in self.tables and name.count("/") < 2][:8]
-        self.partners: dict[str, str] = {}  # the path of each image's conditioning image, once `rows` has read any
+        self.condition_paths: dict[
+            str, str
+        ] = {}  # the path of each image's conditioning image, once `rows` has read any
 
     def path(self, name: str) -> Path:
         return self._tree.root / name
@@ -87,7 +89,9 @@ class FolderMetadata:
                     raise UserError(f"{path}, line {number}, gives {name} a second {what}. Keep one.")
                 by_image[image] = row | earlier
                 for cell in _listed_conditions(row):
-                    self.partners.setdefault(image, os.path.abspath(path.parent / cell.strip().replace("\\", "/")))
+                    self.condition_paths.setdefault(
+                        image, os.path.abspath(path.parent / cell.strip().replace("\\", "/"))
+                    )
             if os.path.isabs(table) and not self._cfg.metadata:  # a table found above the tree may be of other images
                 continue
             if len(lost) == len(rows) and (rows or self._cfg.metadata):
@@ -109,7 +113,7 @@ class FolderMetadata:
 
     def has_conditions(self) -> bool:
         """Whether the tables give any caption or conditioning image."""
-        return bool(self.partners) or any(map(caption_in, self.rows.values()))
+        return bool(self.condition_paths) or any(map(caption_in, self.rows.values()))
 
     def text_files(self) -> list[Path]:
         """List the files that captions are read from, except those within a zip."""
@@ -152,7 +156,7 @@ class FolderMetadata:
         """Return the paths within the tree that the tables list only as conditioning images."""
         if not (rows := self._rows_if_readable):
             return set()
-        return {os.path.relpath(path, self._tree.root) for path in self.partners.values()} - rows.keys()
+        return {os.path.relpath(path, self._tree.root) for path in self.condition_paths.values()} - rows.keys()
 
     def splits(self, images: list[str]) -> Splits:
         """Sort images into splits by the tables' `split` column. An image without one is training data."""

@@ -170,7 +170,7 @@ class Conditions:
         assert self.images
         names = self.data.names(record)
         metadata = self.data.folder_metadata
-        listed = metadata.partners.get(names[0], "") if metadata else ""
+        listed = metadata.condition_paths.get(names[0], "") if metadata else ""
         if Path(listed).is_relative_to(os.path.abspath(self.images.folder)):
             return listed
         return self.images.find(names)
@@ -254,12 +254,12 @@ class Inputs(Data):
         self.name = "the inputs"
         self.space = space
         self.prompts = prompts
-        self.partners = condition_paths
+        self.condition_paths = condition_paths
         self.size = max(len(prompts), len(condition_paths))
 
     def identify(self) -> files.Fingerprint:
         prompts = files.Fingerprint({"captions": files.digest(self.prompts)})
-        return prompts | files.fingerprint("conditioning images", self.partners)
+        return prompts | files.fingerprint("conditioning images", self.condition_paths)
 
     def selection(self, limit: int | None, spread: bool) -> Iterable[int]:
         return range(limit or self.size or 0)
@@ -267,8 +267,8 @@ class Inputs(Data):
     def load(self, record: int, chance: np.ndarray | None = None) -> Example:
         prompt = " ".join(self.prompts[record % len(self.prompts)].split()) if self.prompts else ""
         image = EMPTY
-        if self.partners:
-            path = self.partners[record % len(self.partners)]
+        if self.condition_paths:
+            path = self.condition_paths[record % len(self.condition_paths)]
             channels, height, width = self.space.condition_shape
             try:
                 image = Decoder((channels, height, width), **_decoding(self.space))(path, path)

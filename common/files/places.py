@@ -9,7 +9,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from common.errors import UserError, brief, notice
+from common.errors import UserError, brief, notice, notice_once
 from common.files.disk import can_write, read_json, remove
 
 # The files to fetch from the Hub. A pipeline's autoencoder is a small part of it.
@@ -18,7 +18,6 @@ _AUTOENCODER = ["*.json", "*.py", "vae/*.safetensors", "diffusion_*.safetensors"
 
 hub_ids: set[str] = set()  # the names that this process, or a checkpoint that it has read, opened from the Hub
 hub_commits: dict[str, str] = {}  # the commit that each model's name stands for, once fetched or taken from a run
-_warn_once = functools.cache(notice)
 
 
 def cache_folder(kind: str) -> Path:
@@ -99,7 +98,7 @@ def _download(repository: str, flag: str, commit: str | None) -> Path:
     try:
         with contextlib.suppress(RevisionNotFoundError):
             return _snapshot(repository, flag, commit)
-        _warn_once(f"warning: {repository} no longer has the commit {commit}, so its newest is taken.")
+        notice_once(f"warning: {repository} no longer has the commit {commit}, so its newest is taken.")
         return _snapshot(repository, flag, None)
     except GatedRepoError:
         raise UserError(
@@ -126,5 +125,5 @@ def _snapshot(repository: str, flag: str, commit: str | None) -> Path:
             download(allow_patterns=wanted, ignore_patterns=unneeded)
     except LocalEntryNotFoundError:  # diffusers caches only the files that it reads
         folder = download(allow_patterns="model_index.json")
-        _warn_once(f"warning: the Hub is out of reach, and the cached {repository} lacks its card or other files.")
+        notice_once(f"warning: the Hub is out of reach, and the cached {repository} lacks its card or other files.")
     return Path(folder)

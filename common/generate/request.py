@@ -120,7 +120,7 @@ class ImageFlags(SamplingFlags):
 
     def _count(self, generator: Generator, inputs: Data | None) -> int:
         """The number of samples, as the help of --num describes it."""
-        images = len(inputs.partners) if isinstance(inputs, Inputs) else 0
+        images = len(inputs.condition_paths) if isinstance(inputs, Inputs) else 0
         prompts = len(inputs.prompts) if isinstance(inputs, Inputs) else 0
         originals = (generator.originals.size or 0) if isinstance(generator, Editor) else 0
         if self.num:

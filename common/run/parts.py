@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from common import backend, lora
-from common.backend.sharding import CANNOT, can_shard, local, total_norm
+from common.backend.sharding import CANNOT_SHARD, can_shard, local, total_norm
 from common.errors import UserError
 from common.optim import EMA, MaskedOptimizer
 
@@ -42,7 +42,7 @@ class Parts:
         self.frozen = lora.frozen_names(self.modules["model"]) if "model" in self.modules else set()
         if self.sharded:
             if self.frozen:
-                raise UserError(CANNOT.format("--lora shares the frozen weights with the EMA"))
+                raise UserError(CANNOT_SHARD.format("--lora shares the frozen weights with the EMA"))
             accelerator.shard(self.optimizers.values())
             for ema in self.emas:
                 ema.follow_shards()
