@@ -255,7 +255,8 @@ def _score_model(cfg: Config, cache: Cache) -> dict[str, Any]:
     loaded = cache.model(cfg)
     if takes_any_size(loaded.model):
         loaded = at_resolution(loaded, cfg.resolution)
-    generator, space = loaded.generator(), loaded.space
+    generator = loaded.generator()
+    space = loaded.space
     num = cfg.num or default_count()
     request = cfg.request(generator, space, num)
     origin = {"source": str(loaded.path), "weights": cfg.weights}

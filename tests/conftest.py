@@ -41,8 +41,8 @@ torch.set_num_threads(1)  # everything here is tiny
 
 # `pytest -m quick` runs these files, which touch every script and command.
 QUICK = (
-    "afterwards api arrays beatmaps convert copies dit editing export fixtures get layout mri optim readers readme runs "
-    "sample settings tae"
+    "afterwards api arrays beatmaps convert copies dit editing export fixtures get layout minimal mri optim readers "
+    "readme runs sample settings tae"
 )
 
 

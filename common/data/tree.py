@@ -56,7 +56,8 @@ class Tree:
     """The place where a set's files are: the folder `root`, or the zip of that name."""
 
     def __init__(self, root: Path, zipped: bool = False) -> None:
-        self.root, self.zipped = root, zipped
+        self.root = root
+        self.zipped = zipped
         self._may_hold_outputs = False  # true if `outputs_among` left some files unopened
 
     def source(self, name: str) -> str | bytes:

@@ -109,7 +109,9 @@ class Scorer:
 
     def of_generator(self, request: Request, batch_size: int, keys: Sequence[str] = ()) -> dict[str, Any]:
         """The scores of new samples. Unless their labels are given, they follow the training set's frequencies."""
-        generator, space, data = request.generator, request.space, request.inputs
+        generator = request.generator
+        space = request.space
+        data = request.inputs
         total = request.num
         if request.labels is None and not generator.reads_data:
             request = dataclasses.replace(request, labels=space.labels_at((torch.arange(total) + 0.5) / total))

@@ -115,7 +115,8 @@ def edit(request: Request, image: str | None, strength: float | None, mask: str 
         if strength is not None or mask:
             raise UserError("--strength and --mask apply to an image that is edited. Name it with --init_image.")
         return request
-    model, space = request.generator, request.space
+    model = request.generator
+    space = request.space
     if not isinstance(model, Denoiser) or model.reads_data:
         raise UserError("--init_image needs a diffusion model of images. For a student, use its teacher.")
     if strength is None:

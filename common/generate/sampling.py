@@ -22,7 +22,8 @@ from common.rng import Between, Rng
 
 def samples(request: Request, batch_size: int = 64, begin: int = 0) -> Iterator[tuple[Tensor, Batch] | None]:
     """In each round, this process's samples and the batch that they were made for, or None if it has no share."""
-    generator, space = request.generator, request.space
+    generator = request.generator
+    space = request.space
     device = backend.device_of(generator)
     data = request.inputs if generator.reads_data or space.conditioned else None
     rounds: Iterator[tuple[Sequence[int], Batch | None]]
