@@ -45,7 +45,7 @@ def calls():
                 yield pytest.param(module, *call.groups(), id=call[1])
 
 
-@pytest.mark.parametrize("module, name, printed", calls())
+@pytest.mark.parametrize("module, name, printed", list(calls()))
 def test_each_signature_is_the_code_s(module, name, printed):
     assert printed == signature(find(module, name))
 

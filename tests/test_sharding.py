@@ -109,5 +109,5 @@ def test_a_copy_with_torch_s_optimizer_is_sharded_and_one_that_cannot_be_says_so
     run(*command, "--stop_at", 2)
     run(*command, **TWO)
     assert log(tmp_path / "run", "loss") == pytest.approx(expected, rel=1e-3)
-    message = refused(*edited("model(batch.x, noise)", "tae.to_images(tae.to_latents(batch.x))"), **TWO)
+    message = refused(*edited("model(x, noise)", "tae.to_images(tae.to_latents(x))"), **TWO)
     assert "cannot be sharded" in message and "multi_gpu.yaml" in message

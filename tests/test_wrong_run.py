@@ -224,7 +224,8 @@ def test_muon_names_the_lists_that_it_takes_and_can_be_told_to_leave_one(capsys)
 
 def test_init_from_takes_the_model_from_the_checkpoint_and_says_what_starts_afresh(images, tmp_path):
     edits = [("ema=ema,", "ema=ema, critic=nn.Linear(2, 2),")]
-    edits += [("        self.cfg = cfg\n", "        self.cfg = cfg\n        self.extra = nn.Linear(2, 2)\n")]
+    line = "        self.head_width = width // heads\n"
+    edits += [(line, line + "        self.extra = nn.Linear(2, 2)\n")]
     start, flags = ROOT / "tests/releases/fbf1690/stored/dit", (*QUIET, "--data", images, "--max_steps", 1, "--lr", 0)
     message = run(copy_of_script(tmp_path, *edits), *flags, "--init_from", start, "--output_dir", tmp_path / "a").err
     assert "Reset: extra.bias, extra.weight." in message and "no critic, which starts afresh" in message
