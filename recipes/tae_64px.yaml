@@ -1,3 +1,3 @@
-# For train_tae.py, with --data. docs/results.md has its results.
+# For train_tae.py, with --data.
 resolution: 64
 latent_noise: 1.0
