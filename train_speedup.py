@@ -43,6 +43,8 @@ class Config(RunConfig):
     """A train_dit.py run, or a diffusers UNet2DModel pipeline: a folder or a Hub id."""
     guidance: float | None = None
     """The teacher's classifier-free guidance: unset, its own default. It is folded in, so the student needs none."""
+    max_internal_guidance: float | None = 1.3
+    """Both scores take at most this much of the teacher's internal guidance, since a student exaggerates it."""
     student: str = ""
     """sid: a one-step model, such as a train_get.py run, to start from in place of the teacher's network."""
     script: tuple[str, ...] = ()
@@ -292,8 +294,15 @@ class Setup:
             run.score(self.ema.model, self.data)
 
 
+def with_limited_guidance(teacher: Any, limit: float | None) -> Any:
+    limited = copy.copy(teacher)  # which shares the weights
+    if limit is not None:
+        limited.internal_guidance = min(teacher.internal_guidance, limit)
+    return limited
+
+
 def distil_scores(cfg: Config, accelerator: Accelerator, setup: Setup) -> None:
-    teacher = setup.teacher.model
+    teacher = with_limited_guidance(setup.teacher.model, cfg.max_internal_guidance)
     lr_of_sampler = resolve_settings(cfg, setup.teacher, setup.source)
     kind = HSIVI if cfg.method == "hsivi" else SiD
     method = kind(cfg, setup.space, setup.sampler, teacher, setup.data)
@@ -358,7 +367,7 @@ def preset(given: Mapping[str, Any]) -> dict[str, Any]:
     elif given.get("match"):
         settings.update(max_steps=2500, optimizer="muon", momentum=0.5, adamw_factor=0.5, beta1=0.5, beta2=0.99)
     elif given.get("nfe", settings["nfe"]) <= 2:  # a longer chain starts near the teacher, and has less to learn
-        settings.update(max_steps=1500)
+        settings.update(max_steps=1500, max_internal_guidance=None)
     return settings
 
 
@@ -393,7 +402,8 @@ def check_flags(cfg: Config) -> None:
         raise UserError(f"--eta {cfg.eta} must be at most 1, and above 0: the losses divide by each layer's noise.")
     if cfg.match and cfg.method == "hsivi":
         raise UserError("--match and HSIVI are two methods. Choose one.")
-    cfg.only_with(not cfg.match, "a fake score network, which --match lacks", "critic_steps", "sampler_lr", "guidance")
+    of_scores = ("critic_steps", "sampler_lr", "guidance", "max_internal_guidance")
+    cfg.only_with(not cfg.match, "a fake score network, which --match lacks", *of_scores)
     if cfg.match:
         cfg.critic_steps = 1
         cfg.guidance = None if cfg.guidance is None else 1.0

@@ -241,6 +241,7 @@ class Generator(Protocol):
     defaults: Sampling
     samplers: tuple[str, ...] = ()  # the first is deterministic, and the one that students learn from
     usual_steps: Mapping[str, int] = {}  # the default steps of each sampler whose number differs from `defaults`
+    internal_guidance: float = 1.0  # the factor by which it extrapolates away from a weaker prediction of its own
     reads_data: bool = False  # `batch` must hold real samples, as for reconstruction or inpainting
 
     def generate(self, noise: Tensor, batch: Batch, rng: Rng, sampling: Sampling) -> Tensor:

@@ -37,7 +37,9 @@ _ADDED: dict[str, dict[str, Any]] = {
     },
     "latent_dim": {"network": "plain", "loss": "mse", "latent_noise": 0.0, "held_out": 0},  # train_tae.py
     "teacher_steps": {"norm_eps": 1e-5},  # train_get.py
-    "critic_steps": {"method": "hsivi", "from_noise": False, "beta1": 0.9, "match": ""},  # train_speedup.py
+    "critic_steps": {  # train_speedup.py
+        "method": "hsivi", "from_noise": False, "beta1": 0.9, "match": "", "max_internal_guidance": None,
+    },
 }  # fmt: skip
 
 

@@ -49,6 +49,7 @@ VALUES = dict(  # where any other value of the type would not do
     lr="1e-3", sampler_lr="1e-4", weight_decay="0.5", momentum="0.3", beta1="0.3", beta2="0.3", label_dropout="0.9",
     augment="0.5", dropout="0.5", head_width="4", tokens="4", nfe="2", num_pairs="14",
     sampler="sde", warm_again="1 0", branch_from="{base}", norm_eps="0.1", eta="0.3", correction="0.3",
+    max_internal_guidance="1.1",
 )  # fmt: skip
 OWN = {
     "train_dit": {"model": "DiT-Nano"},

@@ -15,9 +15,22 @@ from common.codecs import Pixels
 from common.config import parse
 from common.interfaces import Space
 from common.rng import Rng
-from train_speedup import HSIVI, Config, FewStepSampler, LayeredSampler, SiD, noise_in, timesteps
+from train_speedup import HSIVI, Config, FewStepSampler, LayeredSampler, SiD, noise_in, timesteps, with_limited_guidance
 
-from helpers import NANO, QUIET, assert_identical, config, last, refused, run, sample, snapshot, tensors, write_unet
+from helpers import (
+    NANO,
+    QUIET,
+    ROOT,
+    assert_identical,
+    config,
+    last,
+    refused,
+    run,
+    sample,
+    snapshot,
+    tensors,
+    write_unet,
+)
 
 CPU, SPACE = torch.device("cpu"), Space(Pixels((1,)))
 SPEEDUP = ("train_speedup.py", *QUIET, "--method", "hsivi", "--nfe", 3, "--critic_steps", 4)
@@ -130,6 +143,27 @@ def test_a_uniform_grid_starts_from_nearly_pure_noise_at_any_nfe(schedule):
     for nfe in range(1, 16):
         steps = timesteps(Config(nfe=nfe), signal)
         assert signal[steps[0]] < 0.004 and steps[-1] == 0 and len(steps.diff().unique()) == 1
+
+
+def test_a_limit_on_internal_guidance_interpolates_the_teacher_s_estimates_and_leaves_the_teacher_alone(teacher):
+    loaded = pretrained.load(teacher)
+    x = Rng(0, positions=range(2)).normal(*loaded.space.shape)
+    inputs = (x, torch.full((2,), 0.6), torch.full((2,), 0.8), torch.tensor([0, 1]))
+    own = loaded.model.denoise(*inputs)
+    at = {limit: with_limited_guidance(loaded.model, limit).denoise(*inputs) for limit in (1.0, 1.3, 5.0, None)}
+    assert loaded.model.internal_guidance == 1.6 and not torch.allclose(at[1.0], own, atol=1e-3)
+    torch.testing.assert_close(at[1.3], (at[1.0] + own) / 2)
+    assert torch.equal(at[5.0], own) and torch.equal(at[None], own)
+
+
+@pytest.mark.parametrize(
+    "flags, limit",
+    [("", 1.3), ("--nfe 1", None), ("--method hsivi", 1.3), ("--max_internal_guidance None", None),
+     (f"--config {ROOT}/tests/releases/0a4664b/stored/sid/config.json --nfe 5", None)],
+)  # fmt: skip
+def test_only_new_students_of_several_steps_limit_internal_guidance(flags, limit, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["train_speedup.py", "--output_dir", str(tmp_path), *flags.split()])
+    assert parse(Config, train_speedup.RECIPES, train_speedup.preset).max_internal_guidance == limit
 
 
 def test_a_get_goes_on_as_a_student_that_resumes_and_samples_alone(teacher, autoencoder, tmp_path):
