@@ -85,7 +85,9 @@ runtime.relay_signals()  # as the import of a script does
 def main():
     with _lock:
         if not _setup:
-            _setup.update(folder=Path(sys.argv[1]), script=importlib.import_module(Path(sys.argv[2]).stem))
+            script = Path(sys.argv[2])
+            sys.path.append(str(script.parent.resolve()))
+            _setup.update(folder=Path(sys.argv[1]), script=importlib.import_module(script.stem))
             del sys.argv[:2]
             Run.steps = _steps
             if os.environ.get("LIKE_LIBTPU"):  # which makes SIGTERM fatal as it starts
